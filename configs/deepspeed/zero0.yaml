@@ -1,0 +1,2 @@
+zero_optimization:
+  stage: 0

@@ -1,0 +1,4 @@
+extends: zero2
+zero_optimization:
+  offload_optimizer:
+    device: cpu

@@ -1,0 +1,2 @@
+extends: instructblip-xl
+pretrained: Salesforce/instructblip-flan-t5-xxl

@@ -1,0 +1,14 @@
+# From class folders to a model that learns new classes from its context, with the proof.
+model: small
+captions: {task: caption}
+episodes:
+  labels: made_up
+  # A repeated value is drawn more often.
+  ways: [2, 3, 4, 5, 5, 6]
+  shots: [1, 1, 1, 2]
+  max_demonstrations: 8
+  episodes: 6400
+stage1: {config: small-stage1}
+stage2: {config: small-stage2}
+evaluate: {ways: 5, shots: 1, limit: 1000}
+shapes: {ways: [2, 5, 8], shots: [1, 2], limit: 150}

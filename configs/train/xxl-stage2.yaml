@@ -1,0 +1,2 @@
+extends: xl-stage2
+model: instructblip-xxl

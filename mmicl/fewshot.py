@@ -1,0 +1,82 @@
+"""N-way K-shot episodes, drawn in the same way for training and for evaluation."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from mmicl.config import PRESETS, as_list, read_yaml
+from mmicl.episode import Template
+from mmicl.errors import UserError, note
+
+Labels = Literal["names", "made_up"]
+Ways = Annotated[
+    list[Annotated[int, Field(ge=2, le=1000)]], BeforeValidator(as_list), Field(min_length=1)
+]
+Shots = Annotated[
+    list[Annotated[int, Field(ge=0, le=1000)]], BeforeValidator(as_list), Field(min_length=1)
+]
+
+# A declaration, a label and a full stop. With made-up labels an instruction adds only cost.
+TERSE = Template("", after_image="", after_answer=".")
+
+
+@cache
+def label_words(split: str) -> tuple[str, ...]:
+    """Words for made-up labels. The splits share none, so a test label was never a target."""
+    return tuple(read_yaml(PRESETS / "labels.yaml")[split].split())
+
+
+def made_up_labels(classes: Sequence[str], split: str, rng: random.Random) -> dict[str, str]:
+    """A fresh word for each class, none of them the name of one of the classes."""
+    taken = {name.lower() for name in classes}
+    words = [word for word in label_words(split) if word not in taken]
+    if len(classes) > len(words):
+        raise UserError(
+            f"Made-up labels serve at most {len(words)} classes in one {split} episode."
+        )
+    return dict(zip(classes, rng.sample(words, len(classes)), strict=True))
+
+
+def lower_ways(ways: Sequence[int], classes: int, split: str) -> list[int]:
+    """The numbers of ways that this many classes allow. Says so when it lowers one."""
+    if classes < 2:
+        raise UserError(
+            f"The {split} split has {classes} classes, and an episode needs at least 2."
+        )
+    if max(ways) > classes:
+        note(
+            f"The {split} split has only {classes} classes: lowering {max(ways)} ways to {classes}."
+        )
+    return [min(count, classes) for count in ways]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The classes of one episode and its demonstrations, both in random order."""
+
+    classes: list[str]
+    demonstrations: list[int]
+
+
+def draw_episode(
+    members: Mapping[str, Sequence[int]],
+    query: int,
+    query_class: str,
+    shape: tuple[int, int],
+    rng: random.Random,
+) -> Draw:
+    """Draw `shape` = (ways, shots) for a query. Every class needs more than `shots` members."""
+    ways, shots = shape
+    others = [name for name in members if name != query_class]
+    classes = [query_class, *rng.sample(others, ways - 1)]
+    rng.shuffle(classes)
+    demonstrations = []
+    for name in classes:
+        drawn = [members[name][i] for i in rng.sample(range(len(members[name])), shots + 1)]
+        demonstrations += [index for index in drawn if index != query][:shots]
+    rng.shuffle(demonstrations)
+    return Draw(classes, demonstrations)

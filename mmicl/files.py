@@ -1,0 +1,198 @@
+"""Safe writing, fingerprints, and output folders that belong to one piece of work."""
+
+import fcntl
+import hashlib
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from mmicl.errors import UserError, shorten
+
+OWNER_FILE = ".mmicl.json"
+PARTIAL = ".partial"
+LOCK_WAIT_SECONDS = 10.0
+
+
+def fingerprint(value: Any) -> str:
+    """A stable digest of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def derive_seed(*parts: object) -> int:
+    """A 63-bit seed that depends on every part and on nothing else."""
+    digest = hashlib.blake2b(repr(parts).encode(errors="replace"), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1
+
+
+def cache_root() -> Path:
+    """Where work that can be recomputed is kept: `MMICL_CACHE`, or the user's cache folder."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mmicl"
+    return Path(os.environ.get("MMICL_CACHE") or default)
+
+
+def write_bytes(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """Write a local file whole or not at all. Caches turn `durable` off to skip the disk flush."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
+    try:
+        with partial.open("wb") as stream:
+            stream.write(data)
+            if durable:
+                stream.flush()
+                os.fsync(stream.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def to_json(value: Any) -> bytes:
+    """The bytes of a JSON file meant for people too."""
+    return (json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode()
+
+
+def check_format(record: Any, kind: str, newest: int, where: object) -> dict[str, Any]:
+    """Return a stored record if it is of this kind, in a version that this release reads."""
+    if not isinstance(record, dict) or record.get("format") != kind:
+        raise UserError(f"{where} is not in the format {kind}.")
+    version = record.get("version")
+    if not isinstance(version, int) or not 1 <= version <= newest:
+        raise UserError(
+            f"{where} has format version {version}; this release reads up to {newest}. "
+            "Upgrade mmicl."
+        )
+    return record
+
+
+class Folder:
+    """A folder on the local disk or at any fsspec URL."""
+
+    def __init__(self, url: str | Path) -> None:
+        try:
+            self.fs, self.path = fsspec.core.url_to_fs(str(url))
+        except (ImportError, ValueError) as error:
+            raise UserError(f"Cannot open {url}: {error}") from None
+        self.is_local = isinstance(self.fs, LocalFileSystem)
+        self.url: str = self.path if self.is_local else str(url).rstrip("/")
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __reduce__(self) -> tuple[type["Folder"], tuple[str]]:
+        return Folder, (self.url,)
+
+    def locate(self, name: str) -> str:
+        return f"{self.path}/{name}"
+
+    def exists(self, name: str) -> bool:
+        return bool(self.fs.exists(self.locate(name)))
+
+    def names(self) -> list[str]:
+        if not self.fs.exists(self.path):
+            return []
+        return sorted(p.rstrip("/").rsplit("/", 1)[-1] for p in self.fs.ls(self.path, detail=False))
+
+    def open(self, name: str) -> IO[bytes]:
+        stream: IO[bytes] = self.fs.open(self.locate(name), "rb")
+        return stream
+
+    def read(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
+        end = None if size is None else offset + size
+        return bytes(self.fs.cat_file(self.locate(name), start=offset, end=end))
+
+    def read_record(self, name: str, kind: str, newest: int = 1) -> dict[str, Any]:
+        """Read one of our versioned JSON files."""
+        try:
+            record = json.loads(self.read(name))
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{self}/{name} is damaged: {error}") from None
+        return check_format(record, kind, newest, f"{self}/{name}")
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[IO[bytes]]:
+        """A stream whose file gets its name only once it is whole."""
+        self.fs.makedirs(self.locate(name).rsplit("/", 1)[0], exist_ok=True)
+        partial = self.locate(f".{uuid.uuid4().hex}{PARTIAL}")
+        try:
+            with self.fs.open(partial, "wb") as stream:
+                yield stream
+            self.fs.mv(partial, self.locate(name))
+        except BaseException:
+            with suppress(OSError):
+                self.fs.rm_file(partial)
+            raise
+
+    def write(self, name: str, data: bytes) -> None:
+        with self.create(name) as stream:
+            stream.write(data)
+
+    def check_owner(self, kind: str, identity: Mapping[str, Any] | None = None) -> bool:
+        """Whether this work was started here. Raises if the folder holds any other work."""
+        if self.fs.isfile(self.path):
+            raise UserError(f"{self} is a file, not a folder. Choose another output folder.")
+        names = [name for name in self.names() if not name.endswith(PARTIAL)]
+        if not names:
+            return False
+        advice = "Nothing was changed. Choose another output folder, or delete this one."
+        owner = self.read_record(OWNER_FILE, "mmicl-folder") if OWNER_FILE in names else {}
+        if owner.get("kind") != kind:
+            raise UserError(f"{self} already holds other work. {advice}")
+        if identity is not None:
+            changes = list(differences(owner["identity"], json.loads(to_json(identity))))
+            if changes:
+                listed = "; ".join(changes[:5])
+                raise UserError(f"{self} holds a different {kind}: {listed}. {advice}")
+        return True
+
+    @contextmanager
+    def claim(self, kind: str, identity: Mapping[str, Any]) -> Iterator[None]:
+        """Own the folder: it must be empty, or hold this same work, finished or not."""
+        self.check_owner(kind, identity)
+        self.fs.makedirs(self.path, exist_ok=True)
+        with self._lock():
+            if not self.check_owner(kind, identity):
+                owner = {"format": "mmicl-folder", "version": 1, "kind": kind, "identity": identity}
+                self.write(OWNER_FILE, to_json(owner))
+            for name in self.names():
+                if name.endswith(PARTIAL):
+                    self.fs.rm(self.locate(name), recursive=True)
+            yield
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        if not self.is_local:
+            yield
+            return
+        handle = os.open(self.path, os.O_RDONLY)
+        deadline = time.monotonic() + LOCK_WAIT_SECONDS
+        try:
+            while True:
+                try:
+                    fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if time.monotonic() > deadline:
+                        raise UserError(f"Another process is writing to {self}.") from None
+                    time.sleep(0.2)
+                except OSError:  # Some cluster file systems have no locks.
+                    break
+            yield
+        finally:
+            os.close(handle)
+
+
+def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+    """Name each value that differs. Identities leave out defaults, so new settings change none."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in dict.fromkeys([*old, *new]):
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+    elif old != new:
+        before, after = ("the default" if v is None else shorten(v) for v in (old, new))
+        yield f"{key} was {before}, is now {after}"

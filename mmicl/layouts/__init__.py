@@ -1,0 +1,75 @@
+"""Readers of data sets in their native layouts, shared by building and evaluation.
+
+Another package adds one through the entry-point group `mmicl.layouts`.
+"""
+
+from importlib.metadata import entry_points
+
+from mmicl.config import suggest
+from mmicl.errors import UserError
+from mmicl.layouts import (
+    captions,
+    choices,
+    class_folders,
+    coco,
+    conversations,
+    hugging_face,
+    labels,
+    mic,
+    questions,
+    regions,
+    statements,
+    table,
+    videos,
+)
+from mmicl.layouts.base import Layout
+from mmicl.layouts.rows import Picture, Row
+
+__all__ = ["Layout", "Picture", "Row"]
+
+BUILT_IN: dict[str, type[Layout]] = {
+    "class_folders": class_folders.ClassFolders,
+    "table": table.Table,
+    "datasets": hugging_face.Datasets,
+    "webdataset": captions.CaptionShards,
+    "conversations": conversations.Conversations,
+    "llava": conversations.Llava,
+    "mic": mic.Mic,
+    "coco": coco.Captions,
+    "coco_instances": coco.Instances,
+    "karpathy": captions.Karpathy,
+    "flickr30k": captions.Flickr30k,
+    "diffusiondb": captions.DiffusionDb,
+    "vqav2": questions.VqaV2,
+    "okvqa": questions.OkVqa,
+    "textvqa": questions.TextVqa,
+    "stvqa": questions.StVqa,
+    "gqa": questions.Gqa,
+    "websrc": questions.WebSrc,
+    "wikiart": labels.Wikiart,
+    "miniimagenet": labels.MiniImageNet,
+    "refcoco": regions.RefCoco,
+    "vcr": regions.Vcr,
+    "nlvr2": statements.Nlvr2,
+    "nlvr": statements.Nlvr,
+    "vsr": statements.Vsr,
+    "msrvtt": videos.Msrvtt,
+    "msrvtt_qa": videos.MsrvttQa,
+    "video_captions": videos.VideoCaptions,
+    "iconqa": choices.IconQa,
+    "scienceqa": choices.ScienceQa,
+    "puzzlevqa": choices.PuzzleVqa,
+    "raven": choices.Raven,
+}
+
+
+def find_layout(kind: str) -> type[Layout]:
+    if kind in BUILT_IN:
+        return BUILT_IN[kind]
+    added = entry_points(group="mmicl.layouts")
+    if kind not in added.names:
+        raise UserError(
+            f"Unknown kind of source '{kind}'. {suggest(kind, [*BUILT_IN, *added.names])}"
+        )
+    layout: type[Layout] = added[kind].load()
+    return layout

@@ -1,0 +1,170 @@
+"""What every layout has: its settings, and helpers that keep a reader short."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from mmicl.config import Section, as_list
+from mmicl.errors import UserError, shorten
+from mmicl.jsonfiles import json_items, json_lines, open_bytes, parse_json
+from mmicl.layouts.rows import BadRow, Picture, Row, find_file, text_of
+
+Rows = Iterator[Row | BadRow]
+Records = Iterator[tuple[str, Any]]
+Split = Literal["train", "validation", "test"]
+
+_SPLITS = {
+    "train": r"|train(ing)?|restval",
+    "validation": r"val(id|idate|idation)?|dev|testdev",
+    "test": r"test(ing|[12ab])?",
+}
+
+
+def split_name(written: object) -> str:
+    """`train`, `validation` or `test`, for any usual name of a split."""
+    for split, pattern in _SPLITS.items():
+        if re.fullmatch(rf"({pattern})(20\d\d)?", text_of(written).lower()):
+            return split
+    raise UserError(f"the split {shorten(written)} is not train, validation or test")
+
+
+def split_in_name(name: str) -> str:
+    """The split that a file's name mentions, as `captions_val2017.json` does; else `train`."""
+    for word in re.split(r"[\W_]+", name.lower()):
+        for split, pattern in _SPLITS.items():
+            if word and re.fullmatch(rf"({pattern})(20\d\d)?", word):
+                return split
+    return "train"
+
+
+class Layout(Section, ABC):
+    """A data set as its publisher lays it out. A subclass adds its settings, and `read`."""
+
+    licence: ClassVar[str] = "not stated"
+    """The terms as the publisher states them, for the data card."""
+    takes_demonstrations: ClassVar[bool] = True
+    has_classes: ClassVar[bool] = False
+    """Whether its rows make N-way K-shot episodes."""
+
+    path: str
+    """The data set's folder, or one annotation file."""
+    images: str | None = None
+    """Where the pictures or videos are, if not in their usual place."""
+    splits: Annotated[list[Split], BeforeValidator(as_list)] | None = None
+    """Read only these of the source's own splits."""
+    as_split: Split | None = None
+    """Put every row in this split."""
+    task: str | None = None
+    """Word every row with this task's templates."""
+    limit: int | None = Field(None, ge=1)
+    """Read only the first rows."""
+
+    @abstractmethod
+    def read(self) -> Rows:
+        """Every record, as a `Row`, or as a `BadRow` with the reason."""
+
+    def rows(self) -> Rows:
+        """The rows that the settings ask for."""
+        wanted = (row for row in self.read() if isinstance(row, BadRow) or self.wants(row.split))
+        for row in islice(wanted, self.limit):
+            if isinstance(row, Row) and (self.as_split or self.task):
+                row = replace(row, split=self.as_split or row.split, task=self.task or row.task)
+            yield row
+
+    def wants(self, split: str) -> bool:
+        return self.splits is None or split in self.splits
+
+    @cached_property
+    def folder(self) -> Path:
+        path = Path(self.path)
+        return path.parent if path.is_file() else path
+
+    @cached_property
+    def image_folder(self) -> Path:
+        return Path(self.images) if self.images else self.folder
+
+    def files(self, *patterns: str) -> list[Path]:
+        """The file that `path` names, or what the first matching pattern finds in its folder."""
+        path = Path(self.path)
+        if path.is_file():
+            return [path]
+        if not path.is_dir():
+            raise UserError(f"{path} does not exist.")
+        for pattern in patterns:
+            if found := sorted([*path.glob(pattern), *path.glob(f"{pattern}.gz")]):
+                return found
+        raise UserError(f"{path} does not have the expected layout: no {' or '.join(patterns)}.")
+
+    def split_files(self, *patterns: str) -> list[tuple[Path, str]]:
+        """As `files`, where a file's name gives its split."""
+        found = [(path, split_in_name(path.name)) for path in self.files(*patterns)]
+        return [(path, split) for path, split in found if self.wants(split)]
+
+    def picture(self, *places: str) -> Picture:
+        """The first of these relative paths that exists; if none does, the first, to be reported."""
+        paths = (find_file(root, place) for root in self._roots for place in places)
+        first = next(paths)
+        if Path(first).is_file():
+            return Picture(first)
+        return Picture(next((path for path in paths if Path(path).is_file()), first))
+
+    @cached_property
+    def _roots(self) -> list[str]:
+        """An annotation file often lies one folder below its pictures."""
+        below = self.images is None and Path(self.path).is_file()
+        return [str(self.image_folder), *([str(self.folder.absolute().parent)] if below else [])]
+
+
+def list_records(path: Path, key: str = "") -> Records:
+    """The items of a list in a JSON file, each with its place."""
+    count = 0
+    for count, item in enumerate(json_items(path, key), 1):
+        yield f"{path}, {key or 'item'} {count}", item
+    if not count:
+        raise UserError(f"{path} does not have the expected layout: no list {key!r} with items.")
+
+
+def keyed_records(path: Path) -> Records:
+    """The `(key, value)` entries of a JSON file that is one object."""
+    return ((f"{path}, id {entry[0]}", entry) for entry in json_items(path, pairs=True))
+
+
+def line_records(path: Path) -> Records:
+    """The objects of a JSON Lines file. A line that is not JSON gives its error."""
+    for number, line in json_lines(path):
+        try:
+            record = parse_json(line, "it")
+        except UserError as error:
+            record = error
+        yield f"{path}, line {number}", record
+
+
+def any_records(path: Path) -> Records:
+    """A list or JSON Lines, since files of both kinds are named `.json`."""
+    with open_bytes(path) as stream:
+        is_list = stream.read(1024).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
+    return list_records(path) if is_list else line_records(path)
+
+
+def lookup(records: Records, key: str, *fields: str) -> dict[Any, tuple[Any, ...]]:
+    """Some fields of each record by its key, for a join."""
+    found = {}
+    for where, record in records:
+        try:
+            found[record[key]] = tuple(record[name] for name in fields)
+        except (KeyError, TypeError):
+            raise UserError(f"{where}: expected the fields {', '.join((key, *fields))}.") from None
+    return found
+
+
+def commonest_first(answers: Iterable[Any]) -> tuple[str, ...]:
+    """All of a question's answers, repeats included, with the one to learn at the front."""
+    texts = [text_of(a["answer"] if isinstance(a, dict) else a) for a in answers]
+    return tuple(sorted(filter(None, texts), key=lambda text: -texts.count(text)))

@@ -1,0 +1,155 @@
+"""COCO's captions and object boxes, and how other data sets find its photographs."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from mmicl.episode import mention
+from mmicl.errors import UserError
+from mmicl.layouts.base import Layout, Rows, list_records, lookup
+from mmicl.layouts.rows import BadRow, LeftOut, Picture, Row, convert, text_of
+
+LICENCE = "annotations CC BY 4.0; photographs under their Flickr owners' terms"
+_FOLDERS = ("train2017", "train2014", "val2014", "val2017", "test2015")
+
+
+def coco_group(image_id: object) -> str:
+    """The years divide the same photographs differently, so all sources name them by id."""
+    return f"coco:{int(text_of(image_id))}"
+
+
+def coco_id(file_name: str) -> int | None:
+    match = re.fullmatch(r"(?:COCO_[a-z]+20\d\d_)?([0-9]{12})\.jpg", file_name.rsplit("/", 1)[-1])
+    return int(match[1]) if match else None
+
+
+def coco_picture(layout: Layout, image_id: object, folder: str = "") -> Picture:
+    """A photograph by id, from whichever year's folder is there."""
+    bare = f"{int(text_of(image_id)):012}.jpg"
+    places = []
+    for name in filter(None, (folder, *_FOLDERS)):
+        file = bare if name.endswith("2017") else f"COCO_{name}_{bare}"
+        places += [f"{name}/{file}", file]
+    return layout.picture(*dict.fromkeys(places), f"images/{bare}")
+
+
+class Captioned(Layout):
+    """A source with several captions for each picture or clip."""
+
+    one_row_per: Literal["caption", "picture"] = "caption"
+    """With `picture`, a row has all the captions as answers, and training uses the first."""
+
+    def caption_rows(
+        self,
+        where: str,
+        name: str,
+        pictures: tuple[Picture, ...],
+        captions: Sequence[Any],
+        **rest: Any,
+    ) -> Iterator[Row]:
+        texts = tuple(map(text_of, captions))
+        task = "video_caption" if pictures[0].frame else "caption"
+        if not texts:
+            raise LeftOut("it has no caption")
+        if self.one_row_per == "picture":
+            yield Row(where, name, task, pictures, texts, **rest)
+        else:
+            for number, text in enumerate(texts):
+                yield Row(where, f"{name}#{number}", task, pictures, (text,), **rest)
+
+
+def _photographs(path: Path, *fields: str) -> Iterator[tuple[str, Any]]:
+    """Each picture of an annotation file, with some fields of each of its annotations."""
+    names = lookup(list_records(path, "images"), "id", "file_name")
+    notes: dict[Any, list[tuple[Any, ...]]] = {image_id: [] for image_id in names}
+    for where, record in list_records(path, "annotations"):
+        try:
+            notes[record["image_id"]].append(tuple(record[name] for name in fields))
+        except (KeyError, TypeError):
+            yield (
+                where,
+                UserError(f"it needs {', '.join(fields)} and the image_id of a listed image"),
+            )
+    folder = path.name.split(".")[0].rsplit("_", 1)[-1]
+    for image_id, (name,) in names.items():
+        places = f"{folder}/{name}", str(name), f"images/{folder}/{name}", f"images/{name}"
+        # Other people's data in COCO's format has ids of its own.
+        group = "" if (number := coco_id(str(name))) is None else coco_group(number)
+        yield f"{path}, image {image_id}", (str(name), places, group, notes[image_id])
+
+
+class Captions(Captioned):
+    """`annotations/captions_{split}.json`."""
+
+    licence: ClassVar[str] = LICENCE
+
+    def read(self) -> Rows:
+        for path, split in self.split_files("annotations/captions_*.json", "captions_*.json"):
+
+            def rows(where: str, record: Any, split: str = split) -> Iterator[Row]:
+                name, places, group, notes = record
+                pictures, captions = (self.picture(*places),), [caption for (caption,) in notes]
+                return self.caption_rows(where, name, pictures, captions, group=group, split=split)
+
+            yield from convert(_photographs(path, "caption"), rows)
+
+
+class Instances(Layout):
+    """`annotations/instances_{split}.json`: naming a crop, and which of two lies further left."""
+
+    licence: ClassVar[str] = LICENCE
+    min_side: float = Field(32, ge=1)
+    """Objects with a shorter side, in pixels, are left out."""
+
+    def read(self) -> Rows:
+        for path, split in self.split_files("annotations/instances_*.json", "instances_*.json"):
+            names = lookup(list_records(path, "categories"), "id", "name")
+            records = _photographs(path, "id", "category_id", "bbox", "iscrowd")
+            for where, record in records:
+                if isinstance(record, UserError):
+                    yield BadRow(where, str(record))
+                    continue
+                name, places, group, notes = record
+                base = Row(
+                    where, name, "region", (self.picture(*places),), (), group=group, split=split
+                )
+                objects = ((f"{where}, object {note[0]}", note) for note in notes)
+                found = list(convert(objects, partial(self._object, base, names)))
+                yield from found
+                yield from _left_or_right(base, [row for row in found if isinstance(row, Row)])
+
+    def _object(self, base: Row, names: dict[Any, Any], where: str, note: Any) -> list[Row]:
+        number, category, box, crowd = note
+        if crowd:
+            raise LeftOut("it is a crowd")
+        if min(box[2:4]) < self.min_side:
+            raise LeftOut(f"it is smaller than {self.min_side:g} pixels")
+        name, scene = text_of(names[category][0]), base.pictures[0]
+        pictures = scene, scene.crop(box, xywh=True)
+        return [
+            replace(base, where=where, id=f"{base.id}#{number}", pictures=pictures, answers=(name,))
+        ]
+
+
+def _left_or_right(base: Row, objects: list[Row]) -> Iterator[Row]:
+    """One question, on the first two objects that do not overlap from side to side."""
+    for pair in combinations(objects, 2):
+        crops = [replace(row.pictures[1], name=row.answers[0]) for row in pair]
+        first, second = (crop.box or (0, 0, 0, 0) for crop in crops)
+        if first[2] < second[0] or second[2] < first[0]:
+            yield replace(
+                base,
+                id=f"{base.id}#left",
+                task="vqa",
+                pictures=(*base.pictures, *crops),
+                question="Which is further left in {image_0}: {image_1} or {image_2}?",
+                answers=(mention(1 if first[2] < second[0] else 2),),
+                links="names",
+            )
+            return

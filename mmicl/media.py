@@ -1,0 +1,194 @@
+"""Pictures: decoding them upright in RGB, their stored form, and their hashes."""
+
+import base64
+import hashlib
+import io
+import struct
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+from mmicl.errors import UserError
+
+MAX_IMAGE_BYTES = 128 << 20
+MAX_IMAGE_PIXELS = 64_000_000
+# Only formats that Pillow decodes by itself; EPS, for one, would run Ghostscript on users' data.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+IMAGE_SUFFIXES = frozenset(
+    [
+        ".jpg",
+        ".jpeg",
+        ".jfif",
+        ".png",
+        ".webp",
+        ".gif",
+        ".bmp",
+        ".tif",
+        ".tiff",
+        ".ppm",
+        ".pgm",
+        ".avif",
+        ".heic",
+    ]
+)
+_EXTENSIONS = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp"}
+_ORIENTATION = 0x0112
+
+ImageInput = Path | bytes | Image.Image
+ImageLoader = Callable[[str], Image.Image]
+"""Gives the picture that has a content hash."""
+
+
+def content_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def read_image_file(path: Path | str) -> bytes:
+    try:
+        file = Path(path)
+        if not file.is_file():
+            raise UserError(f"picture {path} does not exist")
+        if file.stat().st_size > MAX_IMAGE_BYTES:
+            raise UserError(f"picture {path} is larger than {MAX_IMAGE_BYTES >> 20} MB")
+        return file.read_bytes()
+    except (OSError, ValueError) as error:
+        raise UserError(f"picture {path} cannot be read: {error}") from None
+
+
+@contextmanager
+def _opened(data: bytes, name: object) -> Iterator[Image.Image]:
+    too_large = f"picture {name} has more than {MAX_IMAGE_PIXELS:,} pixels"
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            image = Image.open(io.BytesIO(data), formats=FORMATS)
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise UserError(too_large)
+            yield image
+    except Image.DecompressionBombError:
+        raise UserError(too_large) from None
+    except Image.UnidentifiedImageError:
+        raise UserError(f"picture {name} is not one of {', '.join(FORMATS)}") from None
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error) as error:
+        raise UserError(f"picture {name} is damaged: {error}") from None
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """The picture as a viewer shows it: upright, 8-bit RGB, transparency on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        # Deep pictures seldom use their whole range, and a plain conversion clips them to white.
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        low, high = float(values.min()), float(values.max())
+        if high == low:
+            low, high = 0.0, 1.0 if image.mode == "F" else 65535.0
+        scaled = ((values - low) / (high - low) * 255).round().clip(0, 255)
+        image = Image.fromarray(scaled.astype(np.uint8))
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            converted = ImageCms.profileToProfile(
+                image, io.BytesIO(profile), srgb, outputMode="RGB"
+            )
+            image = converted or image
+    elif image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    image = image.convert("RGB")
+    image.info = {}
+    return image
+
+
+def load_image(source: ImageInput, name: object = "given as bytes") -> Image.Image:
+    """Decode a path, bytes or PIL image. Of an animation, this is the first frame."""
+    if isinstance(source, Image.Image):
+        return to_rgb(source)
+    if isinstance(source, Path):
+        source, name = read_image_file(source), source
+    with _opened(source, name) as image:
+        return to_rgb(image)
+
+
+def encode_image(image: Image.Image, *, lossless: bool) -> tuple[bytes, str]:
+    """The bytes and extension of a picture that we made."""
+    buffer = io.BytesIO()
+    if lossless:
+        image.save(buffer, "PNG")
+    else:
+        image.save(buffer, "JPEG", quality=92)
+    return buffer.getvalue(), "png" if lossless else "jpg"
+
+
+def stored_form(data: bytes, name: object, *, check: bool = True) -> tuple[bytes, str]:
+    """The bytes and extension that a data set keeps for a picture.
+
+    A plain JPEG, PNG or WebP is kept byte for byte. Any other is converted once, so that every
+    reader of the shards sees it upright. `check` decodes it to the end, to find damage.
+    """
+    with _opened(data, name) as image:
+        plain = (
+            image.format in _EXTENSIONS
+            and image.mode in ("RGB", "L")
+            and not image.has_transparency_data
+            and not getattr(image, "is_animated", False)
+            and image.getexif().get(_ORIENTATION, 1) in (0, 1)
+        )
+        if not plain:
+            return encode_image(to_rgb(image), lossless=image.format not in ("JPEG", "MPO"))
+        if check:
+            image.draft("L", (1, 1))  # A JPEG is then read to its end at an eighth of the size.
+            image.load()
+        return data, _EXTENSIONS[str(image.format)]
+
+
+def perceptual_hash(image: Image.Image) -> int:
+    """64 bits that survive rescaling and recompression: signs of the lowest DCT terms."""
+    grey = image.convert("L").resize((32, 32), Image.Resampling.BOX)
+    basis = np.cos(np.pi / 32 * np.outer(np.arange(8), np.arange(32) + 0.5))
+    terms = (basis @ np.asarray(grey, dtype=np.float64) @ basis.T).round(3)
+    return int.from_bytes(np.packbits(terms > np.median(terms)).tobytes())
+
+
+def thumbnail_uri(image: Image.Image, size: int = 128) -> str:
+    """A small copy as a `data:` URI, for self-contained pages."""
+    small = image.copy()
+    small.thumbnail((size, size))
+    return "data:image/jpeg;base64," + base64.b64encode(
+        encode_image(small, lossless=False)[0]
+    ).decode("ascii")
+
+
+class ImageBank:
+    """Pictures that are not in a data set, by content hash. Calling it is an `ImageLoader`."""
+
+    def __init__(self) -> None:
+        self._sources: dict[str, ImageInput] = {}
+
+    def add(self, source: ImageInput) -> str:
+        """Check a picture and return its hash: for a file, the one a data set would give it."""
+        if isinstance(source, Image.Image):
+            source = to_rgb(source)
+            digest = content_hash(repr(source.size).encode() + source.tobytes())
+        elif isinstance(source, Path):
+            digest = content_hash(stored_form(read_image_file(source), source)[0])
+        elif isinstance(source, bytes):
+            digest = content_hash(stored_form(source, "given as bytes")[0])
+        else:
+            kind = type(source).__name__
+            raise UserError(f"An image must be a pathlib.Path, bytes or a PIL image, not {kind}.")
+        self._sources[digest] = source
+        return digest
+
+    def __call__(self, digest: str) -> Image.Image:
+        source = self._sources[digest]
+        if isinstance(source, Image.Image):
+            return source
+        data = read_image_file(source) if isinstance(source, Path) else source
+        stored, _ = stored_form(data, digest, check=False)
+        if content_hash(stored) != digest:
+            raise UserError(f"picture {source!s:.200} changed while it was in use")
+        return load_image(stored)

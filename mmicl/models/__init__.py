@@ -1,0 +1,1 @@
+"""Model families behind `Backbone`, their checkpoints and their cached features."""

@@ -1,0 +1,100 @@
+"""Embeddings of pictures and texts for retrieving demonstrations, cached by content."""
+
+import sqlite3
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mmicl.errors import UserError
+from mmicl.files import cache_root, fingerprint
+from mmicl.media import ImageLoader, content_hash
+from mmicl.models.hub import fetch_base
+from mmicl.progress import Progress
+
+BATCH = 32
+MAX_TEXT_TOKENS = 128
+
+
+class Embedder:
+    """A pretrained encoder. It is loaded, and torch with it, only if the cache lacks something."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._base = name, fetch_base(name)
+        self.fingerprint = fingerprint(["v1", self._base.revision])
+
+    def images(self, hashes: Sequence[str], images: ImageLoader) -> np.ndarray:
+        return self._cached(hashes, lambda rows: self._images([images(hashes[i]) for i in rows]))
+
+    def texts(self, texts: Sequence[str]) -> np.ndarray:
+        keys = ["text " + content_hash(text.encode()) for text in texts]
+        return self._cached(keys, lambda rows: self._texts([texts[i] for i in rows]))
+
+    def _cached(self, keys: Sequence[str], compute: Callable[[list[int]], Any]) -> np.ndarray:
+        """Unit vectors in fp16, which also hides the last bits in which batches differ."""
+        path = cache_root() / "embeddings" / f"{self.fingerprint}.sqlite"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(path, timeout=600)) as cache:
+            cache.execute("CREATE TABLE IF NOT EXISTS vectors (key TEXT PRIMARY KEY, vector BLOB)")
+
+            def stored(key: str) -> Any:
+                return cache.execute("SELECT vector FROM vectors WHERE key = ?", [key]).fetchone()
+
+            missing = list({key: row for row, key in enumerate(keys) if not stored(key)}.values())
+            with Progress(f"Embedding with {self._name}", len(missing)) as progress:
+                for start in range(0, len(missing), BATCH):
+                    rows = missing[start : start + BATCH]
+                    vectors = compute(rows).float().cpu().numpy()
+                    vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+                    blobs = [vector.astype("<f2").tobytes() for vector in vectors]
+                    with cache:
+                        entries = zip([keys[row] for row in rows], blobs, strict=True)
+                        cache.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", entries)
+                    progress.advance(len(rows))
+            joined = b"".join(stored(key)[0] for key in keys)
+        return np.frombuffer(joined, "<f2").reshape(len(keys), -1) if keys else np.zeros((0, 1))
+
+    @cached_property
+    def _model(self) -> Any:
+        import torch
+        from transformers import AutoModel
+
+        from mmicl.models.hardware import choose_device
+        from mmicl.models.weights import load_pretrained
+
+        model = load_pretrained(AutoModel, self._base.folder, torch.float32, unused=("pooler.",))
+        return model.to(choose_device()).eval().requires_grad_(False)
+
+    @cached_property
+    def _processor(self) -> Any:
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        try:
+            return AutoImageProcessor.from_pretrained(self._base.folder, backend="pil")
+        except (OSError, ValueError) as error:
+            raise UserError(f"{self._name} is not an image encoder: {error!s:.200}") from None
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        try:
+            return AutoTokenizer.from_pretrained(self._base.folder)
+        except (OSError, ValueError, KeyError) as error:
+            raise UserError(f"{self._name} is not a text encoder: {error!s:.200}") from None
+
+    def _images(self, pictures: list[Any]) -> Any:
+        pixels = self._processor(pictures, return_tensors="pt").pixel_values.to(self._model.device)
+        if hasattr(self._model, "get_image_features"):
+            return self._model.get_image_features(pixel_values=pixels).pooler_output
+        return self._model(pixel_values=pixels).last_hidden_state[:, 0]
+
+    def _texts(self, texts: list[str]) -> Any:
+        tokens = self._tokenizer(
+            texts, padding=True, truncation=True, max_length=MAX_TEXT_TOKENS, return_tensors="pt"
+        ).to(self._model.device)
+        if hasattr(self._model, "get_text_features"):
+            return self._model.get_text_features(**tokens).pooler_output
+        return (self._model(**tokens).last_hidden_state * tokens.attention_mask[..., None]).sum(1)

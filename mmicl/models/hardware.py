@@ -1,0 +1,37 @@
+"""Choosing the device and the precision."""
+
+import os
+
+import torch
+
+from mmicl.errors import UserError
+from mmicl.models.config import FP16_REFUSED
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise UserError(f"Unknown device '{name}'. Use auto, cpu, cuda or cuda:N.") from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UserError(f"This machine has no device {name}.")
+    return device
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Whether bf16 is done in hardware. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().startswith(("AVX2", "SSE"))
+    return not capped and torch.cpu._is_avx512_bf16_supported()
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        return torch.bfloat16 if has_native_bf16(device) else torch.float32
+    if precision not in ("bf16", "fp32"):
+        unknown = f"Unknown precision '{precision}'. Use auto, bf16 or fp32."
+        raise UserError(FP16_REFUSED if precision == "fp16" else unknown)
+    return torch.bfloat16 if precision == "bf16" else torch.float32

@@ -1,0 +1,121 @@
+"""What evaluation, audits and users ask of any model."""
+
+import random
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from mmicl.episode import Episode, ImageRef, Sample
+from mmicl.errors import UserError
+from mmicl.fewshot import TERSE, made_up_labels
+from mmicl.media import ImageBank, ImageInput, ImageLoader
+from mmicl.prompt import Prompt, Segment, declare, join_text, render_answers, truncate
+from mmicl.templates import builtin_templates
+
+Parts = Sequence[str | ImageInput]
+Label = TypeVar("Label")
+
+
+class Predictor(ABC):
+    """A model that answers prompts.
+
+    Users call `generate`, `score` and `classify`. A new kind of model implements the two abstract
+    methods, which take rendered prompts and a function that gives the picture for a hash.
+    """
+
+    fingerprint: str = ""
+    """Changes whenever the answers could. Saved predictions are keyed by it."""
+    made_up_labels: bool = False
+    """Whether the model was tuned on made-up labels, so that `classify` should speak in them."""
+    trained_classes: frozenset[str] = frozenset()
+    """The classes that training saw, where they are known."""
+
+    @abstractmethod
+    def generate_prompts(
+        self, prompts: Sequence[Prompt], images: ImageLoader, max_new_tokens: int = 32
+    ) -> list[str]:
+        """The greedy answer to each prompt."""
+
+    @abstractmethod
+    def score_prompts(
+        self, prompts: Sequence[Prompt], candidates: Sequence[Sequence[str]], images: ImageLoader
+    ) -> list[list[float]]:
+        """The log-probability of each of a prompt's candidates, as a whole answer."""
+
+    def fits(self, prompt: Prompt) -> bool:
+        """Whether a prompt is within the model's limits."""
+        return True
+
+    def image_features(self, hashes: Sequence[str], images: ImageLoader) -> np.ndarray | None:
+        """One frozen feature vector for each picture, if the model has them."""
+        return None
+
+    def generate(self, prompts: Sequence[Parts], *, max_new_tokens: int = 32) -> list[str]:
+        """Answer prompts, each a list of strings and images. An image is declared where it stands."""
+        bank = ImageBank()
+        return self.generate_prompts(self._interleave(prompts, bank), bank, max_new_tokens)
+
+    def score(
+        self, prompts: Sequence[Parts], candidates: Sequence[Sequence[str]]
+    ) -> list[list[float]]:
+        """For each prompt, the log-probability of each of its candidate answers."""
+        if len(candidates) != len(prompts) or any(isinstance(c, str) or not c for c in candidates):
+            raise UserError("Give one list of candidate answers for each prompt.")
+        bank = ImageBank()
+        return self.score_prompts(self._interleave(prompts, bank), candidates, bank)
+
+    def classify(
+        self, images: Sequence[ImageInput], examples: Sequence[tuple[ImageInput, Label]]
+    ) -> list[Label]:
+        """Give each image one of the examples' labels."""
+        if not examples:
+            raise UserError("Give at least one labelled example.")
+        bank = ImageBank()
+        labels = {str(label): label for _, label in examples}
+        names = list(labels)
+
+        def sample(image: ImageInput, *answers: str) -> Sample:
+            return Sample("image", "classification", (ImageRef(bank.add(image)),), answers=answers)
+
+        # Training shows classes in random order, and users tend to list them one after another.
+        rng = random.Random(0)
+        shown = [sample(image, str(label)) for image, label in examples]
+        rng.shuffle(shown)
+        words = made_up_labels(names, "train", rng) if self.made_up_labels else None
+        template = TERSE if words else builtin_templates()["classification"][0]
+        fitted = [
+            truncate(Episode(sample(image), tuple(shown), template, words), self.fits)
+            for image in images
+        ]
+        if any(len(Counter(s.answers for s in e.demonstrations)) < len(names) for e, _ in fitted):
+            raise UserError(
+                f"The model's prompt cannot hold an example of all {len(names)} labels."
+            )
+        candidates = [render_answers(episode, names) for episode, _ in fitted]
+        scores = self.score_prompts([prompt for _, prompt in fitted], candidates, bank)
+        return [labels[names[int(np.argmax(row))]] for row in scores]
+
+    def _interleave(self, prompts: Sequence[Parts], bank: ImageBank) -> list[Prompt]:
+        rendered = []
+        for index, parts in enumerate(prompts):
+            if not isinstance(parts, list | tuple) or not parts:
+                raise UserError("Give a list of prompts, each a list of strings and images.")
+            segments: list[Segment] = []
+            number = 0
+            for part in parts:
+                last = segments[-1] if segments else " "
+                spaced = isinstance(last, str) and last[-1:].isspace()
+                attached = isinstance(part, str) and (part[:1].isspace() or part[:1] in ".,;:?!")
+                segments.append("" if spaced or attached else " ")
+                if isinstance(part, str):
+                    segments.append(part)
+                else:
+                    segments += declare(number, bank.add(part))
+                    number += 1
+            rendered.append(Prompt(join_text(segments)))
+            if not self.fits(rendered[-1]):
+                raise UserError(f"Prompt {index} has more tokens or images than the model takes.")
+        return rendered

@@ -1,0 +1,221 @@
+"""Choosing demonstrations, for building and for evaluation alike."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal, Protocol
+
+import numpy as np
+from pydantic import Field
+
+from mmicl.config import Section
+from mmicl.errors import UserError
+
+FAISS_FROM = 50_000
+"""Pools of this size or more are searched with faiss."""
+_QUERY_BLOCK = 256
+_RANDOM_TRIES = 32
+
+
+class SelectionConfig(Section):
+    method: Literal["random", "balanced", "rices", "mmices"] = "random"
+    """`balanced` spreads them over the answers. `rices` takes the most similar images. `mmices`
+    takes `shortlist` similar images, and of those the most similar questions."""
+    image_encoder: str = "facebook/dinov2-small"
+    """A DINOv2, ViT, CLIP or SigLIP model, by hub name or folder."""
+    text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    shortlist: int = Field(200, ge=1)
+
+    @classmethod
+    def expand(cls, values: object) -> object:
+        if isinstance(values, dict) and "extends" in values:  # `selection=rices selection.x=…`
+            return {("method" if key == "extends" else key): value for key, value in values.items()}
+        return {"method": values} if isinstance(values, str) else values
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Keeps a sample from being shown with itself, or with any that shares a picture or group.
+
+    Sample `i` has the integer keys `keys[starts[i]:starts[i + 1]]`.
+    """
+
+    starts: np.ndarray
+    keys: np.ndarray
+
+    def keys_of(self, sample: int) -> list[int]:
+        found: list[int] = self.keys[self.starts[sample] : self.starts[sample + 1]].tolist()
+        return found
+
+    def filter(self, query: int, candidates: Iterator[int]) -> Iterator[int]:
+        """The candidates that may be shown with a query, each once."""
+        banned = set(self.keys_of(query))
+        for candidate in _distinct(candidates):
+            if candidate != query and banned.isdisjoint(self.keys_of(candidate)):
+                yield candidate
+
+
+def near_duplicates(hashes: np.ndarray, banned: np.ndarray, distance: int) -> np.ndarray:
+    """Which perceptual hashes differ from a banned one in at most `distance` bits."""
+    found, banned = np.zeros(len(hashes), dtype=bool), np.unique(banned)
+    step = max(1, (1 << 18) // max(len(banned), 1))
+    for start in range(0, len(hashes), step):
+        bits = np.bitwise_count(hashes[start : start + step, None] ^ banned)
+        found[start : start + step] = (bits <= distance).any(axis=1)
+    return found
+
+
+class Selector(Protocol):
+    def choose(
+        self, queries: Sequence[int], shots: Sequence[int], rng: random.Random
+    ) -> list[list[int]]:
+        """Demonstrations for each query, in prompt order. Fewer only if the pool has no more."""
+
+
+def _distinct(items: Iterator[int]) -> Iterator[int]:
+    seen = set()
+    for item in items:
+        if item not in seen:
+            seen.add(item)
+            yield item
+
+
+def _take(candidates: Iterator[int], count: int) -> list[int]:
+    return list(islice(candidates, count))
+
+
+def _in_random_order(pool: np.ndarray, rng: random.Random, expected: int) -> Iterator[int]:
+    """Cheap random draws first. If they do not suffice, the whole pool, shuffled."""
+    for _ in range(_RANDOM_TRIES + 4 * expected if len(pool) else 0):
+        yield int(pool[rng.randrange(len(pool))])
+    yield from np.random.default_rng(rng.getrandbits(64)).permutation(pool).tolist()
+
+
+@dataclass(frozen=True)
+class RandomSelector:
+    pool: np.ndarray
+    guard: Guard
+
+    def choose(
+        self, queries: Sequence[int], shots: Sequence[int], rng: random.Random
+    ) -> list[list[int]]:
+        return [
+            _take(self.guard.filter(query, _in_random_order(self.pool, rng, count)), count)
+            for query, count in zip(queries, shots, strict=True)
+        ]
+
+
+class BalancedSelector:
+    """Takes one of each label in turn. The labels' order is random, and ignores the query's own."""
+
+    def __init__(self, pool: np.ndarray, guard: Guard, labels: np.ndarray) -> None:
+        self._guard = guard
+        self._members = pool[np.argsort(labels[pool], kind="stable")]
+        _, starts = np.unique(labels[self._members], return_index=True)
+        self._bounds = np.append(starts, len(pool))
+        self._label_numbers = np.arange(len(starts))
+
+    def choose(
+        self, queries: Sequence[int], shots: Sequence[int], rng: random.Random
+    ) -> list[list[int]]:
+        return [self._one(query, count, rng) for query, count in zip(queries, shots, strict=True)]
+
+    def _one(self, query: int, count: int, rng: random.Random) -> list[int]:
+        chosen = _take(self._in_turns(query, count, rng), count)
+        rng.shuffle(chosen)
+        return chosen
+
+    def _in_turns(self, query: int, count: int, rng: random.Random) -> Iterator[int]:
+        def members(label: int) -> Iterator[int]:
+            pool = self._members[self._bounds[label] : self._bounds[label + 1]]
+            return self._guard.filter(query, _in_random_order(pool, rng, count))
+
+        labels = _distinct(_in_random_order(self._label_numbers, rng, count))
+        turn: Iterator[Iterator[int]] = map(members, labels)
+        while True:
+            alive = []
+            for stream in turn:
+                if (member := next(stream, None)) is not None:
+                    alive.append(stream)
+                    yield member
+            if not alive:
+                return
+            turn = iter(alive)
+
+
+class Vectors(Protocol):
+    def __getitem__(self, samples: np.ndarray, /) -> np.ndarray:
+        """Unit vectors, one row for each sample."""
+
+
+class SimilarSelector:
+    """RICES; with `texts`, MMICES. The most similar demonstration comes last."""
+
+    def __init__(
+        self,
+        pool: np.ndarray,
+        guard: Guard,
+        images: Vectors,
+        texts: Vectors | None = None,
+        shortlist: int = 200,
+    ) -> None:
+        self._pool, self._guard, self._images, self._texts = pool, guard, images, texts
+        self._shortlist = shortlist if texts is not None else 0
+        self._index = NearestNeighbours(images[pool])
+
+    def choose(
+        self, queries: Sequence[int], shots: Sequence[int], rng: random.Random
+    ) -> list[list[int]]:
+        chosen = []
+        for start in range(0, len(queries), _QUERY_BLOCK):
+            block, counts = (
+                queries[start : start + _QUERY_BLOCK],
+                shots[start : start + _QUERY_BLOCK],
+            )
+            vectors = self._images[np.asarray(block)]
+            nearest = self._index.search(vectors, max(*counts, self._shortlist) + _RANDOM_TRIES)
+            for query, count, vector, first in zip(block, counts, vectors, nearest, strict=True):
+                allowed = self._guard.filter(query, self._ranked(vector, first))
+                best = _take(allowed, max(count, self._shortlist))
+                if self._texts is not None and best:
+                    similarity = self._texts[np.asarray(best)] @ self._texts[np.asarray([query])][0]
+                    best = [best[i] for i in np.argsort(-similarity, kind="stable")]
+                chosen.append(best[:count][::-1])
+        return chosen
+
+    def _ranked(self, vector: np.ndarray, nearest: np.ndarray) -> Iterator[int]:
+        """The pool by similarity. The search widens when the guard turns many away."""
+        yield from self._pool[nearest].tolist()
+        while len(nearest) < len(self._pool):
+            nearest = self._index.search(vector[None], 8 * len(nearest))[0]
+            yield from self._pool[nearest].tolist()
+
+
+class NearestNeighbours:
+    """Exact search by inner product. faiss does the same without the whole matrix of scores."""
+
+    def __init__(self, vectors: np.ndarray) -> None:
+        self._vectors, self._faiss = np.ascontiguousarray(vectors, dtype=np.float32), None
+        if len(vectors) >= FAISS_FROM:
+            try:
+                import faiss
+            except ImportError:
+                raise UserError(
+                    f"Searching {len(vectors):,} samples needs faiss: install mmicl's extra [faiss]."
+                ) from None
+            self._faiss = faiss
+
+    def search(self, queries: np.ndarray, count: int) -> np.ndarray:
+        """[queries, count] positions, the nearest first."""
+        count, queries = min(count, len(self._vectors)), np.ascontiguousarray(queries, np.float32)
+        if self._faiss:
+            metric = self._faiss.METRIC_INNER_PRODUCT
+            scores, found = self._faiss.knn(queries, self._vectors, count, metric=metric)
+        elif count:
+            everything = queries @ self._vectors.T
+            found = np.argpartition(-everything, count - 1, axis=1)[:, :count]
+            scores = np.take_along_axis(everything, found, axis=1)
+        else:
+            return np.zeros((len(queries), 0), dtype=np.int64)
+        return np.take_along_axis(found, np.lexsort((found, -scores)), axis=1)

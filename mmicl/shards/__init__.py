@@ -1,0 +1,5 @@
+"""The stored data set: `manifest.json`, webdataset tars of episodes and media, and their indexes."""
+
+from mmicl.shards.reader import Dataset
+
+__all__ = ["Dataset"]

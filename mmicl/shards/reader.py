@@ -1,0 +1,139 @@
+"""Reading a stored data set, by position or in order."""
+
+import io
+import json
+import re
+import tarfile
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from pydantic import ValidationError
+
+from mmicl.episode import Episode
+from mmicl.errors import UserError
+from mmicl.files import OWNER_FILE, Folder
+from mmicl.media import content_hash, load_image
+from mmicl.shards import format as fmt
+
+_FILE_NAME = re.compile(r"(index/)?[\w-]+\.(tar|npy)")
+INDEXES_KEPT = 64
+
+
+class Dataset:
+    """A data set on a local disk or at an fsspec URL. Nothing in it is ever unpickled."""
+
+    def __init__(self, url: str | Path) -> None:
+        self.folder = Folder(url)
+        if not self.folder.exists(fmt.MANIFEST):
+            unfinished = self.folder.exists(OWNER_FILE)
+            advice = (
+                "If its build was interrupted, run it again" if unfinished else "Run mmicl build"
+            )
+            raise UserError(f"{url} is not a data set: it has no {fmt.MANIFEST}. {advice}.")
+        record = self.folder.read_record(fmt.MANIFEST, fmt.FORMAT, fmt.VERSION)
+        try:
+            self.manifest = fmt.Manifest.model_validate(record)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            cause = f"{problem['loc']}: {problem['msg']}"
+            raise UserError(f"{url}/{fmt.MANIFEST} is damaged: {cause}") from None
+        for file in self.manifest.files():
+            if not _FILE_NAME.fullmatch(file.name):
+                raise UserError(f"{url}/{fmt.MANIFEST} names a file outside it: {file.name!r}.")
+        self.episode_index = lru_cache(INDEXES_KEPT)(self._episode_index)
+
+    def shards(self, split: str) -> list[fmt.StoredFile]:
+        if not self.manifest.episodes.get(split):
+            have = ", ".join(self.manifest.episodes) or "none"
+            raise UserError(f"{self.folder} has no {split} episodes. Its splits: {have}.")
+        return self.manifest.episodes[split]
+
+    def count(self, split: str) -> int:
+        return sum(shard.count for shard in self.manifest.episodes.get(split, []))
+
+    @property
+    def image_count(self) -> int:
+        return sum(shard.count for shard in self.manifest.media)
+
+    def episode(self, shard: str, position: int) -> Episode:
+        entry = self.episode_index(shard)[position]
+        data = self._read(shard, int(entry["offset"]), int(entry["size"]))
+        return self.parse(data, shard, f"episode {position}")
+
+    def episodes(self, split: str) -> Iterator[Episode]:
+        for shard in self.shards(split):
+            for name, _, data in self.members(shard):
+                yield self.parse(data, shard.name, name)
+
+    def members(self, shard: fmt.StoredFile) -> Iterator[tuple[str, int, bytes]]:
+        """The name, offset and bytes of each member of a shard."""
+        count = 0
+        try:
+            with self.folder.open(shard.name) as stream, tarfile.open(None, "r|", stream) as tar:
+                for member in tar:
+                    content = tar.extractfile(member) if member.isfile() else None
+                    count += 1
+                    yield member.name, member.offset_data, content.read() if content else b""
+        except (tarfile.TarError, FileNotFoundError) as error:
+            raise self.damaged(shard.name, str(error)) from None
+        if count != shard.count:
+            raise self.damaged(shard.name, f"it has {count} members, not {shard.count}")
+
+    def parse(self, data: bytes, shard: str, key: str) -> Episode:
+        try:
+            return Episode.from_dict(json.loads(data))
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise self.damaged(shard, f"{key} cannot be read ({error!s:.100})") from None
+
+    def locate_image(self, digest: str) -> tuple[str, int, int]:
+        """The shard, offset and size of a picture."""
+        index, key = self._media_index, digest.encode()
+        low, high = 0, len(index)
+        while low < high:  # np.searchsorted would copy the whole column out of the mapped file.
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if index[middle]["hash"] < key else (low, middle)
+        if low == len(index) or index[low]["hash"] != key:
+            raise self.damaged(fmt.MEDIA_INDEX, f"picture {digest} is not in it")
+        _, shard, offset, size = index[low].item()
+        return fmt.media_shard_name(shard), offset, size
+
+    def image_bytes(self, digest: str) -> bytes:
+        shard, offset, size = self.locate_image(digest)
+        data = self._read(shard, offset, size)
+        if content_hash(data) != digest:
+            raise self.damaged(shard, f"picture {digest} does not match its hash")
+        return data
+
+    def image(self, digest: str) -> Image.Image:
+        return load_image(self.image_bytes(digest), digest)
+
+    def damaged(self, name: str, cause: str) -> UserError:
+        return UserError(
+            f"{self.folder}/{name} is damaged: {cause}. Run the same mmicl build again to repair it."
+        )
+
+    def _read(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
+        try:
+            return self.folder.read(name, offset, size)
+        except FileNotFoundError:
+            raise self.damaged(name, "it is missing") from None
+
+    def _episode_index(self, shard: str) -> np.ndarray:
+        return self._load_index(fmt.index_name(shard), fmt.EPISODE_INDEX_TYPE, mapped=False)
+
+    @cached_property
+    def _media_index(self) -> np.ndarray:
+        return self._load_index(fmt.MEDIA_INDEX, fmt.MEDIA_INDEX_TYPE, mapped=self.folder.is_local)
+
+    def _load_index(self, name: str, dtype: np.dtype, *, mapped: bool) -> np.ndarray:
+        try:
+            source = self.folder.locate(name) if mapped else io.BytesIO(self._read(name))
+            index = np.load(source, mmap_mode="r" if mapped else None, allow_pickle=False)
+        except (ValueError, EOFError, FileNotFoundError) as error:
+            raise self.damaged(name, str(error)) from None
+        if index.dtype != dtype:
+            raise self.damaged(name, "it is not an index")
+        return np.asarray(index)

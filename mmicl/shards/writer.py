@@ -1,0 +1,61 @@
+"""Writing tars whose bytes depend on their members alone."""
+
+import hashlib
+import tarfile
+from collections.abc import Iterable
+
+import numpy as np
+
+from mmicl.episode import Episode
+from mmicl.files import Folder
+from mmicl.shards import format as fmt
+
+BLOCK = tarfile.BLOCKSIZE
+
+
+def member_bytes(size: np.ndarray) -> np.ndarray:
+    """The room that members of these sizes take in a tar, header and padding included."""
+    return BLOCK + (size.astype(np.int64) + BLOCK - 1) // BLOCK * BLOCK
+
+
+def data_offsets(sizes: np.ndarray) -> np.ndarray:
+    """Where the data of each member starts, in a tar that `write_tar` wrote."""
+    room = member_bytes(sizes)
+    offsets: np.ndarray = np.cumsum(room) - room + BLOCK
+    return offsets
+
+
+def write_tar(folder: Folder, name: str, members: Iterable[tuple[str, bytes]]) -> None:
+    with folder.create(name) as stream:
+        for member, data in members:
+            header = tarfile.TarInfo(member)
+            header.size = len(data)
+            stream.write(header.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-len(data) % BLOCK))
+        stream.write(bytes(2 * BLOCK))
+
+
+def write_episodes(folder: Folder, name: str, episodes: Iterable[tuple[str, Episode]]) -> None:
+    """Write a shard of keyed episodes, and then its index."""
+    rows = []
+
+    def members() -> Iterable[tuple[str, bytes]]:
+        for key, episode in episodes:
+            record = fmt.episode_record(episode)
+            data = fmt.encode_record(record)
+            rows.append((0, len(data), len(record["input_text"]), len(record["images"])))
+            yield f"{key}.json", data
+
+    write_tar(folder, name, members())
+    index = np.array(rows, dtype=fmt.EPISODE_INDEX_TYPE)
+    index["offset"] = data_offsets(index["size"])
+    folder.write(fmt.index_name(name), fmt.encode_index(index))
+
+
+def describe(folder: Folder, name: str, count: int) -> fmt.StoredFile:
+    """A file's entry in the manifest, from its bytes as stored."""
+    digest, size = hashlib.sha256(), 0
+    with folder.open(name) as stream:
+        while block := stream.read(1 << 22):
+            digest.update(block)
+            size += len(block)
+    return fmt.StoredFile(name=name, count=count, bytes=size, sha256=digest.hexdigest())

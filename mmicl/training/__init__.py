@@ -1,0 +1,1 @@
+"""One loop on the DeepSpeed engine. The two stages are two configs."""

@@ -1,0 +1,120 @@
+"""The settings of a training stage."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from mmicl.config import Section, as_list, parse_yaml, resolve
+from mmicl.models.checkpoint import find_checkpoint, read_info
+from mmicl.models.config import FP16_REFUSED, ModelConfig
+from mmicl.training.schedule import OptimizerConfig
+
+# These follow from our own settings. A second value for one could only disagree.
+_DERIVED = {
+    "train_batch_size": "batch_size",
+    "train_micro_batch_size_per_gpu": "micro_batch_size",
+    "gradient_accumulation_steps": "micro_batch_size",
+    "gradient_clipping": "optimizer.clip",
+    "optimizer": "optimizer",
+    "scheduler": "optimizer.schedule",
+    "bf16": "precision",
+    "fp16": "precision",
+    "torch_autocast": "precision",
+}
+
+
+class CacheConfig(Section):
+    enabled: bool = True
+    """Keep frozen image features on disk, for later steps, stages and runs."""
+    folder: Path | None = None
+    """Default: `features` under `MMICL_CACHE`."""
+    max_gb: float = Field(50, ge=0)
+    """A frozen stage's output is kept only if all of the data set's would fit in this."""
+
+
+class TrainConfig(Section):
+    data: str
+    """A data set from `mmicl build`: a folder or an fsspec URL."""
+    out: Path
+    """The run's folder."""
+    model: ModelConfig
+    """With `init`, these keys change the checkpoint's own."""
+    init: Path | None = None
+    """A run or checkpoint to start from, such as Stage I's."""
+    trainable: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
+    """Weight groups: qformer, projection, attention_query, attention_key, attention_value,
+    embeddings."""
+    steps: int | None = Field(None, ge=1)
+    """Updates to make. Overrides `epochs`."""
+    epochs: float = Field(1, gt=0)
+    batch_size: int = Field(16, ge=1)
+    """Episodes in an update, over all ranks."""
+    micro_batch_size: int = Field(16, ge=1)
+    """The most episodes that a rank holds at once. Accumulation follows from it."""
+    optimizer: OptimizerConfig = OptimizerConfig()
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """`auto` is bf16 where the hardware has it."""
+    deepspeed: dict[str, Any] = Field("zero1", validate_default=True)  # type: ignore[assignment]
+    """A preset, a DeepSpeed JSON file, or its keys."""
+    cache: CacheConfig = CacheConfig()
+    seed: int = 0
+    save_every: int = Field(500, ge=1)
+    """Steps between checkpoints."""
+    keep_checkpoints: int = Field(1, ge=1)
+
+    @classmethod
+    def expand(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not values.get("init"):
+            return values
+        changes = values.get("model") or {}
+        if isinstance(changes, dict) and not {"extends", "pretrained", "assemble"} & set(changes):
+            saved = read_info(find_checkpoint(Path(str(values["init"])))).model.model_dump()
+            return values | {"model": saved | changes}
+        return values
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _refuse_fp16(cls, precision: Any) -> Any:
+        if precision == "fp16":
+            raise ValueError(FP16_REFUSED)
+        return precision
+
+    @field_validator("deepspeed", mode="before")
+    @classmethod
+    def _read_deepspeed(cls, given: Any) -> Any:
+        if not isinstance(given, str | dict):
+            return given
+        settings = _typed(resolve(given, "deepspeed"))
+        for key, ours in _DERIVED.items():
+            value = settings.pop(key, "auto")
+            enabled = value.get("enabled", True) if isinstance(value, dict) else value
+            if key == "fp16" and enabled not in ("auto", False):
+                raise ValueError(FP16_REFUSED)
+            if enabled not in ("auto", False):
+                raise ValueError(f"remove '{key}' from the DeepSpeed settings, and set {ours}")
+        return settings
+
+    @model_validator(mode="after")
+    def _check_together(self) -> "TrainConfig":
+        if unknown := sorted(set(self.optimizer.lr_scale) - set(self.trainable)):
+            raise ValueError(f"optimizer.lr_scale names '{unknown[0]}', which is not in trainable")
+        if self.precision == "bf16" and not self.zero_stage:
+            raise ValueError("bf16 needs ZeRO stage 1 or higher, which keeps fp32 master weights")
+        return self
+
+    @property
+    def zero_stage(self) -> int:
+        return int(self.deepspeed.get("zero_optimization", {}).get("stage", 0))
+
+
+def _typed(value: Any) -> Any:
+    """DeepSpeed's keys have no declared types here, so text from an override is read as YAML."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    try:
+        return int(number) if (number := float(value)).is_integer() else number
+    except ValueError:
+        return parse_yaml(value, "A DeepSpeed setting") if value in ("true", "false") else value

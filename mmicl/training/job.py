@@ -1,0 +1,81 @@
+"""A training job, checked as far as it can be before torch loads."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmicl.config import load_config
+from mmicl.errors import note
+from mmicl.files import Folder
+from mmicl.models.checkpoint import (
+    CheckpointInfo,
+    find_checkpoint,
+    list_checkpoints,
+    read_info,
+)
+from mmicl.models.hub import fetch_bases
+from mmicl.shards import Dataset
+from mmicl.training.config import TrainConfig
+
+KIND = "training run"
+RUN_INFO = "run.json"
+METRICS = "metrics.jsonl"
+# These may change when a run resumes: they decide how it is computed, not what.
+_FREE_SETTINGS = {
+    "out",
+    "micro_batch_size",
+    "precision",
+    "deepspeed",
+    "cache",
+    "save_every",
+    "keep_checkpoints",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    config: TrainConfig
+    dataset: Dataset
+    init: Path | None
+    init_info: CheckpointInfo | None
+    revisions: dict[str, str]
+
+    @property
+    def total_steps(self) -> int:
+        episodes = self.config.epochs * self.dataset.count("train")
+        return self.config.steps or math.ceil(episodes / self.config.batch_size)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What makes two jobs the same. Data and weights count by content, not by path."""
+        settings = self.config.model_dump(
+            mode="json", exclude=_FREE_SETTINGS, exclude_defaults=True
+        )
+        return settings | {
+            "data": self.dataset.manifest.fingerprint,
+            "init": self.init_info and self.init_info.fingerprint,
+            "revisions": self.revisions,
+        }
+
+    def report_if_finished(self) -> bool:
+        saved = list_checkpoints(self.config.out)
+        finished = bool(saved) and read_info(saved[-1]).step == self.total_steps
+        if finished:
+            note(f"{self.config.out} is already trained.")
+        return finished
+
+
+def prepare_job(source: str, overrides: Iterable[str] = ()) -> Job:
+    config = load_config(TrainConfig, source, "train", overrides)
+    dataset = Dataset(config.data)
+    dataset.shards("train")
+    out = Folder(config.out)
+    out.check_owner(KIND)
+    init = config.init and find_checkpoint(config.init)
+    info = init and read_info(init)
+    bases = fetch_bases(config.model, info.revisions if info else None)
+    job = Job(config, dataset, init, info, {name: base.revision for name, base in bases.items()})
+    out.check_owner(KIND, job.identity)
+    return job

@@ -1,0 +1,77 @@
+"""Which episodes make up each step: a function of the seed and the step, and of nothing else."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from mmicl.files import derive_seed
+from mmicl.shards import Dataset
+
+WINDOW_SHARDS = 8
+GROUP_BATCHES = 32
+CHARACTERS_PER_TOKEN = 4
+
+_ENTRY = np.dtype([("shard", "<u4"), ("position", "<u4"), ("length", "<u4")])
+
+
+class BatchPlan:
+    """An endless stream of episodes, cut into batches of like length.
+
+    Each epoch shuffles the shards, then the episodes within a window of shards, so memory is
+    flat and reads stay within a few files.
+    """
+
+    def __init__(
+        self, dataset: Dataset, batch_size: int, steps: int, seed: int, slots: int
+    ) -> None:
+        self._dataset, self._shards = dataset, dataset.shards("train")
+        self._batch_size, self._steps, self._seed, self._slots = batch_size, steps, seed, slots
+        self._total = dataset.count("train")
+        self._group_steps = max(1, min(GROUP_BATCHES, self._total // batch_size // 2))
+        self._windows = lru_cache(2)(self._epoch_windows)
+        self._window = lru_cache(2)(self._shuffled_window)
+        self._group = lru_cache(2)(self._grouped_batches)
+
+    def batch(self, step: int) -> list[tuple[str, int]]:
+        """The shard and position of each episode of a step, counted from 0."""
+        group, index = divmod(step, self._group_steps)
+        entries = self._group(group)[index].tolist()
+        return [(self._shards[shard].name, position) for shard, position, _ in entries]
+
+    def _rng(self, *purpose: object) -> np.random.Generator:
+        return np.random.default_rng(derive_seed(self._seed, *purpose))
+
+    def _epoch_windows(self, epoch: int) -> tuple[list[list[int]], np.ndarray]:
+        """The shards of each window, and where in the epoch each window starts."""
+        order = self._rng("shards", epoch).permutation(len(self._shards)).tolist()
+        windows = [order[i : i + WINDOW_SHARDS] for i in range(0, len(order), WINDOW_SHARDS)]
+        sizes = [sum(self._shards[shard].count for shard in window) for window in windows]
+        return windows, np.cumsum([0, *sizes])
+
+    def _shuffled_window(self, epoch: int, number: int) -> np.ndarray:
+        parts = []
+        for shard in self._windows(epoch)[0][number]:
+            index = self._dataset.episode_index(self._shards[shard].name)
+            part = np.zeros(len(index), _ENTRY)
+            part["shard"], part["position"] = shard, np.arange(len(index))
+            tokens = index["characters"] // CHARACTERS_PER_TOKEN
+            part["length"] = tokens + index["images"] * self._slots
+            parts.append(part)
+        return self._rng("window", epoch, number).permutation(np.concatenate(parts))
+
+    def _stream(self, start: int, stop: int) -> np.ndarray:
+        parts = []
+        while start < stop:
+            epoch, offset = divmod(start, self._total)
+            starts = self._windows(epoch)[1]
+            number = int(np.searchsorted(starts, offset, side="right")) - 1
+            parts.append(self._window(epoch, number)[offset - starts[number] :][: stop - start])
+            start += len(parts[-1])
+        return np.concatenate(parts)
+
+    def _grouped_batches(self, group: int) -> np.ndarray:
+        first = group * self._group_steps
+        last = min(first + self._group_steps, self._steps)
+        entries = self._stream(first * self._batch_size, last * self._batch_size)
+        batches = entries[np.argsort(entries["length"], kind="stable")].reshape(last - first, -1)
+        return batches[self._rng("batches", group).permutation(len(batches))]

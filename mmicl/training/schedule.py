@@ -1,0 +1,33 @@
+"""AdamW's settings, and the learning rate as a function of the step."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from mmicl.config import Section
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerConfig(Section):
+    lr: float = Field(1e-4, ge=0)
+    lr_scale: dict[str, Annotated[float, Field(ge=0)]] = {}
+    """A factor on the learning rate of a weight group."""
+    weight_decay: float = Field(0, ge=0)
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    clip: float = Field(1, ge=0)
+    """Limit on the gradient's norm; 0 for none."""
+    warmup: float = Field(0.05, ge=0, le=1)
+    """Share of the steps over which the rate rises linearly."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """What the rate does after the warm-up."""
+
+    def rate(self, step: int, total: int) -> float:
+        """The learning rate of the update after `step` finished ones."""
+        warmup = round(self.warmup * total)
+        if step < warmup:
+            return self.lr * (step + 1) / warmup
+        done = (step - warmup) / max(total - warmup, 1)
+        shapes = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}
+        return self.lr * shapes[self.schedule]
