@@ -1,0 +1,1 @@
+"""Building in-context training data: from sources, through episodes, to shards."""

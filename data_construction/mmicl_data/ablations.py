@@ -1,0 +1,41 @@
+"""Rows without interconnected images, for the paper's ablation."""
+
+from dataclasses import replace
+
+from mmicl.episode import escape_mentions, mention
+from mmicl.layouts.pictures import whole_pixels
+from mmicl.layouts.rows import Picture, Row
+
+
+def disconnect(row: Row) -> Row:
+    """A crop becomes its name and box in words, and a clip its middle frame."""
+    kept = [index for index, picture in enumerate(row.pictures) if _stays(picture)]
+    if len(kept) == len(row.pictures):
+        return row
+    if row.links == "placed":
+        return row  # A finished prompt has its images in its wording.
+
+    def name(index: int) -> str:
+        picture = row.pictures[index]
+        if picture.box:
+            return escape_mentions(f"the {picture.name} at {list(whole_pixels(picture.box))}")
+        return mention(kept.index(index) if index in kept else 0)
+
+    def rewrite(text: str) -> str:
+        pieces = row.sample().pieces(text)
+        return "".join(escape_mentions(p) if isinstance(p, str) else name(p) for p in pieces)
+
+    tasks = {"region": "vqa", "video_qa": "vqa", "video_caption": "caption"}
+    return replace(
+        row,
+        task=tasks.get(row.task, row.task),
+        pictures=tuple(row.pictures[index] for index in kept),
+        question=f"What is {name(1)}?" if row.task == "region" else rewrite(row.question),
+        answers=tuple(map(rewrite, row.answers)),
+        options=tuple(map(rewrite, row.options)),
+        links="names",
+    )
+
+
+def _stays(picture: Picture) -> bool:
+    return not picture.box and (not picture.frame or picture.frame[0] == picture.frame[1] // 2)

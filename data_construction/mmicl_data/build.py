@@ -1,0 +1,183 @@
+"""One build: read, check, split, plan, write. The result depends on the data and settings alone."""
+
+import hashlib
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmicl.errors import UserError, note
+from mmicl.files import Folder, fingerprint, to_json
+from mmicl.models.hub import fetch_base
+from mmicl.selection import Guard
+from mmicl.shards import format as fmt
+from mmicl.templates import Templates, load_templates
+from mmicl_data import card
+from mmicl_data.catalog import Catalog, read_sources
+from mmicl_data.config import DataConfig
+from mmicl_data.drops import Drops
+from mmicl_data.executors import open_executor
+from mmicl_data.pictures import Findings, examine
+from mmicl_data.planning import Planner, make_guard
+from mmicl_data.screening import Screening, examine_excluded
+from mmicl_data.storing import Store
+
+KIND = "data set"
+
+
+def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
+    """Build a data set, or finish or repair the same one."""
+    folder = Folder(out)
+    folder.check_owner(KIND)
+    templates = load_templates(map(Path, config.templates))
+    _check_paths(config)
+    encoders = _fetch_encoders(config)
+    with ExitStack() as stack:
+        executor = stack.enter_context(
+            open_executor(config.executor, _workers(config, folder), config.ray_address)
+        )
+        drops = Drops(config)
+        stack.callback(drops.spool.close)
+        catalog = stack.enter_context(closing(read_sources(config, templates, drops)))
+        excluded = examine_excluded(config, executor)
+        findings = examine(catalog.pictures, executor, perceptual=excluded is not None)
+        guard, screening = (
+            make_guard(catalog, findings),
+            Screening(config, catalog, findings, drops),
+        )
+        screening.run(excluded, guard)
+        splits = _assign_splits(config, catalog, guard, screening, drops)
+        planner = Planner(config, catalog, findings, guard, splits, screening.fixed)
+        queries = {name: planner.queries(split) for split, name in enumerate(fmt.SPLITS)}
+        planner.check(queries)
+
+        identity = config.settings() | _contents(catalog, findings, splits, templates) | encoders
+        stack.enter_context(folder.claim(KIND, identity))
+        store = Store(folder, config, catalog, findings, executor)
+        episodes = {
+            name: store.episodes(planner, fmt.SPLITS.index(name), rows, templates)
+            for name, rows in queries.items()
+            if len(rows)
+        }
+        media = store.media()
+        manifest = fmt.Manifest(
+            fingerprint=fingerprint(
+                [file.sha256 for files in (*episodes.values(), media) for file in files]
+            ),
+            episodes=episodes,
+            media=media,
+            indexes=store.indexes,
+            sources=_describe_sources(config, catalog, splits, queries, drops),
+            settings=config.settings(),
+            classes=_classes(config, catalog, splits),
+            made_up_labels=any(source.labels == "made_up" for source in config.sources.values()),
+        )
+        card.write_card(folder, manifest, drops)
+        folder.write(fmt.MANIFEST, to_json(manifest.model_dump()))
+    note(card.summary(manifest, folder))
+    return manifest
+
+
+def _workers(config: DataConfig, folder: Folder) -> int | None:
+    return 1 if folder.url.startswith("memory://") else config.workers  # No other process sees it.
+
+
+def _check_paths(config: DataConfig) -> None:
+    """All missing sources are named at once, before the first is read."""
+    missing = [
+        f"{name}: {path}"
+        for name, source in config.sources.items()
+        for path in (source.layout.path, source.layout.images)
+        if path
+        and Path(path).is_absolute()
+        and not Path(path).exists()
+        and not set("{*") & set(path)
+    ]
+    if missing:
+        raise UserError(
+            "These paths do not exist. Set root=FOLDER or sources.NAME.path=…, or leave a source "
+            "out with sources.NAME=null.\n  " + "\n  ".join(missing)
+        )
+
+
+def _fetch_encoders(config: DataConfig) -> dict[str, Any]:
+    names = []
+    for source in config.sources.values():
+        selection = source.selection or config.selection
+        if source.is_n_way and source.selection and selection.method not in ("random", "balanced"):
+            raise UserError("N-way episodes are balanced by design, and take no other selection.")
+        if not source.is_n_way and any(config.shots_for(source)[0]):
+            names += [selection.image_encoder] * (selection.method in ("rices", "mmices"))
+            names += [selection.text_encoder] * (selection.method == "mmices")
+    revisions = [fetch_base(name).revision for name in dict.fromkeys(names)]
+    return {"encoders": revisions} if revisions else {}
+
+
+def _assign_splits(
+    config: DataConfig, catalog: Catalog, guard: Guard, screening: Screening, drops: Drops
+) -> np.ndarray:
+    """Each row's split number, or -1 for one that is not used."""
+    sources, usable = catalog.rows["source"], screening.usable
+    for number, name in enumerate(config.sources):
+        if not (usable & (sources == number)).any():
+            example = f" For one, {drops.first_fault}." if drops.counts[name] else ""
+            raise UserError(f"The source '{name}' has no usable rows.{example}")
+    by_class = np.array([source.layout.has_classes for source in config.sources.values()])
+    movable = usable & ~by_class[sources]
+    splits = config.holdout.assign(guard, screening.fixed, catalog.rows["split"], movable)
+    splits = np.where(usable, splits, -1)
+    keys = np.repeat(splits, np.diff(guard.starts))
+    if shared := len(np.intersect1d(guard.keys[keys == 0], guard.keys[keys > 0])):
+        note(
+            f"{shared} pictures or groups are both in training and held out, by the sources' own splits."
+        )
+    return splits
+
+
+def _contents(
+    catalog: Catalog, findings: Findings, splits: np.ndarray, templates: Templates
+) -> dict[str, Any]:
+    """The part of a build's identity that comes from its data."""
+    digest = hashlib.sha256(catalog.fingerprint.encode())
+    for values in (findings.hashes, catalog.picture_numbers, splits):
+        digest.update(np.ascontiguousarray(values).data)
+    used = [catalog.tasks[code] for code in np.unique(catalog.rows["task"])]
+    return {
+        "the number of rows": int((splits >= 0).sum()),
+        "the digest of rows and pictures": digest.hexdigest()[:16],
+        "the digest of templates": fingerprint([templates[task] for task in used])[:16],
+    }
+
+
+def _describe_sources(
+    config: DataConfig,
+    catalog: Catalog,
+    splits: np.ndarray,
+    queries: dict[str, np.ndarray],
+    drops: Drops,
+) -> dict[str, dict[str, Any]]:
+    owner = catalog.rows["source"]
+    return {
+        name: {
+            "kind": source.kind,
+            "licence": source.licence or source.layout.licence,
+            "rows": int(((owner == number) & (splits >= 0)).sum()),
+            "episodes": {
+                split: int((owner[rows] == number).sum()) for split, rows in queries.items()
+            },
+            "dropped": dict(sorted(drops.counts[name].items())),
+        }
+        for number, (name, source) in enumerate(config.sources.items())
+    }
+
+
+def _classes(config: DataConfig, catalog: Catalog, splits: np.ndarray) -> dict[str, list[str]]:
+    by_class = np.array([source.layout.has_classes for source in config.sources.values()])
+    found = {}
+    for split, name in enumerate(fmt.SPLITS):
+        rows = np.flatnonzero(by_class[catalog.rows["source"]] & (splits == split))
+        _, first = np.unique(catalog.rows["label"][rows], return_index=True)
+        if len(rows):
+            found[name] = sorted(catalog.sample(row).answers[0] for row in rows[first].tolist())
+    return found

@@ -1,0 +1,89 @@
+"""The data card: sources, licences, counts, and every dropped row with its reason."""
+
+import re
+from itertools import islice
+
+import yaml
+
+from mmicl.files import Folder
+from mmicl.shards.format import SPLITS, Manifest
+from mmicl_data.drops import Drops
+
+CARD = "README.md"
+DROPPED = "dropped.jsonl"
+ROWS_IN_CARD = 1000
+
+
+def summary(manifest: Manifest, folder: Folder) -> str:
+    counts = [
+        f"{sum(s.count for s in shards):,} {split}" for split, shards in manifest.episodes.items()
+    ]
+    pictures = sum(shard.count for shard in manifest.media)
+    dropped = sum(sum(source["dropped"].values()) for source in manifest.sources.values())
+    listed = f" {dropped:,} rows were dropped: see {DROPPED}." if dropped else ""
+    return f"{folder}: {', '.join(counts)} episodes, and {pictures:,} pictures.{listed}"
+
+
+def _table(header: list[str], rows: list[list[object]]) -> list[str]:
+    def line(cells: list[object] | list[str]) -> str:
+        escaped = (
+            re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", " ".join(str(cell).split())) for cell in cells
+        )
+        return f"| {' | '.join(escaped)} |"
+
+    return [line(header), "|---" * len(header) + "|", *map(line, rows), ""]
+
+
+def write_card(folder: Folder, manifest: Manifest, drops: Drops) -> None:
+    with folder.create(DROPPED) as stream:
+        stream.writelines(record + b"\n" for record in drops.spool)
+    sources = [
+        [
+            name,
+            s["kind"],
+            s["licence"],
+            s["rows"],
+            *(s["episodes"][split] for split in SPLITS),
+            sum(s["dropped"].values()),
+        ]
+        for name, s in manifest.sources.items()
+    ]
+    size = sum(file.bytes for file in manifest.files()) / 1e6
+    lines = [
+        "# Data card",
+        "",
+        f"In-context episodes in webdataset shards, built with mmicl (format {manifest.version}): "
+        f"{sum(shard.count for shard in manifest.media):,} distinct pictures, {size:,.1f} MB.",
+        "Labels are the work of each source's authors, and each source keeps its own terms: check "
+        "them with the publisher before you pass this on. The built-in instruction templates and "
+        "made-up labels are model-written.",
+        "",
+        "## Sources",
+        "",
+        *_table(
+            ["Source", "Layout", "Licence", "Rows", *(f"{s} episodes" for s in SPLITS), "Dropped"],
+            sources,
+        ),
+        "## Settings",
+        "",
+        *(
+            f"    {line}"
+            for line in yaml.safe_dump(manifest.settings, sort_keys=False).splitlines()
+        ),
+        "",
+        "## Dropped rows",
+        "",
+    ]
+    if len(drops.spool):
+        causes = [
+            [name, *item] for name, s in manifest.sources.items() for item in s["dropped"].items()
+        ]
+        listed: list[list[object]] = [
+            [d["source"], d["row"], d["reason"]] for d in islice(drops, ROWS_IN_CARD)
+        ]
+        lines += _table(["Source", "Cause", "Rows"], causes)
+        lines += [f"{len(listed):,} of {len(drops.spool):,} follow. `{DROPPED}` has them all.", ""]
+        lines += _table(["Source", "Row", "Reason"], listed)
+    else:
+        lines += ["None.", ""]
+    folder.write(CARD, "\n".join(lines).encode(errors="replace"))

@@ -1,0 +1,124 @@
+"""All rows of a build. Their text is on disk; memory holds a few numbers for each."""
+
+import hashlib
+import json
+from array import array
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mmicl.config import suggest
+from mmicl.episode import Sample
+from mmicl.errors import UserError
+from mmicl.files import derive_seed
+from mmicl.layouts.rows import BadRow, Row
+from mmicl.shards.format import SPLITS
+from mmicl_data.ablations import disconnect
+from mmicl_data.config import DataConfig
+from mmicl_data.drops import Drops
+from mmicl_data.pictures import PictureList
+from mmicl_data.spool import Spool
+
+ROW_TYPE = np.dtype(
+    [(name, "<i8") for name in ("source", "split", "task", "id", "label", "group", "fixed")]
+)
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """Row `i` has the pictures `picture_numbers[starts[i]:starts[i + 1]]`."""
+
+    sources: list[str]
+    tasks: list[str]
+    rows: np.ndarray
+    """Of `ROW_TYPE`. Ids, labels and groups are 63-bit digests; no group is 0."""
+    starts: np.ndarray
+    picture_numbers: np.ndarray
+    pictures: PictureList
+    texts: Spool
+    places: Spool
+    fingerprint: str
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """The row of each entry of `picture_numbers`."""
+        return np.repeat(np.arange(len(self)), np.diff(self.starts))
+
+    def pictures_of(self, row: int) -> list[int]:
+        numbers: list[int] = self.picture_numbers[self.starts[row] : self.starts[row + 1]].tolist()
+        return numbers
+
+    def sample(self, row: int) -> Sample:
+        """A row's texts, without its images."""
+        return Sample.from_dict(json.loads(self.texts[row]))
+
+    def where(self, row: int) -> str:
+        return str(json.loads(self.places[row])[0])
+
+    def fixed_demonstrations(self, row: int) -> list[str]:
+        return list(json.loads(self.places[row])[1])
+
+    def close(self) -> None:
+        self.pictures.close()
+        self.texts.close()
+        self.places.close()
+
+
+def read_sources(config: DataConfig, tasks: Collection[str], drops: Drops) -> Catalog:
+    """Read every source once. Pictures are listed and must exist, but are not opened."""
+    names, codes = list(config.sources), {task: code for code, task in enumerate(tasks)}
+    numbers, starts, mentions = array("q"), array("q", [0]), array("q")
+    pictures, texts, places, digest = PictureList(), Spool(), Spool(), hashlib.sha256()
+    for source, name in enumerate(names):
+        for row in config.sources[name].layout.rows():
+            if isinstance(row, BadRow):
+                cause = "bad row" if row.fault else "left out"
+                drops.add(name, row.where, cause, row.reason, fault=row.fault)
+                continue
+            if row.task not in codes:
+                raise UserError(
+                    f"There are no templates for the task '{row.task}'. {suggest(row.task, tasks)}"
+                )
+            cause = "bad row"
+            try:
+                row.check()
+                row = row if config.interconnected else disconnect(row)
+                cause = "missing picture"
+                mentions.extend([pictures.add(picture) for picture in row.pictures])
+            except UserError as error:
+                drops.add(name, row.where, cause, str(error))
+                continue
+            text = json.dumps(row.sample().to_dict()).encode()
+            texts.append(text)
+            places.append_json([row.where, row.demonstrations])
+            starts.append(len(mentions))
+            numbers.extend(_numbers(row, source, codes[row.task]))
+            digest.update(
+                text + repr((name, row.split, row.demonstrations, len(row.pictures))).encode()
+            )
+    pictures.seal()
+    arrays = (
+        np.frombuffer(numbers, ROW_TYPE),
+        np.frombuffer(starts, "i8"),
+        np.frombuffer(mentions, "i8"),
+    )
+    return Catalog(names, list(tasks), *arrays, pictures, texts, places, digest.hexdigest())
+
+
+def _numbers(row: Row, source: int, task: int) -> tuple[int, ...]:
+    clip = next((picture.path for picture in row.pictures if picture.frame), "")
+    group = row.group or clip.rsplit("/", 1)[-1]
+    return (
+        source,
+        SPLITS.index(row.split),
+        task,
+        derive_seed(source, row.id),
+        derive_seed(row.answers[0]),
+        derive_seed(group) if group else 0,
+        row.demonstrations is not None,
+    )

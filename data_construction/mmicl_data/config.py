@@ -1,0 +1,154 @@
+"""The settings of a build."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, SerializeAsAny, model_validator
+
+from mmicl.config import Section, suggest, validate
+from mmicl.fewshot import Labels, Shots, Ways
+from mmicl.layouts import Layout, find_layout
+from mmicl.selection import SelectionConfig
+from mmicl_data.executors import ExecutorName
+from mmicl_data.mixing import Holdout, MixMethod
+
+DEFAULT_SHOTS = 4
+_LOCATIONS = {"path", "images"}
+
+
+class SourceConfig(Section):
+    """One source. Its layout's own keys, such as `path`, stand beside these."""
+
+    kind: str
+    """Its layout."""
+    layout: SerializeAsAny[Layout]
+    shots: Shots | None = None
+    """Overrides the build's, even for a layout that takes no demonstrations by default."""
+    selection: SelectionConfig | None = None
+    """Overrides the build's."""
+    weight: float = Field(1, ge=0)
+    """Its share under `mix=weight`."""
+    quota: int | None = Field(None, ge=0)
+    """Its number of training episodes, under any mix."""
+    licence: str | None = None
+    """For the data card."""
+    ways: Ways = [5]
+    """Classes in an N-way episode; one value is drawn for each. Shots then count for each class."""
+    labels: Labels = "names"
+    """`made_up` gives the classes new words in each episode."""
+    max_demonstrations: int | None = Field(None, ge=2)
+    """Pairs of ways and shots that would make more are not drawn."""
+
+    @classmethod
+    def expand(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or "kind" not in values or "layout" in values:
+            return values
+        layout = find_layout(str(values["kind"]))
+        known = [*cls.model_fields.keys() - {"layout"}, *layout.model_fields]
+        for key in values.keys() - known:
+            raise ValueError(f"unknown key '{key}'. {suggest(str(key), known)}")
+        if not layout.has_classes and (
+            keys := values.keys() & {"ways", "labels", "max_demonstrations"}
+        ):
+            raise ValueError(
+                f"{min(keys)} is only for sources of classes, and this is {values['kind']}"
+            )
+        theirs = {key: value for key, value in values.items() if key in layout.model_fields}
+        ours = {key: value for key, value in values.items() if key not in theirs}
+        return ours | {"layout": validate(layout, theirs, f"{values['kind']} source")}
+
+    @property
+    def is_n_way(self) -> bool:
+        return self.layout.has_classes and self.layout.task in (None, "classification")
+
+
+class DataConfig(Section):
+    sources: dict[str, SourceConfig] = Field(min_length=1)
+    """By name. `sources.NAME=null` takes one out of a preset."""
+    root: str = ""
+    """What the sources' paths are relative to. Default: the config file's folder."""
+    shots: Shots | None = None
+    """Demonstrations in an episode. One value is exact. Of several, one is drawn for each episode,
+    and lowered if the source has too few. Default: up to 4; for classes, 1."""
+    selection: SelectionConfig = SelectionConfig()
+    mix: MixMethod = "all"
+    """Shares of the training episodes: by size (`all`), by its square root, by `weight`, or by
+    each source's `quota`."""
+    episodes: int | None = Field(None, ge=1)
+    """Training episodes. Default: as many as there are training rows."""
+    holdout: Holdout = Holdout()
+    exclude: list[str | SourceConfig] = []
+    """Evaluation sets whose pictures must stay out: folders, tables, data sets or sources."""
+    exclude_distance: int = Field(6, ge=0, le=32)
+    """Pictures whose 64-bit perceptual hashes differ in at most this many bits count as the same."""
+    templates: list[str] = []
+    """YAML files of more templates, by task."""
+    declarations: bool = True
+    """Ablation: off, images have no name and no proxy."""
+    interconnected: bool = True
+    """Ablation: off, a crop becomes its name and box in words, and a clip its middle frame."""
+    in_context: bool = True
+    """Ablation: off, there are no demonstrations."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """`skip` lists bad rows in the data card, and goes on."""
+    seed: int = 0
+    shard_episodes: int = Field(2000, ge=1)
+    shard_megabytes: float = Field(128, gt=0)
+    """Size of a media shard."""
+    executor: ExecutorName = "local"
+    workers: int | None = Field(None, ge=1)
+    """Default: all cores."""
+    ray_address: str | None = None
+    """Default: `RAY_ADDRESS`, or a new local Ray."""
+
+    @classmethod
+    def expand(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not isinstance(values.get("sources"), dict):
+            return values
+        root = Path(str(values.get("root") or "")).expanduser()
+        changed = {
+            "sources": {k: _under(root, v) for k, v in values["sources"].items() if v is not None}
+        }
+        for key in ("exclude", "templates"):
+            given = values.get(key) or []
+            changed[key] = [
+                _under(root, item) for item in (given if isinstance(given, list) else [given])
+            ]
+        return values | changed
+
+    @model_validator(mode="after")
+    def _quotas_given(self) -> "DataConfig":
+        for name, source in self.sources.items():
+            if self.mix == "quota" and source.quota is None:
+                raise ValueError(f"mix=quota needs sources.{name}.quota")
+        return self
+
+    def shots_for(self, source: SourceConfig) -> tuple[list[int], bool]:
+        """The numbers of shots to draw from, and whether a shortfall is an error."""
+        layout = source.layout
+        given = source.shots or (self.shots if layout.takes_demonstrations else [0])
+        if not self.in_context:
+            return [0], True
+        if given:
+            return given, len(given) == 1
+        return [int(source.is_n_way) if layout.has_classes else DEFAULT_SHOTS], False
+
+    def settings(self) -> dict[str, Any]:
+        """What decides the result, apart from the data itself: no paths, and no executor."""
+        free = {"root", "exclude", "templates", "executor", "workers", "ray_address"}
+        settings = self.model_dump(mode="json", exclude=free, exclude_defaults=True)
+        for source in settings["sources"].values():
+            source |= {k: v for k, v in source.pop("layout").items() if k not in _LOCATIONS}
+        return settings
+
+
+def _under(root: Path, value: Any) -> Any:
+    """A path, or a source's paths, made absolute so that every worker finds them."""
+    if isinstance(value, dict):
+        hub = value.get("kind") == "datasets" and not (root / str(value.get("path"))).exists()
+        keys = value.keys() & (_LOCATIONS - {"path"} if hub else _LOCATIONS)
+        return value | {key: _under(root, value[key]) for key in keys}
+    if isinstance(value, str) and "://" not in value:
+        return os.path.abspath(root / Path(value).expanduser())  # noqa: PTH100 - keeps links
+    return value

@@ -1,0 +1,37 @@
+"""Every row that is not used is counted and listed with its reason, or stops the build."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from mmicl.errors import UserError
+from mmicl_data.config import DataConfig
+from mmicl_data.spool import Spool
+
+
+class Drops:
+    def __init__(self, config: DataConfig) -> None:
+        self._config = config
+        self.spool = Spool()
+        self.counts: dict[str, Counter[str]] = defaultdict(Counter)
+        self.first_fault = ""
+
+    def add(self, source: str, where: str, cause: str, reason: str, *, fault: bool = True) -> None:
+        """`cause` is the kind of reason, which the data card counts."""
+        message = reason if where in reason else f"{where}: {reason}"
+        if fault and self._config.on_error == "stop":
+            raise UserError(
+                f"{message.rstrip('.')}. Mend it, or set on_error=skip to leave it out."
+            )
+        self.first_fault = self.first_fault or message
+        self.counts[source][cause] += 1
+        layout = self._config.sources[source].layout
+        # A data set is passed on to others, so it names no folder of this machine.
+        for folder in (layout.image_folder, layout.folder, layout.folder.parent):
+            if folder.is_absolute() and folder != Path(folder.anchor):
+                where, reason = (text.replace(f"{folder}/", "") for text in (where, reason))
+        self.spool.append_json({"source": source, "row": where, "cause": cause, "reason": reason})
+
+    def __iter__(self) -> Iterator[dict[str, str]]:
+        return map(json.loads, self.spool)

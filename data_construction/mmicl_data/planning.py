@@ -1,0 +1,186 @@
+"""Choosing each episode's query, demonstrations, template and labels."""
+
+import random
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from mmicl.episode import Sample, Template
+from mmicl.errors import UserError
+from mmicl.fewshot import TERSE, draw_episode, lower_ways, made_up_labels
+from mmicl.files import derive_seed
+from mmicl.prompt import fallback_for, suits
+from mmicl.selection import BalancedSelector, Guard, RandomSelector, Selector
+from mmicl.shards.format import SPLITS
+from mmicl.templates import Templates
+from mmicl_data.catalog import Catalog
+from mmicl_data.config import DataConfig
+from mmicl_data.mixing import draw_queries, share_episodes
+from mmicl_data.pictures import Findings
+from mmicl_data.retrieval import similar_selector
+
+MIN_POOL_PER_SHOT = 8
+TRIED_QUERIES = 200
+
+
+class Plan(NamedTuple):
+    """An episode by row numbers. Its template is drawn from `choice` once the query is read."""
+
+    query: int
+    demonstrations: list[int]
+    choice: int
+    labels: dict[str, str] | None = None
+
+
+def make_guard(catalog: Catalog, findings: Findings) -> Guard:
+    """A row's keys are its pictures' content and its group."""
+    _, content = np.unique(findings.hashes, return_inverse=True)
+    grouped = np.flatnonzero(catalog.rows["group"])
+    owners = np.concatenate([catalog.owners, grouped])
+    keys = np.concatenate([-1 - content[catalog.picture_numbers], catalog.rows["group"][grouped]])
+    starts = np.concatenate([[0], np.cumsum(np.bincount(owners, minlength=len(catalog)))])
+    return Guard(starts, keys[np.argsort(owners, kind="stable")])
+
+
+@dataclass(frozen=True)
+class _Classes:
+    members: dict[str, list[int]]
+    names: dict[int, str]
+    shapes: list[tuple[int, int]]
+
+
+class Planner:
+    def __init__(
+        self,
+        config: DataConfig,
+        catalog: Catalog,
+        findings: Findings,
+        guard: Guard,
+        splits: np.ndarray,
+        fixed: dict[int, list[int]],
+    ) -> None:
+        """`splits` holds each row's split number, or -1 for a row that is not used."""
+        self._config, self._catalog, self._findings = config, catalog, findings
+        self._guard, self._splits, self._fixed = guard, splits, fixed
+        self._sources = list(config.sources.values())
+        self._selector = cache(self._make_selector)
+        self._classes = cache(self._find_classes)
+
+    def rows(self, source: int, split: int) -> np.ndarray:
+        return np.flatnonzero((self._catalog.rows["source"] == source) & (self._splits == split))
+
+    def queries(self, split: int) -> np.ndarray:
+        """A split's queries in their stored order. A held-out row is a query once."""
+        config, sources = self._config, self._sources
+        rows = [self.rows(source, split) for source in range(len(sources))]
+        counts = [len(found) for found in rows]
+        if SPLITS[split] == "train":
+            weights, quotas = [s.weight for s in sources], [s.quota for s in sources]
+            counts = share_episodes(config.mix, counts, weights, quotas, config.episodes)
+        rng = np.random.default_rng(derive_seed(config.seed, "queries", split))
+        drawn = []
+        for name, found, count in zip(config.sources, rows, counts, strict=True):
+            if count and not len(found):
+                raise UserError(f"The source '{name}' has a quota but no training rows.")
+            drawn.append(draw_queries(found, count, rng))
+        return rng.permutation(np.concatenate(drawn))
+
+    def check(self, queries: dict[str, np.ndarray]) -> None:
+        """Try each source and split, so that too few rows or classes stop a build before it writes."""
+        if not any(map(len, queries.values())):
+            raise UserError("These settings make no episodes. Check the quotas and weights.")
+        for split, rows in enumerate(queries.values()):
+            owners = self._catalog.rows["source"][rows]
+            for source in np.unique(owners):
+                self.plan(rows[owners == source][:TRIED_QUERIES], split, random.Random(0))
+
+    def plan(self, queries: np.ndarray, split: int, rng: random.Random) -> list[Plan]:
+        """Queries of one source and task share a pool of demonstrations, and are served together."""
+        kinds: dict[tuple[int, int], list[int]] = {}
+        for position, kind in enumerate(self._catalog.rows[["source", "task"]][queries].tolist()):
+            kinds.setdefault(kind, []).append(position)
+        plans: dict[int, Plan] = {}
+        for (source, task), positions in kinds.items():
+            rows = queries[positions].tolist()
+            if self._sources[source].is_n_way:
+                made = [self._n_way(source, split, row, rng) for row in rows]
+            else:
+                made = self._from_pool(source, task, split, rows, rng)
+            plans.update(zip(positions, made, strict=True))
+        return [plans[position] for position in range(len(queries))]
+
+    def _from_pool(
+        self, source: int, task: int, split: int, rows: list[int], rng: random.Random
+    ) -> list[Plan]:
+        choices, exact = self._config.shots_for(self._sources[source])
+        fixed = self._catalog.rows["fixed"]
+        shots = [0 if fixed[row] else rng.choice(choices) for row in rows]
+        chosen = (
+            self._selector(source, task, split).choose(rows, shots, rng) if any(shots) else None
+        )
+        plans = []
+        for row, wanted, found in zip(rows, shots, chosen or [[]] * len(rows), strict=True):
+            if exact and len(found) < wanted:
+                raise UserError(
+                    f"{self._catalog.where(row)}: {wanted} demonstrations were asked for, but only "
+                    f"{len(found)} other rows share no picture or group with it. Lower the shots."
+                )
+            plans.append(Plan(row, self._fixed.get(row, found), rng.getrandbits(32)))
+        return plans
+
+    def _make_selector(self, source: int, task: int, split: int) -> Selector:
+        """Demonstrations are training rows, or the split's own where a source has none."""
+        rows = self._catalog.rows
+        training = self.rows(source, 0)
+        if split and (rows["task"][training] == task).any():
+            return self._selector(source, task, 0)
+        pool = self.rows(source, split)
+        same_task = pool[rows["task"][pool] == task]
+        # A table's few rows of another kind, such as those with options, borrow from the rest.
+        needed = MIN_POOL_PER_SHOT * max(self._config.shots_for(self._sources[source])[0])
+        pool = same_task if len(same_task) > needed else pool
+        selection = self._sources[source].selection or self._config.selection
+        if selection.method == "random":
+            return RandomSelector(pool, self._guard)
+        if selection.method == "balanced":
+            return BalancedSelector(pool, self._guard, rows["label"])
+        members = np.flatnonzero((rows["source"] == source) & (self._splits >= 0))
+        return similar_selector(
+            selection, self._catalog, self._findings, members, pool, self._guard
+        )
+
+    def _find_classes(self, number: int, split: int) -> _Classes:
+        source, labels = self._sources[number], self._catalog.rows["label"]
+        by_label: dict[int, list[int]] = {}
+        for row in self.rows(number, split).tolist():
+            by_label.setdefault(int(labels[row]), []).append(row)
+        names = {
+            label: self._catalog.sample(rows[0]).answers[0] for label, rows in by_label.items()
+        }
+        ways, shots = (
+            lower_ways(source.ways, len(names), SPLITS[split]),
+            self._config.shots_for(source)[0],
+        )
+        limit = source.max_demonstrations
+        shapes = [(n, k) for n in ways for k in shots if limit is None or n * k <= limit]
+        if not shapes:
+            raise UserError(f"No pair of ways and shots is within max_demonstrations={limit}.")
+        return _Classes({names[label]: rows for label, rows in by_label.items()}, names, shapes)
+
+    def _n_way(self, number: int, split: int, query: int, rng: random.Random) -> Plan:
+        classes = self._classes(number, split)
+        name = classes.names[int(self._catalog.rows["label"][query])]
+        draw = draw_episode(classes.members, query, name, rng.choice(classes.shapes), rng)
+        # Without demonstrations nothing could reveal a made-up label, so the name stays.
+        made_up = self._sources[number].labels == "made_up" and draw.demonstrations
+        labels = made_up_labels(draw.classes, SPLITS[split], rng) if made_up else None
+        return Plan(query, draw.demonstrations, rng.getrandbits(32), labels)
+
+
+def pick_template(plan: Plan, query: Sample, templates: Templates) -> Template:
+    if plan.labels:
+        return TERSE
+    suitable = [template for template in templates[query.task] if suits(template, query)]
+    return suitable[plan.choice % len(suitable)] if suitable else fallback_for(query)

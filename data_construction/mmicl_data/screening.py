@@ -1,0 +1,169 @@
+"""Deciding which rows are used: sound pictures, distinct ids, and nothing from an evaluation set."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from mmicl.errors import UserError
+from mmicl.files import derive_seed
+from mmicl.layouts import find_layout
+from mmicl.layouts.class_folders import find_images
+from mmicl.layouts.rows import Picture, Row
+from mmicl.selection import Guard, near_duplicates
+from mmicl.shards import Dataset
+from mmicl.shards.format import MANIFEST, SPLITS
+from mmicl_data.catalog import Catalog
+from mmicl_data.config import DataConfig, SourceConfig
+from mmicl_data.drops import Drops
+from mmicl_data.executors import Executor
+from mmicl_data.inputs import recognise
+from mmicl_data.pictures import Findings, PictureList, examine
+
+
+class Screening:
+    """`usable` says which rows are still in."""
+
+    def __init__(
+        self, config: DataConfig, catalog: Catalog, findings: Findings, drops: Drops
+    ) -> None:
+        self._config, self._catalog, self._findings, self._drops = config, catalog, findings, drops
+        self.usable = np.ones(len(catalog), dtype=bool)
+        self.fixed: dict[int, list[int]] = {}
+        """The demonstrations of the rows that name their own."""
+
+    def run(self, excluded: Findings | None, guard: Guard) -> None:
+        self._drop_broken_pictures()
+        self._drop_repeated_ids()
+        if excluded:
+            self._drop_evaluation_pictures(excluded)
+        for number, source in enumerate(self._config.sources.values()):
+            if source.layout.has_classes:
+                self._drop_repeated_class_pictures(number)
+            if source.is_n_way:
+                self._drop_small_classes(number, max(self._config.shots_for(source)[0]) + 1)
+        if self._config.in_context:
+            self._resolve_fixed_demonstrations(guard)
+
+    def _drop(self, row: int, cause: str, reason: str, *, fault: bool = True) -> None:
+        if self.usable[row]:
+            source = self._catalog.sources[self._catalog.rows["source"][row]]
+            self._drops.add(source, self._catalog.where(row), cause, reason, fault=fault)
+            self.usable[row] = False
+
+    def _mentions(self, flagged: np.ndarray) -> Iterator[tuple[int, int]]:
+        """The row and picture of each mention of a flagged picture."""
+        catalog = self._catalog
+        for entry in np.flatnonzero(flagged[catalog.picture_numbers]):
+            yield int(catalog.owners[entry]), int(catalog.picture_numbers[entry])
+
+    def _drop_broken_pictures(self) -> None:
+        for row, picture in self._mentions(self._findings.sizes == 0):
+            self._drop(row, "bad picture", self._findings.problems[picture])
+
+    def _repeats(self, rows: np.ndarray, keys: np.ndarray) -> Iterator[tuple[int, int]]:
+        """Each row whose key an earlier one has, with that earlier one."""
+        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        for position in np.flatnonzero(first[inverse] != np.arange(len(rows))):
+            yield int(rows[position]), int(rows[first[inverse[position]]])
+
+    def _drop_repeated_ids(self) -> None:
+        catalog, rows = self._catalog, np.flatnonzero(self.usable)
+        for row, first in self._repeats(rows, catalog.rows["id"][rows]):
+            reason = f"its id '{catalog.sample(row).id}' is also that of {catalog.where(first)}"
+            self._drop(row, "repeated id", reason)
+
+    def _drop_evaluation_pictures(self, excluded: Findings) -> None:
+        found, distance = self._findings, self._config.exclude_distance
+        same = np.isin(found.hashes, excluded.hashes)
+        alike = near_duplicates(found.perceptual, excluded.perceptual, distance)
+        for flagged, verb in ((same, "is in"), (alike, "nearly equals one in")):
+            for row, _ in self._mentions(flagged):
+                reason = f"one of its pictures {verb} an excluded evaluation set"
+                self._drop(row, "evaluation picture", reason, fault=False)
+
+    def _rows_of(self, source: int) -> np.ndarray:
+        return np.flatnonzero(self.usable & (self._catalog.rows["source"] == source))
+
+    def _drop_repeated_class_pictures(self, source: int) -> None:
+        """Of copies, a held-out one stays, so that training never sees a test picture."""
+        catalog, rows = self._catalog, self._rows_of(source)
+        rows = rows[np.argsort(-catalog.rows["split"][rows], kind="stable")]
+        hashes = self._findings.hashes[catalog.picture_numbers[catalog.starts[rows]]]
+        for row, first in self._repeats(rows, hashes):
+            self._drop(
+                row, "repeated picture", f"it is a copy of {catalog.where(first)}", fault=False
+            )
+
+    def _drop_small_classes(self, source: int, needed: int) -> None:
+        rows = self._rows_of(source)
+        classes = self._catalog.rows[["split", "label"]][rows]
+        _, inverse, counts = np.unique(classes, return_inverse=True, return_counts=True)
+        for row, count in zip(rows.tolist(), counts[inverse].tolist(), strict=True):
+            if count < needed:
+                name = self._catalog.sample(row).answers[0]
+                reason = f"the class '{name}' has {count} distinct pictures, and needs {needed}"
+                self._drop(row, "small class", f"{reason}: the shots and a query")
+
+    def _resolve_fixed_demonstrations(self, guard: Guard) -> None:
+        catalog = self._catalog
+        queries = np.flatnonzero(self.usable & (catalog.rows["fixed"] == 1)).tolist()
+        rows = np.flatnonzero(self.usable)
+        rows = rows[np.argsort(catalog.rows["id"][rows])]
+        ids = catalog.rows["id"][rows]
+        for query in queries:
+            source, split = (int(catalog.rows[key][query]) for key in ("source", "split"))
+            for name in catalog.fixed_demonstrations(query):
+                key = derive_seed(source, name)
+                position = int(np.searchsorted(ids, key))
+                if position == len(ids) or ids[position] != key:
+                    problem = "is not the id of a usable row"
+                elif not list(guard.filter(query, iter([row := int(rows[position])]))):
+                    problem = "is the row itself, or shares its picture or group"
+                elif catalog.rows["split"][row] not in (0, split):
+                    problem = f"is in the {SPLITS[catalog.rows['split'][row]]} split"
+                else:
+                    self.fixed.setdefault(query, []).append(row)
+                    continue
+                self._drop(query, "bad demonstration", f"its demonstration '{name}' {problem}")
+
+
+def examine_excluded(config: DataConfig, executor: Executor) -> Findings | None:
+    """The pictures of the evaluation sets. Any that cannot be read is an error: it could leak."""
+    if not config.exclude:
+        return None
+    with closing(PictureList()) as pictures:
+        for entry in config.exclude:
+            last = None
+            for picture in _pictures_in(entry):
+                last = pictures.add(picture)
+            if last is None:
+                path = entry if isinstance(entry, str) else entry.layout.path
+                raise UserError(f"exclude: {path} has no pictures.")
+        found = examine(pictures, executor, perceptual=True)
+    for problem in found.problems.values():
+        raise UserError(f"exclude: {problem}.")
+    return found
+
+
+def _pictures_in(entry: str | SourceConfig) -> Iterator[Picture]:
+    if isinstance(entry, str) and ("://" in entry or (Path(entry) / MANIFEST).exists()):
+        dataset = Dataset(entry)
+        for shard in dataset.manifest.media:
+            yield from (Picture(data=data) for _, _, data in dataset.members(shard))
+    elif (
+        isinstance(entry, str)
+        and recognise(entry) in ("class_folders", "coco")
+        and Path(entry).is_dir()
+    ):
+        yield from (Picture(str(path)) for path in find_images(Path(entry)))
+    else:
+        layout = (
+            find_layout(recognise(entry))(path=entry) if isinstance(entry, str) else entry.layout
+        )
+        for row in layout.rows():
+            if isinstance(row, Row):
+                yield from row.pictures
+            elif row.fault:
+                raise UserError(f"exclude: {row.where}: {row.reason}.")

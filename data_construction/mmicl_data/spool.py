@@ -1,0 +1,45 @@
+"""Records kept in a temporary file, so that memory holds only their offsets."""
+
+import json
+import os
+import tempfile
+from array import array
+from collections.abc import Iterator
+from typing import Any
+
+from mmicl.files import cache_root
+
+
+class Spool:
+    """The file has no name, so it is gone however the process ends."""
+
+    def __init__(self) -> None:
+        cache_root().mkdir(parents=True, exist_ok=True)
+        self._file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115
+        self._ends = array("q", [0])
+        self._flushed = True
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> bytes:
+        if not self._flushed:
+            self._file.flush()
+            self._flushed = True
+        start = self._ends[index]
+        return os.pread(self._file.fileno(), self._ends[index + 1] - start, start)
+
+    def append(self, data: bytes) -> int:
+        self._file.write(data)
+        self._ends.append(self._ends[-1] + len(data))
+        self._flushed = False
+        return len(self._ends) - 2
+
+    def append_json(self, value: Any) -> int:
+        return self.append(json.dumps(value).encode())
+
+    def close(self) -> None:
+        self._file.close()

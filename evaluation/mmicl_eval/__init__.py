@@ -1,0 +1,1 @@
+"""Benchmarks, controls, statistics and reports. They see a model only as a `Predictor`."""

@@ -1,0 +1,1 @@
+"""The `mmicl` command, and the recipes that chain its subcommands."""
