@@ -102,7 +102,7 @@ def json_items(path: Path, key: str = "", *, pairs: bool = False) -> Iterator[An
 
 
 class _DepthChecked:
-    """A stream of JSON that refuses deep nesting before a parser, which is quadratic in it, sees it."""
+    """Refuses deep nesting before the parser, which is quadratic in it, sees it."""
 
     def __init__(self, stream: IO[bytes], path: Path) -> None:
         self._stream, self._path = stream, path

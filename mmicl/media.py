@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from mmicl.errors import UserError
 
@@ -18,23 +18,8 @@ MAX_IMAGE_BYTES = 128 << 20
 MAX_IMAGE_PIXELS = 64_000_000
 # Only formats that Pillow decodes by itself; EPS, for one, would run Ghostscript on users' data.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-IMAGE_SUFFIXES = frozenset(
-    [
-        ".jpg",
-        ".jpeg",
-        ".jfif",
-        ".png",
-        ".webp",
-        ".gif",
-        ".bmp",
-        ".tif",
-        ".tiff",
-        ".ppm",
-        ".pgm",
-        ".avif",
-        ".heic",
-    ]
-)
+_SUFFIXES = "jpg jpeg jfif png webp gif bmp tif tiff ppm pgm avif heic"
+IMAGE_SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
 _EXTENSIONS = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp"}
 _ORIENTATION = 0x0112
 
@@ -71,7 +56,7 @@ def _opened(data: bytes, name: object) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise UserError(too_large) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UserError(f"picture {name} is not one of {', '.join(FORMATS)}") from None
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error) as error:
         raise UserError(f"picture {name} is damaged: {error}") from None

@@ -54,7 +54,7 @@ class Predictor(ABC):
         return None
 
     def generate(self, prompts: Sequence[Parts], *, max_new_tokens: int = 32) -> list[str]:
-        """Answer prompts, each a list of strings and images. An image is declared where it stands."""
+        """Answer prompts, each a list of strings and images. Images are declared in place."""
         bank = ImageBank()
         return self.generate_prompts(self._interleave(prompts, bank), bank, max_new_tokens)
 

@@ -12,7 +12,7 @@ _SUPERVISORS = "MMICL_SUPERVISORS"
 
 
 def run_child(command: Sequence[str], env: Mapping[str, str] | None = None) -> int:
-    """Run a command to its end. If it calls `follow_supervisors`, it never outlives this process."""
+    """Run a command to its end. If it calls `follow_supervisors`, it never outlives us."""
     chain = f"{os.environ.get(_SUPERVISORS, '')} {os.getpid()}"
     child = subprocess.Popen(command, env={**os.environ, **(env or {}), _SUPERVISORS: chain})
     try:

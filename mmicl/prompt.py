@@ -11,6 +11,7 @@ from mmicl.errors import UserError
 
 SLOT_TEXT = "图"
 EXAMPLE_SEPARATOR = "\n\n"
+_FIELDS = "{question}, {options}, {image} or {image_0}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,9 +73,7 @@ def parse_template(text: str) -> tuple[tuple[str, str | None], ...]:
         numbered = field is not None and field.startswith("image_") and field[6:].isdecimal()
         known = numbered or field in (None, "image", "question", "options")
         if spec or conversion or not known:
-            raise ValueError(
-                f"unknown field {{{field}}}; use {{question}}, {{options}}, {{image}} or {{image_0}}"
-            )
+            raise ValueError(f"unknown field {{{field}}}; use {_FIELDS}")
         parts.append((literal, field))
     return tuple(parts)
 

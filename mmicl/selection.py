@@ -202,7 +202,7 @@ class NearestNeighbours:
                 import faiss
             except ImportError:
                 raise UserError(
-                    f"Searching {len(vectors):,} samples needs faiss: install mmicl's extra [faiss]."
+                    f"Searching {len(vectors):,} samples needs mmicl's extra [faiss]."
                 ) from None
             self._faiss = faiss
 

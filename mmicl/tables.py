@@ -268,4 +268,5 @@ def _shown(value: Any, number_format: str) -> str:
         return f"{value:.15g}"
     grouped, digits, decimals, percent = match.groups("")
     width = len(digits) + (len(decimals) + 1 if decimals else 0)
-    return f"{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"
+    style = f"0{width}{',' if grouped else ''}.{len(decimals)}f"
+    return format(value * (100 if percent else 1), style) + percent

@@ -129,9 +129,7 @@ def _assign_splits(
     splits = np.where(usable, splits, -1)
     keys = np.repeat(splits, np.diff(guard.starts))
     if shared := len(np.intersect1d(guard.keys[keys == 0], guard.keys[keys > 0])):
-        note(
-            f"{shared} pictures or groups are both in training and held out, by the sources' own splits."
-        )
+        note(f"The sources' own splits put {shared} pictures or groups in training and out of it.")
     return splits
 
 

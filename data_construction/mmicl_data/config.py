@@ -81,7 +81,7 @@ class DataConfig(Section):
     exclude: list[str | SourceConfig] = []
     """Evaluation sets whose pictures must stay out: folders, tables, data sets or sources."""
     exclude_distance: int = Field(6, ge=0, le=32)
-    """Pictures whose 64-bit perceptual hashes differ in at most this many bits count as the same."""
+    """Pictures count as the same if their 64-bit perceptual hashes differ in so few bits."""
     templates: list[str] = []
     """YAML files of more templates, by task."""
     declarations: bool = True
@@ -107,7 +107,7 @@ class DataConfig(Section):
         if not isinstance(values, dict) or not isinstance(values.get("sources"), dict):
             return values
         root = Path(str(values.get("root") or "")).expanduser()
-        changed = {
+        changed: dict[str, Any] = {
             "sources": {k: _under(root, v) for k, v in values["sources"].items() if v is not None}
         }
         for key in ("exclude", "templates"):

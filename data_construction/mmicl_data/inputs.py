@@ -29,7 +29,8 @@ _FOLDER_SIGNS = {
 _JSON_SIGNS = {
     "mic": r'"input_(text|image)"\s*:',
     "conversations": r'"(conversations|messages)"\s*:\s*\[',
-    "coco": r'^\W*(info|licenses)"\s*:|"(images)"\s*:\s*\[\s*\{[^}]*"file_name"|"annotations"\s*:\s*\[',
+    "coco": r'^\W*(info|licenses)"\s*:|"images"\s*:\s*\[\s*\{[^}]*"file_name"'
+    r'|"annotations"\s*:\s*\[',
 }
 
 

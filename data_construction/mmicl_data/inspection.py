@@ -53,12 +53,14 @@ def preview(dataset: Dataset) -> bytes:
 def counts_text(found: dict[str, Any]) -> str:
     splits = ", ".join(f"{count:,} {split}" for split, count in found["splits"].items())
     lines = [
-        f"{found['episodes']:,} episodes ({splits}), {found['images']:,} pictures, {found['bytes'] / 1e6:,.1f} MB"
+        f"{found['episodes']:,} episodes ({splits}), {found['images']:,} pictures, "
+        f"{found['bytes'] / 1e6:,.1f} MB"
     ]
     for name, source in found["sources"].items():
         dropped = "".join(f"; dropped {n:,}: {cause}" for cause, n in source["dropped"].items())
         lines.append(
-            f"  {name}: {sum(source['episodes'].values()):,} episodes from {source['rows']:,} rows{dropped}"
+            f"  {name}: {sum(source['episodes'].values()):,} episodes "
+            f"from {source['rows']:,} rows{dropped}"
         )
     if found["classes"]:
         lines.append(

@@ -35,7 +35,9 @@ def export_mic(dataset: Dataset, out: Path, *, embed: bool = False, skip: bool =
                 for episode in track(dataset.episodes(split), split, dataset.count(split)):
                     prompt = render(episode)
                     if marker := _marker_in_text(prompt):
-                        problem = f"The episode of '{episode.query.id}' has {marker} in its text, which MIC would read as an image."
+                        problem = (
+                            f"MIC would read the {marker} in '{episode.query.id}' as an image."
+                        )
                         if not skip:
                             raise UserError(f"{problem} Use --skip to leave such episodes out.")
                         note(f"{problem} Left out.")

@@ -32,7 +32,7 @@ class Holdout(Section):
     def assign(
         self, guard: Guard, ties: Ties, splits: np.ndarray, movable: np.ndarray
     ) -> np.ndarray:
-        """New split numbers. Rows linked by a picture or a group, even through others, stay together."""
+        """New split numbers. Rows linked by pictures or groups, however far, stay together."""
         if not self.validation and not self.test:
             return splits
         groups = linked_groups(guard, ties)

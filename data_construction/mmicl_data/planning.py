@@ -88,7 +88,7 @@ class Planner:
         return rng.permutation(np.concatenate(drawn))
 
     def check(self, queries: dict[str, np.ndarray]) -> None:
-        """Try each source and split, so that too few rows or classes stop a build before it writes."""
+        """Try each source and split: too few rows or classes stop a build before it writes."""
         if not any(map(len, queries.values())):
             raise UserError("These settings make no episodes. Check the quotas and weights.")
         for split, rows in enumerate(queries.values()):
@@ -97,7 +97,7 @@ class Planner:
                 self.plan(rows[owners == source][:TRIED_QUERIES], split, random.Random(0))
 
     def plan(self, queries: np.ndarray, split: int, rng: random.Random) -> list[Plan]:
-        """Queries of one source and task share a pool of demonstrations, and are served together."""
+        """Queries of one source and task share a pool, and are served together."""
         kinds: dict[tuple[int, int], list[int]] = {}
         for position, kind in enumerate(self._catalog.rows[["source", "task"]][queries].tolist()):
             kinds.setdefault(kind, []).append(position)

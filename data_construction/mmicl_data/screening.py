@@ -1,4 +1,4 @@
-"""Deciding which rows are used: sound pictures, distinct ids, and nothing from an evaluation set."""
+"""Deciding which rows are used: sound pictures, distinct ids, nothing from an evaluation set."""
 
 from collections.abc import Iterator
 from contextlib import closing

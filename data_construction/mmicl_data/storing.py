@@ -29,14 +29,14 @@ from mmicl_data.planning import Plan, Planner, pick_template
 
 @dataclass(frozen=True)
 class _Shard:
-    """What a worker is told of any shard: where it goes, and what an earlier manifest says of it."""
+    """Where a shard goes, and what an earlier manifest says of it."""
 
     folder: Folder
     counts: dict[str, int]
     expected: dict[str, StoredFile]
 
     def ensure(self, write: Callable[[], None]) -> list[StoredFile]:
-        """Files get their names only when whole, so one that exists is kept, unless it was altered."""
+        """Files get their names only when whole, so one that exists unaltered is kept."""
         if all(self.folder.exists(name) for name in self.counts):
             files = self._describe()
             if all(self.expected.get(file.name, file) == file for file in files):

@@ -49,11 +49,17 @@ def verdict(trial: Mapping[str, Any]) -> str | None:
         return (
             "The model learns from its demonstrations: it clearly beats chance and both controls."
         )
-    return "No evidence that the model learns from its demonstrations: it does not clearly beat chance and both controls."
+    return "No evidence that the model learns from its demonstrations."
 
 
 def _page(title: str, results: Mapping[str, Any], main: Mapping[str, Any], **more: Any) -> bytes:
-    values = {"title": title, "results": results, "main": _view(main), "losses": None, "others": []}
+    values: dict[str, Any] = {
+        "title": title,
+        "results": results,
+        "main": _view(main),
+        "losses": None,
+        "others": [],
+    }
     return render_page("mmicl_eval", "report.html", values | more)
 
 

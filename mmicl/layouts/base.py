@@ -108,7 +108,7 @@ class Layout(Section, ABC):
         return [(path, split) for path, split in found if self.wants(split)]
 
     def picture(self, *places: str) -> Picture:
-        """The first of these relative paths that exists; if none does, the first, to be reported."""
+        """The first of these relative paths that exists; else the first, to be reported."""
         paths = (find_file(root, place) for root in self._roots for place in places)
         first = next(paths)
         if Path(first).is_file():

@@ -96,7 +96,7 @@ def read_class_folders(root: Path) -> dict[str, list[Path]]:
 
 
 def class_names(classes: Iterable[str]) -> dict[str, str]:
-    """Folder names as words: `sea_horse` is "sea horse". Names that would clash stay as they are."""
+    """Folder names as words: `sea_horse` is "sea horse". Names that would clash stay."""
     words = {name: " ".join(re.split(r"[\s_/]+", name)).strip() for name in classes}
     distinct = all(words.values()) and len(set(words.values())) == len(words)
     return words if distinct else {name: name for name in words}

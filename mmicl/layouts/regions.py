@@ -57,7 +57,7 @@ class RefCoco(Layout):
 
 
 class Vcr(Layout):
-    """`{split}.jsonl` and `vcr1images/`. Each record asks for the answer, and then for the reason."""
+    """`{split}.jsonl` and `vcr1images/`. Each record asks for the answer, then the reason."""
 
     licence: ClassVar[str] = "non-commercial research, under VCR's licence"
     takes_demonstrations: ClassVar[bool] = False

@@ -191,7 +191,7 @@ def _renumber(text: str, numbers: list[int]) -> str:
 
 
 def _as_list(value: Any, separators: str) -> list[Any]:
-    """A real list, a list of strings written in a cell, or text cut at the first separator in it."""
+    """A real list, a list of strings written in a cell, or text cut at a separator."""
     if isinstance(value, list):
         return [item for item in value if item is not None]
     if not _filled(value):

@@ -23,9 +23,9 @@ def choose_device(name: str = "auto") -> torch.device:
 def has_native_bf16(device: torch.device) -> bool:
     """Whether bf16 is done in hardware. Emulated, it is slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper().startswith(("AVX2", "SSE"))
-    return not capped and torch.cpu._is_avx512_bf16_supported()
+    return not capped and bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:

@@ -22,7 +22,8 @@ from mmicl.models.tokens import PromptTokenizer
 _CLS_SEP = [101, 102]
 # The Q-Former's text branch is left out: no instruction reaches it, so it has nothing to learn.
 _GROUPS = {
-    "qformer": r"query_tokens|qformer\.(?!embeddings\.\w+_embeddings|.*\d\.(intermediate|output)\.).*",
+    "qformer": r"query_tokens|"
+    r"qformer\.(?!embeddings\.\w+_embeddings|.*\d\.(intermediate|output)\.).*",
     "projection": r"language_projection\..*",
     "attention_query": r"language_model\..*\.(q|q_proj)\.weight",
     "attention_key": r"language_model\..*\.(k|k_proj)\.weight",

@@ -113,7 +113,7 @@ def generate(
     model: Any, embeddings: Tensor, mask: Tensor, tokens: PromptTokenizer, max_new_tokens: int
 ) -> list[list[int]]:
     """Greedy decoding, whatever the model's saved generation settings say."""
-    model.generation_config = GenerationConfig(  # type: ignore[no-untyped-call]
+    model.generation_config = GenerationConfig(
         max_new_tokens=max_new_tokens,
         do_sample=False,
         eos_token_id=tokens.eos_id,

@@ -80,7 +80,7 @@ def grow_vocabulary(model: Any, rows: int) -> None:
 
 
 def fuse_activations(model: nn.Module) -> None:
-    """Swap T5's GELU, written as eight tensor operations, for torch's kernel of the same formula."""
+    """Swap T5's GELU, written as eight tensor operations, for one kernel of the same formula."""
     for module in model.modules():
         for name, child in module.named_children():
             if isinstance(child, NewGELUActivation):

@@ -1,4 +1,4 @@
-"""The stored data set: `manifest.json`, webdataset tars of episodes and media, and their indexes."""
+"""The stored data set: `manifest.json`, webdataset tars of episodes and media, and indexes."""
 
 from mmicl.shards.reader import Dataset
 

@@ -112,7 +112,7 @@ class Dataset:
 
     def damaged(self, name: str, cause: str) -> UserError:
         return UserError(
-            f"{self.folder}/{name} is damaged: {cause}. Run the same mmicl build again to repair it."
+            f"{self.folder}/{name} is damaged: {cause}. The same mmicl build repairs it."
         )
 
     def _read(self, name: str, offset: int = 0, size: int | None = None) -> bytes:

@@ -55,7 +55,7 @@ class TrainConfig(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto` is bf16 where the hardware has it."""
-    deepspeed: dict[str, Any] = Field("zero1", validate_default=True)  # type: ignore[assignment]
+    deepspeed: dict[str, Any] = Field("zero1", validate_default=True)
     """A preset, a DeepSpeed JSON file, or its keys."""
     cache: CacheConfig = CacheConfig()
     seed: int = 0

@@ -74,7 +74,7 @@ def prepare_job(source: str, overrides: Iterable[str] = ()) -> Job:
     out = Folder(config.out)
     out.check_owner(KIND)
     init = config.init and find_checkpoint(config.init)
-    info = init and read_info(init)
+    info = read_info(init) if init else None
     bases = fetch_bases(config.model, info.revisions if info else None)
     job = Job(config, dataset, init, info, {name: base.revision for name, base in bases.items()})
     out.check_owner(KIND, job.identity)
