@@ -1,6 +1,7 @@
 """Teach vision-language models to learn from interleaved image-and-text examples."""
 
 from pathlib import Path
+from typing import Any
 
 from mmicl.errors import UserError
 from mmicl.predict import Predictor
@@ -9,11 +10,14 @@ __all__ = ["Predictor", "UserError", "load"]
 __version__ = "0.1.0"
 
 
-def load(path: str | Path, *, device: str = "auto", precision: str = "auto") -> Predictor:
-    """Load a checkpoint, a run or a recipe's output folder.
+def load(
+    path: str | Path, *, device: str = "auto", precision: str = "auto", **settings: Any
+) -> Predictor:
+    """Load a run, a checkpoint, an export, a Hugging Face model, or the URL of an endpoint.
 
     `precision` is `fp32`, `bf16`, or `auto`: bf16 on a GPU that has it, and otherwise fp32.
+    `settings` change the model's own, as in `max_tokens=1024`.
     """
-    from mmicl.models.predictor import load_predictor  # Keeps torch out of `import mmicl`.
+    from mmicl.predictors import load_predictor
 
-    return load_predictor(Path(path), device, precision)
+    return load_predictor(str(path), device, precision, settings)

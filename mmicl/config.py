@@ -110,6 +110,9 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
         old = merged.get(key)
         if isinstance(value, dict) and isinstance(old, dict | str):
             value = merge({"extends": old} if isinstance(old, str) else old, value)
+        elif isinstance(value, str) and isinstance(old, dict) and key == "model":
+            origin = {"extends", "pretrained", "assemble"}  # Naming a model keeps what adds to one.
+            value = value if origin & old.keys() else {"extends": value} | old
         merged[key] = value
     return merged
 
@@ -158,6 +161,11 @@ def validate(section: type[S], values: Any, where: object = "settings") -> S:
 
 
 def load_config(
-    section: type[S], source: str | Path, kind: str, overrides: Iterable[str] = ()
+    section: type[S],
+    source: str | Path,
+    kind: str,
+    overrides: Iterable[str] = (),
+    defaults: Mapping[str, Any] | None = None,
 ) -> S:
-    return validate(section, merge(resolve(source, kind), parse_overrides(overrides)), source)
+    values = merge({**(defaults or {}), **resolve(source, kind)}, parse_overrides(overrides))
+    return validate(section, values, source)

@@ -4,7 +4,7 @@ import random
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,22 @@ from mmicl.templates import builtin_templates
 
 Parts = Sequence[str | ImageInput]
 Label = TypeVar("Label")
+
+
+def probabilities(scores: Sequence[float]) -> list[float]:
+    """Candidates' log-probabilities as shares of their total."""
+    return [float(share) for share in np.exp(np.array(scores) - np.logaddexp.reduce(scores))]
+
+
+class Representations(NamedTuple):
+    """A model's hidden states for some prompts, each pooled over its tokens."""
+
+    text: np.ndarray
+    """[prompts, layers, width]: the mean over all tokens but the slots and the last."""
+    image: np.ndarray
+    """[prompts, layers, width]: the mean over the slots of all the prompt's pictures."""
+    output: np.ndarray
+    """[prompts, width]: the mean of the last layer's states that emit the prompt's target."""
 
 
 class Predictor(ABC):
@@ -32,6 +48,10 @@ class Predictor(ABC):
     """Whether the model was tuned on made-up labels, so that `classify` should speak in them."""
     trained_classes: frozenset[str] = frozenset()
     """The classes that training saw, where they are known."""
+    parameters: int | None = None
+    """The model's size, where it is known."""
+    scores_any_text: bool = True
+    """False for a model that can score only short words, and should otherwise generate."""
 
     @abstractmethod
     def generate_prompts(
@@ -53,10 +73,14 @@ class Predictor(ABC):
         """One frozen feature vector for each picture, if the model has them."""
         return None
 
+    def represent(self, prompts: Sequence[Prompt], images: ImageLoader) -> Representations | None:
+        """The pooled hidden states, if the model exposes them."""
+        return None
+
     def generate(self, prompts: Sequence[Parts], *, max_new_tokens: int = 32) -> list[str]:
         """Answer prompts, each a list of strings and images. Images are declared in place."""
         bank = ImageBank()
-        return self.generate_prompts(self._interleave(prompts, bank), bank, max_new_tokens)
+        return self.generate_prompts(self.interleave(prompts, bank), bank, max_new_tokens)
 
     def score(
         self, prompts: Sequence[Parts], candidates: Sequence[Sequence[str]]
@@ -65,12 +89,19 @@ class Predictor(ABC):
         if len(candidates) != len(prompts) or any(isinstance(c, str) or not c for c in candidates):
             raise UserError("Give one list of candidate answers for each prompt.")
         bank = ImageBank()
-        return self.score_prompts(self._interleave(prompts, bank), candidates, bank)
+        return self.score_prompts(self.interleave(prompts, bank), candidates, bank)
 
     def classify(
         self, images: Sequence[ImageInput], examples: Sequence[tuple[ImageInput, Label]]
     ) -> list[Label]:
         """Give each image one of the examples' labels."""
+        rows = self.label_probabilities(images, examples)
+        return [max(row, key=row.__getitem__) for row, _ in rows]
+
+    def label_probabilities(
+        self, images: Sequence[ImageInput], examples: Sequence[tuple[ImageInput, Label]]
+    ) -> list[tuple[dict[Label, float], str]]:
+        """For each image, the probability of each of the examples' labels, and the prompt."""
         if not examples:
             raise UserError("Give at least one labelled example.")
         bank = ImageBank()
@@ -96,9 +127,13 @@ class Predictor(ABC):
             )
         candidates = [render_answers(episode, names) for episode, _ in fitted]
         scores = self.score_prompts([prompt for _, prompt in fitted], candidates, bank)
-        return [labels[names[int(np.argmax(row))]] for row in scores]
+        return [
+            (dict(zip(labels.values(), probabilities(row), strict=True)), prompt.text)
+            for row, (_, prompt) in zip(scores, fitted, strict=True)
+        ]
 
-    def _interleave(self, prompts: Sequence[Parts], bank: ImageBank) -> list[Prompt]:
+    def interleave(self, prompts: Sequence[Parts], bank: ImageBank) -> list[Prompt]:
+        """Lists of strings and images as prompts. The pictures go into `bank`."""
         rendered = []
         for index, parts in enumerate(prompts):
             if not isinstance(parts, list | tuple) or not parts:

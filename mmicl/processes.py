@@ -1,10 +1,12 @@
 """Child processes that end with the command that started them."""
 
 import os
+import signal
 import subprocess
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 import psutil
 
@@ -15,26 +17,41 @@ def run_child(command: Sequence[str], env: Mapping[str, str] | None = None) -> i
     """Run a command to its end. If it calls `follow_supervisors`, it never outlives us."""
     chain = f"{os.environ.get(_SUPERVISORS, '')} {os.getpid()}"
     child = subprocess.Popen(command, env={**os.environ, **(env or {}), _SUPERVISORS: chain})
+    before = signal.signal(signal.SIGTERM, lambda *_: _terminate(child.pid))
     try:
         status = child.wait()
     except BaseException:
         child.terminate()
         child.wait()
         raise
+    finally:
+        signal.signal(signal.SIGTERM, before)
     return 128 - status if status < 0 else status
+
+
+def _terminate(pid: int) -> None:
+    """Training ranks get the signal themselves, so that they have all the time there is to save."""
+    with suppress(psutil.Error):
+        child = psutil.Process(pid)
+        below = child.children(recursive=True)
+        ranks = [p for p in below if any(w.startswith("--local_rank=") for w in p.cmdline())]
+        for process in ranks or [child]:
+            process.terminate()
+
+
+def when_gone(pids: Sequence[int], act: Callable[[], object]) -> None:
+    """Act, on another thread, as soon as one of these processes has ended."""
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            while all(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE for pid in pids):
+                time.sleep(0.5)
+        act()
+
+    if pids:
+        threading.Thread(target=watch, daemon=True).start()
 
 
 def follow_supervisors(*pids: int) -> None:
     """Exit as soon as a supervisor is gone, so that a `kill -9` leaves nothing writing."""
-    watched = [*pids, *map(int, os.environ.get(_SUPERVISORS, "").split())]
-
-    def watch() -> None:
-        try:
-            while all(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE for pid in watched):
-                time.sleep(0.5)
-        except psutil.NoSuchProcess:
-            pass
-        os._exit(1)
-
-    if watched:
-        threading.Thread(target=watch, daemon=True).start()
+    when_gone([*pids, *map(int, os.environ.get(_SUPERVISORS, "").split())], lambda: os._exit(1))

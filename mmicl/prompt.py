@@ -47,6 +47,11 @@ class Prompt:
         """For people and exports, with one `图` for each image. Models read `segments`."""
         return "".join(map(segment_text, self.segments))
 
+    @property
+    def words(self) -> str:
+        """The text alone."""
+        return "".join(segment for segment in self.segments if isinstance(segment, str))
+
 
 def segment_text(segment: Segment) -> str:
     if isinstance(segment, str):

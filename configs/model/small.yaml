@@ -19,4 +19,3 @@ image_mean: [0.485, 0.456, 0.406]
 image_std: [0.229, 0.224, 0.225]
 slot_id: 32100
 max_tokens: 1024
-max_images: 64

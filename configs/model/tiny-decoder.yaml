@@ -6,4 +6,3 @@ assemble:
   queries: 2
 image_size: 32
 max_tokens: 2048
-max_images: 64

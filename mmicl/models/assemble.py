@@ -11,7 +11,6 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
-    AutoTokenizer,
     ByT5Tokenizer,
     Dinov2Model,
     InstructBlipQFormerConfig,
@@ -21,9 +20,9 @@ from transformers import (
 )
 
 from mmicl.errors import UserError
-from mmicl.models.config import Assembly, ModelConfig
+from mmicl.models.config import Assembly
 from mmicl.models.hub import Base
-from mmicl.models.weights import load_pretrained
+from mmicl.models.weights import load_pretrained, load_tokenizer
 
 # How much louder than its query a cross-attention's output starts.
 _PASS_THROUGH_GAIN = 4.0
@@ -37,6 +36,8 @@ class Parts:
     language_projection: nn.Linear
     language_model: Any
     tokenizer: Any
+    fresh: tuple[str, ...] = ()
+    """The names of the parts that start random."""
 
     @classmethod
     def of(cls, stock: Any, tokenizer: Any) -> "Parts":
@@ -45,16 +46,15 @@ class Parts:
 
 
 def assemble(
-    plan: Assembly, config: ModelConfig, bases: Mapping[str, Base], dtype: torch.dtype
-) -> tuple[Parts, list[str]]:
-    """The parts, and the names of those that start random."""
+    plan: Assembly, image_size: int, bases: Mapping[str, Base], dtype: torch.dtype | None
+) -> Parts:
     fresh = ["query_tokens", "qformer", "language_projection"]
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(plan.seed)
         if plan.vision:
-            vision = vision_from_dinov2(bases[plan.vision].folder, config.image_size)
+            vision = vision_from_dinov2(bases[plan.vision].folder, image_size)
         else:
-            settings = plan.vision_config | {"image_size": config.image_size}
+            settings = plan.vision_config | {"image_size": image_size}
             vision = InstructBlipVisionModel(InstructBlipVisionConfig(**settings))
             fresh.append("vision_model")
         if plan.language:
@@ -65,7 +65,7 @@ def assemble(
         qformer = _fresh_qformer(plan, vision.config.hidden_size)
         queries = nn.Parameter(torch.randn(1, plan.queries, qformer.config.hidden_size) * 0.02)
         projection = _fresh_projection(qformer.config.hidden_size, language)
-    return Parts(vision, queries, qformer, projection, language, tokenizer), fresh
+    return Parts(vision, queries, qformer, projection, language, tokenizer, tuple(fresh))
 
 
 def _language_class(config: Any) -> Any:
@@ -74,10 +74,12 @@ def _language_class(config: Any) -> Any:
     return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
-def _pretrained_language(folder: Path, plan: Assembly, dtype: torch.dtype) -> tuple[Any, Any]:
+def _pretrained_language(
+    folder: Path, plan: Assembly, dtype: torch.dtype | None
+) -> tuple[Any, Any]:
     model_class = _language_class(AutoConfig.from_pretrained(folder))
     model = load_pretrained(model_class, folder, dtype, **plan.language_config)
-    return model, AutoTokenizer.from_pretrained(folder)
+    return model, load_tokenizer(folder)
 
 
 def _random_language(plan: Assembly) -> Any:
@@ -112,8 +114,8 @@ def _fresh_projection(width: int, language: Any) -> nn.Linear:
     """A projection that keeps angles, with outputs as large as the word embeddings."""
     words = language.get_input_embeddings().weight.float()
     projection = nn.Linear(width, words.shape[1])
-    gain = float(words.square().mean().sqrt()) * max(1.0, words.shape[1] / width) ** 0.5
-    nn.init.orthogonal_(projection.weight, gain=gain)
+    gain = words.square().mean().sqrt() * max(1.0, words.shape[1] / width) ** 0.5
+    nn.init.orthogonal_(projection.weight).mul_(gain)
     projection.bias.zero_()
     return projection
 

@@ -1,11 +1,12 @@
 """A checkpoint: `mmicl.json`, and in safetensors every weight that its bases do not hold."""
 
 from pathlib import Path
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from mmicl.errors import UserError, note
-from mmicl.files import Folder
+from mmicl.files import OWNER_FILE, Folder
 from mmicl.models.config import ModelConfig
 
 FORMAT = "mmicl-checkpoint"
@@ -13,6 +14,9 @@ VERSION = 1
 INFO = "mmicl.json"
 WEIGHTS = "weights.safetensors"
 CHECKPOINTS = "checkpoints"
+BEST = "best"
+EXPORT_INFO = "mmicl-export.json"
+EXPORT_FORMAT = "mmicl-export"
 RECIPE_INFO = "recipe.json"
 RECIPE_FORMAT = "mmicl-recipe"
 
@@ -31,6 +35,21 @@ class CheckpointInfo(BaseModel):
     total_steps: int
     trained_classes: list[str] = []
     made_up_labels: bool = False
+    validation_loss: float | None = None
+
+
+class ExportInfo(BaseModel):
+    """What a full export adds to a stock model's files."""
+
+    format: str = EXPORT_FORMAT
+    version: int = 1
+    settings: dict[str, Any]
+    """Keys of `ModelConfig`."""
+    trained_classes: list[str] = []
+    made_up_labels: bool = False
+
+
+Info = TypeVar("Info", CheckpointInfo, ExportInfo)
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
@@ -43,18 +62,47 @@ def list_checkpoints(run: Path) -> list[Path]:
     return [path for path in found if (path / INFO).is_file() and (path / WEIGHTS).is_file()]
 
 
+def best_checkpoint(checkpoints: list[Path]) -> Path | None:
+    """The one with the lowest validation loss."""
+    losses = [(read_info(path).validation_loss, path) for path in checkpoints]
+    return min(((x, path) for x, path in losses if x is not None), default=(0, None))[1]
+
+
 def read_info(checkpoint: Path) -> CheckpointInfo:
-    record = Folder(checkpoint).read_record(INFO, FORMAT, VERSION)
+    return _read(CheckpointInfo, checkpoint / INFO, FORMAT)
+
+
+def read_export(folder: Path) -> ExportInfo | None:
+    path = folder / EXPORT_INFO
+    return _read(ExportInfo, path, EXPORT_FORMAT) if path.is_file() else None
+
+
+def _read(kind: type[Info], path: Path, format_name: str) -> Info:
+    record = Folder(path.parent).read_record(path.name, format_name, VERSION)
     try:
-        return CheckpointInfo.model_validate(record)
+        return kind.model_validate(record)
     except ValidationError as error:
         problem = error.errors()[0]
         cause = f"{problem['loc']}: {problem['msg']}"
-        raise UserError(f"{checkpoint / INFO} is damaged: {cause}") from None
+        raise UserError(f"{path} is damaged: {cause}") from None
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a path names a checkpoint, a run or a recipe's output, finished or not."""
+    signs = (path / INFO, path / RECIPE_INFO, path / CHECKPOINTS, path / OWNER_FILE)
+    best = path.name == BEST and (path.parent / CHECKPOINTS).exists()
+    return best or (any(sign.exists() for sign in signs) and not (path / EXPORT_INFO).exists())
 
 
 def find_checkpoint(path: Path) -> Path:
-    """The checkpoint that a path stands for: itself, a run's last, or a recipe's last stage's."""
+    """The checkpoint that a path stands for: itself, a run's last, or a recipe's last stage's.
+
+    `RUN/best` is the one with the lowest validation loss.
+    """
+    if path.name == BEST and not path.exists():
+        if best := best_checkpoint(list_checkpoints(path.parent)):
+            return best
+        raise UserError(f"{path.parent} has no validated checkpoint. Set validation.every=N.")
     if (path / RECIPE_INFO).is_file():
         path = path / Folder(path).read_record(RECIPE_INFO, RECIPE_FORMAT)["model"]
     if (path / INFO).is_file():

@@ -1,10 +1,10 @@
 """What a model is made from. Reading this needs no torch."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from mmicl.config import Section, resolve
+from mmicl.config import Section, as_list, resolve
 
 FP16_REFUSED = "fp16 is not supported: large T5 models overflow in it. Use bf16 or fp32."
 
@@ -28,28 +28,49 @@ class Assembly(Section):
     """Seeds the random parts."""
 
 
+class Lora(Section):
+    """Low-rank adapters in the language model. They are the weight group `lora`."""
+
+    rank: int = Field(16, ge=1)
+    alpha: int = Field(32, ge=1)
+    dropout: float = Field(0, ge=0, lt=1)
+    targets: Annotated[list[str], BeforeValidator(as_list)] = ["q", "v", "q_proj", "v_proj"]
+    """Names of the linear layers that get one."""
+
+
 class ModelConfig(Section):
     """A preset's name stands for its keys: `model: small`, `model.image_size=224`."""
 
-    family: Literal["instructblip"] = "instructblip"
     pretrained: str | None = None
-    """A whole model, by hub name or folder."""
+    """A whole model or an export, by hub name or folder."""
     assemble: Assembly | None = None
     """In place of `pretrained`: the parts to build a model from."""
-    image_size: int = Field(224, ge=8, le=2048)
-    """Pictures are squashed to this many pixels a side, with no crop."""
-    image_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
-    image_std: tuple[float, float, float] = (0.26862954, 0.26130258, 0.27577711)
+    family: str | None = None
+    """`instructblip`, `blip2` or `chat`. Default: what the model's own config says. In
+    evaluation, `stock` runs a chat model through its own `forward`, at each picture's size."""
+    lora: Lora | None = None
+    image_size: int | None = Field(None, ge=8, le=4096)
+    """Pictures are squashed to this many pixels a side, with no crop. Default: the model's own;
+    448 for a chat model whose number of slots would otherwise vary with the picture."""
+    image_mean: tuple[float, float, float] | None = None
+    """For BLIP models. Default: the model's own, or CLIP's."""
+    image_std: tuple[float, float, float] | None = None
+    processor: dict[str, Any] = {}
+    """For chat models: arguments of the processor. Tiling is off unless they turn it on."""
     slot_id: int | None = Field(None, ge=0)
-    """Token id of an image slot; `<imageN>` follows at `slot_id + 1 + N`. Default: the first
-    id that the tokenizer does not use."""
+    """For BLIP models: the token id of an image slot; `<imageN>` follows at `slot_id + 1 + N`.
+    Default: the model's image token, or the first id that the tokenizer does not use."""
     proxies: int = Field(20, ge=1)
     """How many proxy tokens there are. Later images start again at `<image0>`."""
-    qformer_text: Literal["none", "empty"] = "none"
-    """What the Q-Former reads, in training and generation alike: nothing, or `[CLS][SEP]`."""
-    max_tokens: int = Field(512, ge=1)
-    """Limit on a prompt, slots included. Demonstrations are dropped to meet it."""
-    max_images: int = Field(20, ge=1)
+    space_before_proxy: bool = False
+    """Put a bare `▁` before each proxy, as the legacy T5 tokenizer did."""
+    qformer_text: Literal["none", "empty", "instruction"] = "none"
+    """What InstructBLIP's Q-Former reads, in training and generation alike: nothing,
+    `[CLS][SEP]`, or the prompt's text. With `instruction` its output cannot be cached."""
+    max_tokens: int | None = Field(None, ge=1)
+    """Limit on a prompt, slots included. Demonstrations are dropped to meet it. Default: 512 for
+    BLIP models, and a chat model's own."""
+    max_images: int = Field(64, ge=1)
     """Limit on a prompt's images."""
     max_target_tokens: int = Field(128, ge=2)
     """Longer targets are cut, and counted in the log."""
@@ -68,3 +89,8 @@ class ModelConfig(Section):
         """The hub names or folders whose weights this model starts from."""
         parts = (self.assemble.vision, self.assemble.language) if self.assemble else ()
         return [name for name in (self.pretrained, *parts) if name]
+
+    def with_defaults(self, **values: Any) -> "ModelConfig":
+        """Fill in those of these settings that are still open."""
+        unset = {key: value for key, value in values.items() if getattr(self, key) is None}
+        return self.model_copy(update=unset)

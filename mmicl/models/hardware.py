@@ -1,6 +1,8 @@
 """Choosing the device and the precision."""
 
 import os
+import resource
+import sys
 
 import torch
 
@@ -35,3 +37,18 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
         unknown = f"Unknown precision '{precision}'. Use auto, bf16 or fp32."
         raise UserError(FP16_REFUSED if precision == "fp16" else unknown)
     return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def inference_hardware(device_name: str, precision: str) -> tuple[torch.device, torch.dtype]:
+    """On a CPU, fp32 keeps an answer from depending on what else is in its batch."""
+    device = choose_device(device_name)
+    exact = precision == "auto" and device.type == "cpu"
+    return device, choose_dtype("fp32" if exact else precision, device)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held on a device."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

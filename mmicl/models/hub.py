@@ -4,12 +4,16 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mmicl.errors import UserError
+from mmicl.files import cache_root, fingerprint, write_bytes
+from mmicl.jsonfiles import read_json
 from mmicl.models.config import ModelConfig
 
 # No `.bin` and no `.py`: loading a base model never unpickles or runs code.
-_PATTERNS = ["*.json", "*.safetensors", "*.model", "merges.txt", "vocab.txt"]
+SETTINGS = ["*.json", "*.jinja", "*.model", "merges.txt", "*vocab.txt"]
+_PATTERNS = [*SETTINGS, "*.safetensors"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,13 @@ class Base:
     revision: str
     """A hub commit, or a digest of a local folder's files."""
 
+    def read(self, name: str = "config.json") -> dict[str, Any]:
+        """One of its JSON files, or nothing if it has none of that name."""
+        record = read_json(self.folder / name) if (self.folder / name).is_file() else {}
+        if not isinstance(record, dict):
+            raise UserError(f"{self.folder / name} must hold a JSON object.")
+        return record
+
 
 def fetch_bases(config: ModelConfig, revisions: Mapping[str, str] | None = None) -> dict[str, Base]:
     """Download what a model starts from. With `revisions`, insist on those versions."""
@@ -25,30 +36,32 @@ def fetch_bases(config: ModelConfig, revisions: Mapping[str, str] | None = None)
 
 
 def fetch_base(name: str, revision: str | None = None) -> Base:
-    if Path(name).is_dir():
-        base = Base(Path(name), _digest(Path(name)))
-    else:
-        folder = _download(name, revision)
-        base = Base(folder, folder.name)
-    if not _is_whole(base.folder):
-        raise UserError(f"The model {name} has no config.json or no safetensors weights.")
+    folder = fetch_folder(name, revision)
+    if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
+        advice = " Convert its .bin files with mmicl import." * any(folder.glob("*.bin"))
+        raise UserError(f"The model {name} has no config.json or no safetensors weights.{advice}")
+    base = Base(folder, _digest(folder) if Path(name).is_dir() else folder.name)
+    for shard in sorted(
+        {*base.read("model.safetensors.index.json").get("weight_map", {}).values()}
+    ):
+        if not (folder / shard).is_file():
+            raise UserError(f"The model {name} lacks its shard {shard}.")
     if revision not in (None, base.revision):
         raise UserError(f"The base model {name} has changed since this checkpoint was trained.")
     return base
 
 
-def _is_whole(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and any(folder.glob("*.safetensors"))
-
-
-def _download(name: str, revision: str | None) -> Path:
+def fetch_folder(name: str, revision: str | None = None, patterns: list[str] = _PATTERNS) -> Path:
+    """A local folder as it is, or these files of a hub repository."""
+    if Path(name).is_dir():
+        return Path(name)
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
     def snapshot(*, offline: bool) -> Path:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=_PATTERNS, local_files_only=offline
+                name, revision=revision, allow_patterns=patterns, local_files_only=offline
             )
         )
 
@@ -56,7 +69,7 @@ def _download(name: str, revision: str | None) -> Path:
     try:
         with disable_progress_bars():
             folder = snapshot(offline=True)
-        if _is_whole(folder) and _has_every_part(folder):
+        if _has_every_part(folder) or (patterns == SETTINGS and any(folder.glob("*.json"))):
             return folder
     except (OSError, ValueError):
         pass
@@ -71,13 +84,20 @@ def _download(name: str, revision: str | None) -> Path:
 
 
 def _has_every_part(folder: Path) -> bool:
-    parts = sorted(folder.glob("*-of-*.safetensors"))
-    return not parts or len(parts) == int(parts[0].stem.rsplit("-", 1)[1])
+    if parts := sorted(folder.glob("*-of-*.safetensors")):
+        return len(parts) == int(parts[0].stem.rsplit("-", 1)[1])
+    return any(folder.glob("*.safetensors"))
 
 
 def _digest(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(path for pattern in _PATTERNS for path in folder.glob(pattern)):
-        with path.open("rb") as stream:
-            digest.update(path.name.encode() + hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()
+    """Reading a large model takes minutes, so the result is kept until a file changes."""
+    paths = sorted(path for pattern in _PATTERNS for path in folder.glob(pattern))
+    states = [(str(p.resolve()), p.stat().st_size, p.stat().st_ctime_ns) for p in paths]
+    saved = cache_root() / "digests" / fingerprint(states)
+    if not saved.is_file() or not saved.stat().st_size:
+        digest = hashlib.sha256()
+        for path in paths:
+            with path.open("rb") as stream:
+                digest.update(path.name.encode() + hashlib.file_digest(stream, "sha256").digest())
+        write_bytes(saved, digest.hexdigest().encode())
+    return saved.read_text()

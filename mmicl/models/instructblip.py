@@ -1,35 +1,28 @@
 """InstructBLIP from stock transformers modules, with any number of images anywhere in the text."""
 
-import re
+import shutil
 from collections.abc import Mapping
-from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+import transformers
 from PIL import Image
 from torch import Tensor
-from transformers import AutoTokenizer, InstructBlipForConditionalGeneration
 
 from mmicl.errors import UserError
-from mmicl.files import fingerprint
+from mmicl.files import fingerprint, to_json
 from mmicl.models import assemble, weights
 from mmicl.models.backbone import Backbone, FrozenEncoder, FrozenStage
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import Base
-from mmicl.models.tokens import PromptTokenizer
+from mmicl.models.tokens import PlainTokenizer
 
+QFORMER_TOKENIZER = "qformer_tokenizer"
 _CLS_SEP = [101, 102]
-# The Q-Former's text branch is left out: no instruction reaches it, so it has nothing to learn.
-_GROUPS = {
-    "qformer": r"query_tokens|"
-    r"qformer\.(?!embeddings\.\w+_embeddings|.*\d\.(intermediate|output)\.).*",
-    "projection": r"language_projection\..*",
-    "attention_query": r"language_model\..*\.(q|q_proj)\.weight",
-    "attention_key": r"language_model\..*\.(k|k_proj)\.weight",
-    "attention_value": r"language_model\..*\.(v|v_proj)\.weight",
-    "embeddings": r"language_model\.(shared|.*embed_tokens)\.weight",
-}
+_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_TEXT_BRANCH = r"embeddings\.\w+_embeddings|.*\d\.(intermediate|output)\."
 
 
 class InstructBlip(Backbone):
@@ -38,94 +31,155 @@ class InstructBlip(Backbone):
     Parameters have the names that `InstructBlipForConditionalGeneration` gives them.
     """
 
-    def __init__(self, config: ModelConfig, parts: assemble.Parts) -> None:
+    stock_class: ClassVar[str] = "InstructBlipForConditionalGeneration"
+    tokens: PlainTokenizer
+
+    def __init__(self, config: ModelConfig, parts: assemble.Parts, base: Base | None) -> None:
         super().__init__()
         self.vision_model = parts.vision_model
         self.query_tokens = parts.query_tokens
         self.qformer = parts.qformer
         self.language_projection = parts.language_projection
         self.language_model = parts.language_model
-        self.tokens = PromptTokenizer(
-            parts.tokenizer,
-            config,
-            slots=parts.query_tokens.shape[1],
-            causal=not parts.language_model.config.is_encoder_decoder,
-        )
-        self.config = config.model_copy(update={"slot_id": self.tokens.slot_id})
-        if (size := self.vision_model.config.image_size) != config.image_size:
+        self.fresh, self._base = parts.fresh, base
+        size = self.vision_model.config.image_size
+        if config.image_size not in (None, size):
             raise UserError(f"model.image_size is {config.image_size}; this model takes {size}.")
+        pixels = base.read("preprocessor_config.json") if base else {}
+        stored_slot = base.read().get("image_token_index") if base else None
+        if None not in (stored_slot, config.slot_id) and stored_slot != config.slot_id:
+            raise UserError(f"model.slot_id is {config.slot_id}; this model's is {stored_slot}.")
+        self.config = config.with_defaults(
+            image_size=size,
+            image_mean=tuple(pixels.get("image_mean", _CLIP_MEAN)),
+            image_std=tuple(pixels.get("image_std", _CLIP_STD)),
+            slot_id=stored_slot or len(parts.tokenizer),
+            max_tokens=512,
+        )
+        causal = not self.language_model.config.is_encoder_decoder
+        slots = self.query_tokens.shape[1]
+        self.tokens = PlainTokenizer(parts.tokenizer, self.config, slots, causal=causal)
+        self._reader = self._instruction_tokenizer()
+        # Without an instruction the Q-Former's text branch has nothing to learn.
+        unused = "" if self._reader else f"(?!{_TEXT_BRANCH})"
+        self.image_groups = {
+            "qformer": rf"query_tokens|qformer\.{unused}.*",
+            "projection": r"language_projection\..*",
+        }
         weights.grow_vocabulary(self.language_model, self.tokens.ids_needed)
         weights.fuse_activations(self.language_model)
 
     @classmethod
     def build(
-        cls, config: ModelConfig, bases: Mapping[str, Base], dtype: torch.dtype
-    ) -> tuple["InstructBlip", dict[str, Tensor]]:
-        """The model, and those of its weights that no base holds."""
+        cls, config: ModelConfig, bases: Mapping[str, Base], dtype: torch.dtype | None
+    ) -> Self:
         if config.assemble:
-            parts, fresh = assemble.assemble(config.assemble, config, bases, dtype)
-        else:
-            folder = bases[str(config.pretrained)].folder
-            stock = weights.load_pretrained(InstructBlipForConditionalGeneration, folder, dtype)
-            tokenizer = AutoTokenizer.from_pretrained(folder)
-            parts, fresh = assemble.Parts.of(stock, tokenizer), []
-        model = cls(config, parts)
-        own = {
-            n: p.detach().clone() for n, p in model.named_parameters() if n.startswith((*fresh,))
-        }
-        return model, own
+            size = config.image_size or 224
+            return cls(config, assemble.assemble(config.assemble, size, bases, dtype), None)
+        base = bases[str(config.pretrained)]
+        stock = weights.load_pretrained(getattr(transformers, cls.stock_class), base.folder, dtype)
+        return cls(config, assemble.Parts.of(stock, weights.load_tokenizer(base.folder)), base)
 
-    def parameter_groups(self) -> dict[str, list[str]]:
-        names = [name for name, _ in self.named_parameters()]
-        return {
-            group: [name for name in names if re.fullmatch(pattern, name)]
-            for group, pattern in _GROUPS.items()
-        }
+    def _instruction_tokenizer(self) -> Any:
+        if self.config.qformer_text != "instruction":
+            return None
+        own = self._base and self._base.folder / QFORMER_TOKENIZER
+        tokenizer = weights.load_tokenizer(own) if own and own.is_dir() else self.tokens.tokenizer
+        if len(tokenizer) > self.qformer.config.vocab_size:
+            raise UserError(
+                f"To read instructions the Q-Former needs a vocab_size of {len(tokenizer)}, or "
+                f"its own tokenizer in {QFORMER_TOKENIZER}/."
+            )
+        return tokenizer
 
-    def embed_images(self, features: Tensor) -> Tensor:
-        if hasattr(self, "qformer"):  # [images, patches, width] → [images, queries, width]
-            features = _query(self.qformer, self.query_tokens, self.config, features)
+    def query(self, qformer: Any, queries: Tensor, features: Tensor, texts: list[str]) -> Tensor:
+        """[images, patches, width] → [images, queries, width]"""
+        count, device = len(features), queries.device
+        ids = torch.tensor([_CLS_SEP] * count)[:, : 2 * (self.config.qformer_text == "empty")]
+        mask = None
+        if self._reader:  # The query comes last, so a long text loses its start.
+            limit = qformer.config.max_position_embeddings
+            rows = [self._reader.encode(t, split_special_tokens=True)[-limit:] for t in texts]
+            padded = self._reader.pad({"input_ids": rows}, return_tensors="pt", verbose=False)
+            ids, visible = padded.input_ids, padded.attention_mask
+            mask = torch.cat([visible.new_ones(count, queries.shape[1]), visible], 1).to(device)
+        hidden: Tensor = qformer(
+            input_ids=ids.to(device),
+            attention_mask=mask,
+            query_embeds=queries.expand(count, -1, -1),
+            encoder_hidden_states=features.to(queries),
+        )[0]
+        return hidden[:, : queries.shape[1]]
+
+    def embed_images(self, features: Tensor, order: Tensor, texts: list[str]) -> Tensor:
+        if self._reader:  # A picture's slots then depend on the prompt that shows it.
+            features, order = features[order], torch.arange(len(order), device=order.device)
+        if hasattr(self, "qformer"):
+            features = self.query(self.qformer, self.query_tokens, features, texts)
         projected: Tensor = self.language_projection(features)
-        return projected
+        return projected[order]
 
     def detach_encoder(self, device: torch.device, dtype: torch.dtype) -> FrozenEncoder:
         config = self.config
         vision = weights.cast(self.vision_model, device, dtype).eval()
         del self.vision_model
-        shape = (vision.embeddings.num_positions, vision.config.hidden_size)
         pixels = [config.image_size, config.image_mean, config.image_std, "bicubic"]
         mark = fingerprint([pixels, str(dtype), weights.module_fingerprint(vision)])
-        stages = [FrozenStage(lambda x: vision(x.to(device, dtype))[0], mark, shape[0] * shape[1])]
-        if not self.query_tokens.requires_grad:
+        shape = (vision.embeddings.num_positions, vision.config.hidden_size)
+        stages = [FrozenStage(lambda x: vision(torch.stack(x).to(device, dtype))[0], mark, shape)]
+        if not self.query_tokens.requires_grad and not self._reader:
             qformer = weights.cast(self.qformer, device, dtype).eval()
             queries = self.query_tokens.detach().to(device, dtype)
             del self.qformer, self.query_tokens
-            shape = (queries.shape[1], queries.shape[2])
-            state = [
-                weights.module_fingerprint(qformer),
-                weights.tensor_fingerprint({"q": queries}),
-            ]
-            mark = fingerprint([mark, config.qformer_text, state])
-            run = partial(_query, qformer, queries, config)
-            stages.append(FrozenStage(run, mark, shape[0] * shape[1]))
-        return FrozenEncoder(partial(preprocess, config), stages, shape, dtype)
+            state = weights.module_fingerprint(qformer), weights.tensor_fingerprint({"q": queries})
+            stages.append(
+                FrozenStage(
+                    lambda x: self.query(qformer, queries, torch.stack(x), []),
+                    fingerprint([mark, config.qformer_text, state]),
+                    tuple(queries.shape[1:]),
+                )
+            )
+        return FrozenEncoder(self.preprocess, stages, device, dtype)
 
+    def preprocess(self, image: Image.Image) -> Tensor:
+        """[3, size, size], squashed and normalised."""
+        size = int(self.config.image_size or 0)
+        squashed = image.resize((size, size), Image.Resampling.BICUBIC)
+        mean, std = np.array([self.config.image_mean, self.config.image_std], dtype=np.float32)
+        pixels = (np.asarray(squashed, dtype=np.float32) / 255 - mean) / std
+        return torch.from_numpy(pixels).permute(2, 0, 1)
 
-def preprocess(config: ModelConfig, image: Image.Image) -> Tensor:
-    """[3, size, size], squashed and normalised."""
-    squashed = image.resize((config.image_size,) * 2, Image.Resampling.BICUBIC)
-    pixels = torch.from_numpy(np.asarray(squashed, dtype=np.float32)) / 255
-    pixels = (pixels - torch.tensor(config.image_mean)) / torch.tensor(config.image_std)
-    return pixels.permute(2, 0, 1)
+    def stock_model(self) -> Any:
+        """The stock class around this model's own modules."""
+        model_class = getattr(transformers, self.stock_class)
+        config = model_class.config_class(
+            vision_config=self.vision_model.config,
+            qformer_config=self.qformer.config,
+            text_config=self.language_model.config,
+            num_query_tokens=self.tokens.slots,
+            image_token_index=self.tokens.slot_id,
+        )
+        with torch.device("meta"):
+            stock = model_class(config)
+        for name in ("vision_model", "query_tokens", "qformer", "language_projection"):
+            setattr(stock, name, getattr(self, name))
+        stock.language_model = self.language_model
+        return stock.eval()
 
-
-def _query(qformer: Any, query_tokens: Tensor, config: ModelConfig, features: Tensor) -> Tensor:
-    """The Q-Former never reads the instruction, so its output depends on the image alone."""
-    text = _CLS_SEP if config.qformer_text == "empty" else []
-    ids = torch.tensor([text], dtype=torch.long, device=query_tokens.device)
-    hidden: Tensor = qformer(
-        input_ids=ids.expand(len(features), -1),
-        query_embeds=query_tokens.expand(len(features), -1, -1),
-        encoder_hidden_states=features.to(query_tokens),
-    )[0]
-    return hidden[:, : query_tokens.shape[1]]
+    def save_stock(self, folder: Path) -> None:
+        weights.save_pretrained(self.stock_model(), folder)
+        tokenizer, config = self.tokens.tokenizer, self.config
+        names = ["<image>", *(f"<image{number}>" for number in range(config.proxies))]
+        if 0 <= (have := len(tokenizer) - self.tokens.slot_id) < len(names):
+            tokenizer.add_tokens(names[have:], special_tokens=True)
+        tokenizer.save_pretrained(folder)
+        if self._base and (own := self._base.folder / QFORMER_TOKENIZER).is_dir():
+            shutil.copytree(own, folder / QFORMER_TOKENIZER)
+        pixels = {
+            "image_processor_type": "BlipImageProcessor",
+            "size": {"height": config.image_size, "width": config.image_size},
+            "resample": Image.Resampling.BICUBIC.value,
+            "image_mean": config.image_mean,
+            "image_std": config.image_std,
+        }
+        (folder / "preprocessor_config.json").write_bytes(to_json(pixels))

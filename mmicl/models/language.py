@@ -1,70 +1,48 @@
 """Scoring and generating from embedded prompts, for encoder-decoder and decoder-only models."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from torch.nn.utils.rnn import pad_sequence
 
-from mmicl.models.tokens import PromptTokenizer
-
+Answers = list[list[list[int]]]
+"""For each prompt, its answers, each as token ids."""
 _PADDING = -1
 
 
-def pad(
-    rows: Sequence[Sequence[int]], value: int, device: torch.device, *, left: bool = False
-) -> Tensor:
-    width = max(map(len, rows))
-    filled = [
-        [value] * (width - len(row)) + list(row)
-        if left
-        else list(row) + [value] * (width - len(row))
-        for row in rows
-    ]
-    return torch.tensor(filled, dtype=torch.long, device=device)
+@dataclass(frozen=True)
+class Embedded:
+    """One prompt."""
+
+    vectors: Tensor
+    """[tokens, hidden]"""
+    positions: Tensor
+    """[tokens], or [tokens, axes] where pictures have positions in height and width."""
+
+    def continued(self, steps: Sequence[int]) -> Tensor:
+        """The positions of the tokens that stand this many places after the prompt."""
+        after = self.positions.max() + 1 + self.positions.new_tensor(steps)
+        return after.view(-1, *[1] * (self.positions.dim() - 1)).expand(
+            -1, *self.positions.shape[1:]
+        )
 
 
 @dataclass(frozen=True)
-class _Answers:
-    """Each prompt's answers laid end to end. All are [batch, tokens]."""
-
-    ids: Tensor
-    owner: Tensor
-    """Which answer a token belongs to."""
-    place: Tensor
-    """A token's position in its answer."""
-
-    @classmethod
-    def pack(cls, answers: list[list[list[int]]], device: torch.device) -> "_Answers":
-        if not all(row and all(row) for row in answers):
-            raise ValueError("a prompt has no target tokens")
-        ids = [[token for answer in row for token in answer] for row in answers]
-        owner = [[n for n, answer in enumerate(row) for _ in answer] for row in answers]
-        place = [[i for answer in row for i in range(len(answer))] for row in answers]
-        return cls(pad(ids, 0, device), pad(owner, _PADDING, device), pad(place, 0, device))
-
-    @property
-    def several(self) -> bool:
-        return bool((self.owner > 0).any())
-
-    def visible(self) -> Tensor:
-        """[batch, tokens, tokens]: a token sees its own answer, up to itself."""
-        return (self.owner.unsqueeze(2) == self.owner.unsqueeze(1)).tril()
+class Reading:
+    log_probabilities: Tensor
+    """[prompts, most answers], with zeros where there is no answer."""
+    answer_states: Tensor
+    """[answer tokens, hidden]: what the output head read to predict each."""
+    prompt_states: Sequence[Tensor] | None
+    """For each layer, [rows, tokens, hidden]. A prompt starts its row, unless it is packed."""
 
 
-def score_answers(
-    model: Any, embeddings: Tensor, mask: Tensor, answers: list[list[list[int]]]
-) -> Tensor:
-    """The log-probability of each answer, [batch, most answers], with zeros where there is none."""
-    packed = _Answers.pack(answers, embeddings.device)
-    run = _encoder_decoder_logits if model.config.is_encoder_decoder else _decoder_logits
-    real = packed.owner != _PADDING
-    logits = run(model, embeddings, mask, packed)[real]  # [answer tokens, vocabulary]
-    losses = torch.nn.functional.cross_entropy(logits.float(), packed.ids[real], reduction="none")
-    totals = losses.new_zeros(len(answers), max(map(len, answers)))
-    return totals.index_put((real.nonzero()[:, 0], packed.owner[real]), -losses, accumulate=True)
+def _stack(rows: Sequence[Tensor], value: float = 0, side: str = "right") -> Tensor:
+    return pad_sequence(list(rows), batch_first=True, padding_value=value, padding_side=side)
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -72,54 +50,136 @@ def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return blocked.unsqueeze(1)
 
 
-def _encoder_decoder_logits(
-    model: Any, embeddings: Tensor, mask: Tensor, packed: _Answers
-) -> Tensor:
-    # T5's positions are relative, so an answer scores the same wherever it lies in the row.
+def _axes_first(positions: Tensor) -> Tensor:
+    return positions if positions.dim() == 2 else positions.permute(2, 0, 1)
+
+
+def _unpadded(prompts: Sequence[Embedded], side: str = "right") -> tuple[Tensor, Tensor]:
+    vectors = [prompt.vectors for prompt in prompts]
+    mask = _stack([v.new_ones(len(v), dtype=torch.long) for v in vectors], side=side)
+    return _stack(vectors, side=side), mask
+
+
+def read(
+    model: Any,
+    prompts: Sequence[Embedded],
+    answers: Answers,
+    rows: list[list[int]] | None = None,
+    *,
+    states: bool = False,
+) -> Reading:
+    """Score all of a prompt's answers in one pass over it. `rows` packs a decoder's prompts."""
+    if not all(row and all(row) for row in answers):
+        raise ValueError("a prompt has no target tokens")
+    if model.config.is_encoder_decoder:
+        arguments, sources = _for_encoder_decoder(model, prompts, answers)
+    else:
+        rows = rows or [[index] for index in range(len(prompts))]
+        arguments, sources = _for_decoder(model, prompts, answers, rows)
+    device, chosen = prompts[0].vectors.device, []
+
+    def select(_head: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+        """The vocabulary's logits are computed only where there is a target."""
+        row, column = torch.tensor(sources, device=device).T
+        chosen.append(inputs[0][row, column])
+        return chosen[0].unsqueeze(0)
+
+    with model.get_output_embeddings().register_forward_pre_hook(select):
+        output = model(**arguments, use_cache=False, output_hidden_states=states)
+    targets = [(p, a, t) for p, row in enumerate(answers) for a, ids in enumerate(row) for t in ids]
+    prompt, answer, token = torch.tensor(targets, device=device).T
+    losses = torch.nn.functional.cross_entropy(output.logits[0].float(), token, reduction="none")
+    totals = losses.new_zeros(len(answers), max(map(len, answers)))
+    layers = output.get("encoder_hidden_states") or output.get("hidden_states")
+    return Reading(totals.index_put((prompt, answer), -losses, accumulate=True), chosen[0], layers)
+
+
+def _for_encoder_decoder(
+    model: Any, prompts: Sequence[Embedded], answers: Answers
+) -> tuple[dict[str, Any], list[tuple[int, int]]]:
+    """Answers lie end to end. T5's positions are relative, so each scores as it would alone."""
+    vectors, mask = _unpadded(prompts)
     start = model.config.decoder_start_token_id
-    logits: Tensor = model(
-        inputs_embeds=embeddings,
-        attention_mask=mask,
-        decoder_input_ids=packed.ids.roll(1, dims=1).masked_fill(packed.place == 0, start),
-        decoder_attention_mask=_additive(packed.visible(), embeddings.dtype)
-        if packed.several
-        else None,
-        use_cache=False,
-    ).logits
-    return logits
+    fed = [mask.new_tensor([t for ids in row for t in (start, *ids[:-1])]) for row in answers]
+    arguments = {"inputs_embeds": vectors, "attention_mask": mask, "decoder_input_ids": _stack(fed)}
+    if any(len(row) > 1 for row in answers):
+        owners = [[n for n, ids in enumerate(row) for _ in ids] for row in answers]
+        owner = _stack([mask.new_tensor(row) for row in owners], _PADDING)
+        visible = (owner.unsqueeze(2) == owner.unsqueeze(1)).tril()
+        arguments["decoder_attention_mask"] = _additive(visible, vectors.dtype)
+    return arguments, [(row, column) for row, ids in enumerate(fed) for column in range(len(ids))]
 
 
-def _decoder_logits(model: Any, embeddings: Tensor, mask: Tensor, packed: _Answers) -> Tensor:
-    length, tokens = mask.shape[1], packed.ids.shape[1]
-    positions = torch.cat([(mask.cumsum(1) - 1).clamp(min=0), mask.sum(1, True) + packed.place], 1)
-    attention = torch.cat([mask, torch.ones_like(packed.ids)], 1)
-    if packed.several:
-        visible = attention.bool().unsqueeze(1).repeat(1, length + tokens, 1).tril()
-        visible[:, length:, length:] = packed.visible()
-        visible |= torch.eye(length + tokens, dtype=torch.bool, device=mask.device)
-        attention = _additive(visible, embeddings.dtype)
-    logits: Tensor = model(
-        inputs_embeds=torch.cat([embeddings, model.get_input_embeddings()(packed.ids)], 1),
-        attention_mask=attention,
-        position_ids=positions,
-        logits_to_keep=tokens + 1,
-        use_cache=False,
-    ).logits
-    # The prompt's last position predicts the first token of every answer.
-    return torch.where((packed.place == 0).unsqueeze(-1), logits[:, :1], logits[:, :-1])
+def _for_decoder(
+    model: Any, prompts: Sequence[Embedded], answers: Answers, rows: list[list[int]]
+) -> tuple[dict[str, Any], list[tuple[int, int]]]:
+    """A prompt is followed by all its answers. A token sees its own prompt and its own answer."""
+    fed = [[token for ids in row for token in ids[:-1]] for row in answers]
+    whole = prompts[0].positions.new_tensor(list(chain(*fed)))
+    tails = model.get_input_embeddings()(whole).split([len(tokens) for tokens in fed])
+    vectors, positions, labels = [], [], []
+    sources: list[list[tuple[int, int]]] = [[] for _ in prompts]
+    for row, members in enumerate(rows):
+        places, owners = [], list[tuple[int, int]]()
+        for index in members:
+            prompt = prompts[index]
+            owners += [(index, 0)] * len(prompt.vectors)
+            last = len(owners) - 1  # The prompt's last position predicts every first token.
+            for number, ids in enumerate(answers[index], 1):
+                columns = [last, *range(len(owners), len(owners) + len(ids) - 1)]
+                sources[index] += [(row, column) for column in columns]
+                owners += [(index, number)] * (len(ids) - 1)
+            steps = [step for ids in answers[index] for step in range(len(ids) - 1)]
+            places += [prompt.positions, prompt.continued(steps)]
+        vectors.append(torch.cat([v for i in members for v in (prompts[i].vectors, tails[i])]))
+        positions.append(torch.cat(places))
+        labels.append(whole.new_tensor(owners))
+    owner, answer = _stack(labels, _PADDING).unbind(-1)  # [rows, tokens]
+    mask = torch.ones_like(owner)  # Padding lies to the right, where no real token looks.
+    if len(rows) < len(prompts) or any(len(row) > 1 for row in answers):
+        same_prompt = owner.unsqueeze(2) == owner.unsqueeze(1)
+        same_answer = (answer.unsqueeze(2) == answer.unsqueeze(1)) | (answer == 0).unsqueeze(1)
+        mask = _additive((same_prompt & same_answer).tril(), vectors[0].dtype)
+    arguments = {
+        "inputs_embeds": _stack(vectors),
+        "position_ids": _axes_first(_stack(positions)),
+        "attention_mask": mask,
+    }
+    return arguments, list(chain(*sources))
 
 
 def generate(
-    model: Any, embeddings: Tensor, mask: Tensor, tokens: PromptTokenizer, max_new_tokens: int
+    model: Any, prompts: Sequence[Embedded], stop_ids: Collection[int], max_new_tokens: int
 ) -> list[list[int]]:
-    """Greedy decoding, whatever the model's saved generation settings say."""
-    model.generation_config = GenerationConfig(
-        max_new_tokens=max_new_tokens,
-        do_sample=False,
-        eos_token_id=tokens.eos_id,
-        pad_token_id=tokens.pad_id,
-        decoder_start_token_id=getattr(model.config, "decoder_start_token_id", None),
-    )
-    output = model.generate(inputs_embeds=embeddings, attention_mask=mask)
-    rows: list[list[int]] = (output[:, 1:] if model.config.is_encoder_decoder else output).tolist()
-    return rows
+    """Greedy decoding, whatever the model's saved settings say. Finished rows leave the batch."""
+    causal = not model.config.is_encoder_decoder
+    vectors, mask = _unpadded(prompts, "left" if causal else "right")
+    live = list(range(len(prompts)))
+    if causal:
+        positions = _axes_first(_stack([prompt.positions for prompt in prompts], side="left"))
+        step = {"inputs_embeds": vectors, "position_ids": positions, "logits_to_keep": 1}
+    else:
+        encoded = model.get_encoder()(inputs_embeds=vectors, attention_mask=mask)[0]
+        start = mask.new_full((len(live), 1), model.config.decoder_start_token_id)
+        step = {"encoder_outputs": (encoded,), "decoder_input_ids": start}
+    found: list[list[int]] = [[] for _ in prompts]
+    cache = None
+    for count in range(max_new_tokens):
+        output = model(**step, attention_mask=mask, cache=cache, use_cache=True)
+        cache, tokens = output.cache, output.logits[:, -1].argmax(-1, keepdim=True)
+        for index, token in zip(live, tokens.flatten().tolist(), strict=True):
+            found[index].append(token)
+        kept = [row for row, index in enumerate(live) if found[index][-1] not in stop_ids]
+        if not kept:
+            break
+        if len(kept) < len(live):
+            cache.batch_select_indices(mask.new_tensor(kept))
+            live, mask, tokens = [live[row] for row in kept], mask[kept], tokens[kept]
+            encoded = None if causal else encoded[kept]
+        if causal:
+            mask = torch.cat([mask, torch.ones_like(tokens)], 1)
+            positions = torch.stack([prompts[index].continued([count]) for index in live])
+            step = {"input_ids": tokens, "position_ids": _axes_first(positions)}
+        else:
+            step = {"encoder_outputs": (encoded,), "decoder_input_ids": tokens}
+    return found

@@ -1,6 +1,8 @@
 """Building a backbone from its config or from a checkpoint."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 import torch
@@ -8,15 +10,22 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from mmicl.config import suggest
 from mmicl.errors import UserError
 from mmicl.models import weights
 from mmicl.models.backbone import Backbone
-from mmicl.models.checkpoint import WEIGHTS, read_info
+from mmicl.models.checkpoint import WEIGHTS, read_export, read_info
 from mmicl.models.config import ModelConfig
-from mmicl.models.hub import fetch_bases
-from mmicl.models.instructblip import InstructBlip
+from mmicl.models.hub import SETTINGS, Base, fetch_bases, fetch_folder
+from mmicl.models.lora import add_lora
 
-FAMILIES = {"instructblip": InstructBlip}
+FAMILIES = {
+    "instructblip": "mmicl.models.instructblip:InstructBlip",
+    "blip2": "mmicl.models.blip2:Blip2",
+    "chat": "mmicl.models.chat:Chat",
+}
+"""Another package adds one through the entry-point group `mmicl.families`."""
+_BY_MODEL_TYPE = {"instructblip": "instructblip", "blip-2": "blip2"}
 
 
 @dataclass(frozen=True)
@@ -27,11 +36,40 @@ class LoadedModel:
     """The weights that differ from the bases. Every checkpoint made from this model has them."""
 
 
+def _build(config: ModelConfig, bases: Mapping[str, Base], dtype: torch.dtype | None) -> Backbone:
+    family = "instructblip"
+    if config.pretrained:
+        base = bases[config.pretrained]
+        family = _BY_MODEL_TYPE.get(str(base.read().get("model_type")), "chat")
+        if export := read_export(base.folder):
+            given = config.model_dump(exclude_defaults=True)
+            config = ModelConfig.model_validate(export.settings | given)
+    known = {entry.name: entry.value for entry in entry_points(group="mmicl.families")} | FAMILIES
+    if (family := config.family or family) not in known:
+        raise UserError(f"Unknown model family '{family}'. {suggest(family, known)}")
+    backbone: Backbone = EntryPoint(family, known[family], "").load().build(config, bases, dtype)
+    if config.lora:
+        add_lora(backbone, config.lora)
+    return backbone
+
+
+def build_skeleton(config: ModelConfig) -> Backbone:
+    """The model on the meta device. Only configs and tokenizers are downloaded."""
+    bases = {name: Base(fetch_folder(name, patterns=SETTINGS), "") for name in config.sources()}
+    with torch.device("meta"):
+        return _build(config, bases, None)
+
+
 def build_model(
-    config: ModelConfig, dtype: torch.dtype, revisions: dict[str, str] | None = None
+    config: ModelConfig, dtype: torch.dtype | None, revisions: dict[str, str] | None = None
 ) -> LoadedModel:
     bases = fetch_bases(config, revisions)
-    backbone, own = FAMILIES[config.family].build(config, bases, dtype)
+    backbone = _build(config, bases, dtype)
+    own = {
+        name: parameter.detach().clone()
+        for name, parameter in weights.named_weights(backbone).items()
+        if name.startswith(backbone.fresh) or ".lora_" in name
+    }
     return LoadedModel(backbone, {name: base.revision for name, base in bases.items()}, own)
 
 
@@ -50,12 +88,13 @@ def read_weights(checkpoint: Path) -> dict[str, Tensor]:
 
 
 def load_model(
-    checkpoint: Path, dtype: torch.dtype, config: ModelConfig | None = None
+    checkpoint: Path, dtype: torch.dtype | None, config: ModelConfig | None = None
 ) -> LoadedModel:
-    """The model of a checkpoint. `config` may give it other limits."""
+    """The model of a checkpoint. `config` may give it other limits, or its first adapters."""
     info, tensors = read_info(checkpoint), read_weights(checkpoint)
     model = build_model(config or info.model, dtype, info.revisions)
-    if unset := sorted(set(model.own_weights) - set(tensors)):
-        raise UserError(f"{checkpoint} lacks {unset[0]}, which would be left random.")
+    for name in sorted(set(model.own_weights) - set(tensors)):
+        if ".lora_" not in name or info.model.lora:
+            raise UserError(f"{checkpoint} lacks {name}, which would be left random.")
     weights.assign(model.backbone, tensors, checkpoint)
-    return LoadedModel(model.backbone, model.revisions, tensors)
+    return LoadedModel(model.backbone, model.revisions, model.own_weights | tensors)

@@ -1,5 +1,6 @@
 """Prompts as token ids. Slots and proxies come from segments, never from text."""
 
+from abc import ABC, abstractmethod
 from functools import lru_cache
 from typing import Any
 
@@ -10,27 +11,61 @@ from mmicl.prompt import Image, Prompt, Proxy
 _ANCHOR = "Answer:"
 
 
-class PromptTokenizer:
+class PromptTokenizer(ABC):
+    """Each picture takes `slots` tokens with the id `slot_id`."""
+
+    tokenizer: Any
+    config: ModelConfig
+    slots: int
+    slot_id: int
+    eos_id: int
+    stop_ids: frozenset[int]
+
+    @abstractmethod
+    def prompt_ids(self, prompt: Prompt) -> list[int]: ...
+
+    @abstractmethod
+    def answer_ids(self, answer: str) -> list[int]:
+        """An answer's tokens and the end token, spelt as they are after a prompt."""
+
+    def fits(self, prompt: Prompt) -> bool:
+        if len(prompt.images) > self.config.max_images:
+            return False
+        limit = self.config.max_tokens
+        return limit is None or len(self.prompt_ids(prompt)) <= limit
+
+    def decode(self, ids: list[int]) -> str:
+        end = next((n for n, token in enumerate(ids) if token in self.stop_ids), len(ids))
+        known = [token for token in ids[:end] if token < len(self.tokenizer)]
+        return str(self.tokenizer.decode(known, skip_special_tokens=True)).strip()
+
+
+class PlainTokenizer(PromptTokenizer):
     """A stock tokenizer, plus ids for slots and proxies that are pinned in the model's config."""
 
     def __init__(self, tokenizer: Any, config: ModelConfig, slots: int, *, causal: bool) -> None:
-        self.tokenizer, self.config, self.slots, self.causal = tokenizer, config, slots, causal
-        self.slot_id: int = len(tokenizer) if config.slot_id is None else config.slot_id
+        self.tokenizer, self.config, self.slots, self._causal = tokenizer, config, slots, causal
+        self.slot_id = len(tokenizer) if config.slot_id is None else config.slot_id
         self.ids_needed = self.slot_id + 1 + config.proxies
-        self.eos_id: int = tokenizer.eos_token_id
-        pad = tokenizer.pad_token_id
-        self.pad_id: int = self.eos_id if pad is None else pad
-        unknown = tokenizer.unk_token_id
-        self._unknown_id: int = self.pad_id if unknown is None else unknown
+        self.eos_id = tokenizer.eos_token_id
+        self.stop_ids = frozenset([self.eos_id])
+        plain = (tokenizer.unk_token_id, tokenizer.pad_token_id, self.eos_id)
+        self._unknown_id: int = next(token for token in plain if token is not None)
         ours = range(self.slot_id, self.ids_needed)
         special = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
         taken = [i for i in ours if i < len(tokenizer) and i not in special]
-        if taken or self.eos_id in ours or self.pad_id in ours:
+        if taken or any(token in ours for token in plain):
             raise UserError(f"model.slot_id={self.slot_id} collides with the tokenizer's own ids.")
+        if (first := tokenizer.get_added_vocab().get("<image0>")) not in (None, self.slot_id + 1):
+            raise UserError(
+                f"The tokenizer has <image0> at id {first}, which disagrees with "
+                f"model.slot_id={self.slot_id}: it must follow the slot."
+            )
         self._reserved = frozenset((*tokenizer.all_special_ids, *ours))
         bos = tokenizer.bos_token_id
         self._start = [bos] if causal and bos is not None else []
         self._end = [] if causal else [self.eos_id]
+        self._space = tokenizer.convert_tokens_to_ids(["▁"] * config.space_before_proxy)
         self._text = lru_cache(maxsize=16384)(self._tokenize)
 
     def _tokenize(self, text: str) -> tuple[int, ...]:
@@ -46,26 +81,14 @@ class PromptTokenizer:
             if isinstance(segment, Image):
                 ids += [self.slot_id] * self.slots
             elif isinstance(segment, Proxy):
-                ids.append(self.slot_id + 1 + segment.number % self.config.proxies)
+                ids += [*self._space, self.slot_id + 1 + segment.number % self.config.proxies]
             else:
                 ids += self._text(segment)
         return ids + self._end
 
     def answer_ids(self, answer: str) -> list[int]:
-        """An answer's tokens and the end token, spelt as they are in a demonstration."""
-        if self.causal:
+        if self._causal:
             anchor, joined = self._text(_ANCHOR), self._text(f"{_ANCHOR} {answer}")
             if joined[: len(anchor)] == anchor:
                 return [*joined[len(anchor) :], self.eos_id]
         return [*self._text(answer), self.eos_id]
-
-    def fits(self, prompt: Prompt) -> bool:
-        return (
-            len(prompt.images) <= self.config.max_images
-            and len(self.prompt_ids(prompt)) <= self.config.max_tokens
-        )
-
-    def decode(self, ids: list[int]) -> str:
-        ids = ids[: ids.index(self.eos_id)] if self.eos_id in ids else ids
-        known = [i for i in ids if i < len(self.tokenizer)]
-        return str(self.tokenizer.decode(known, skip_special_tokens=True)).strip()

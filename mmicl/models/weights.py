@@ -1,7 +1,9 @@
 """Loading, checking and fingerprinting weights."""
 
 import hashlib
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,26 +14,63 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
 from mmicl.errors import UserError
-from mmicl.files import fingerprint
+from mmicl.files import fingerprint, to_json, write_bytes
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def load_pretrained(
-    model_class: Any, folder: Path, dtype: torch.dtype, unused: tuple[str, ...] = (), **changes: Any
-) -> Any:
-    """Load a stock model. No weight is left random in silence, unless its prefix is `unused`."""
+def on_meta() -> bool:
+    """Under `torch.device("meta")`, models are built from their configs, with no weights."""
+    return torch.get_default_device().type == "meta"
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide transformers' notes on tied weights, which mislead for Flan-T5."""
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # Its notes on tied weights mislead for Flan-T5.
+    transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model, report = model_class.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **changes
-        )
-    except (OSError, ValueError, RuntimeError, TypeError, SafetensorError) as error:
-        raise UserError(f"Cannot load the model in {folder}: {error!s:.300}") from None
+        yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if not any(folder.glob("*token*.json")):  # transformers would make an empty one in silence.
+        raise UserError(f"{folder} has no tokenizer. mmicl import --tokenizer adds one.")
+    try:
+        with quietly():
+            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"Cannot load the tokenizer in {folder}: {error!s:.300}") from None
+
+
+def load_pretrained(
+    model_class: Any,
+    folder: Path,
+    dtype: torch.dtype | None,
+    unused: tuple[str, ...] = (),
+    **changes: Any,
+) -> Any:
+    """Load a stock model. No weight is left random in silence, unless its prefix is `unused`."""
+    changes = {"trust_remote_code": False} | changes
+    try:
+        with quietly():
+            if on_meta():
+                return _skeleton(model_class, folder, changes)
+            model, report = model_class.from_pretrained(
+                folder,
+                dtype=dtype or "auto",
+                use_safetensors=True,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **changes,
+            )
+    except (OSError, ValueError, RuntimeError, TypeError, SafetensorError) as error:
+        raise UserError(f"Cannot load the model in {folder}: {error!s:.300}") from None
+    for name, found, needed in sorted(report["mismatched_keys"]):
+        raise UserError(f"{folder}: {name} has shape {[*found]}; the model needs {[*needed]}.")
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise UserError(
             f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}."
@@ -39,18 +78,43 @@ def load_pretrained(
     return model
 
 
+def _skeleton(model_class: Any, folder: Path, changes: dict[str, Any]) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, **changes)
+    model = getattr(model_class, "from_config", model_class)(config)
+    if getattr(config.get_text_config(), "scale_decoder_outputs", None) is False:
+        head = model.get_output_embeddings()  # Flan-T5's config ties what its files keep apart.
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+    return model
+
+
+def save_pretrained(model: Any, folder: Path) -> None:
+    """Write a stock model in shards, with a config that tells the truth about its output head."""
+    with quietly():
+        model.save_pretrained(folder, max_shard_size="2GB")
+    config = json.loads((folder / "config.json").read_bytes())
+    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    for section in (config, config.get("text_config", {})):
+        section.pop("_name_or_path", None)
+        section["tie_word_embeddings"] = tied
+    write_bytes(folder / "config.json", to_json(config))
+
+
+def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Parameters by the names that they have without LoRA's wrappers."""
+    return {name.replace(".base_layer.", "."): p for name, p in model.named_parameters()}
+
+
 def assign(model: nn.Module, tensors: Mapping[str, Tensor], where: object) -> None:
-    """Copy named tensors into a model, after checking every name and shape."""
-    parameters = dict(model.named_parameters())
+    """Put named tensors into a model, as they are, after checking every name and shape."""
+    parameters = named_weights(model)
     for name, tensor in tensors.items():
         if name not in parameters:
             raise UserError(f"{where} holds {name}, which this model does not have.")
         if tensor.shape != parameters[name].shape:
             shapes = f"{list(tensor.shape)}; the model needs {list(parameters[name].shape)}"
             raise UserError(f"{where}: {name} has shape {shapes}.")
-    with torch.no_grad():
-        for name, tensor in tensors.items():
-            parameters[name].copy_(tensor)
+    for name, tensor in tensors.items():
+        parameters[name].data = tensor.clone()
 
 
 def cast(model: M, device: torch.device, dtype: torch.dtype) -> M:

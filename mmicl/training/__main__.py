@@ -2,9 +2,11 @@
 
 import argparse
 
-from mmicl.errors import exit_on_error
+from mmicl.errors import TrainingError, exit_on_error
 from mmicl.processes import follow_supervisors
-from mmicl.training.job import prepare_job
+from mmicl.training.job import Job, prepare_job
+from mmicl.training.launch import name_accelerator
+from mmicl.training.stopping import listen_for_stop
 
 
 def main() -> None:
@@ -17,9 +19,29 @@ def main() -> None:
     with exit_on_error():
         job = prepare_job(arguments.config, arguments.overrides)
         if not job.report_if_finished():
-            from mmicl.training.loop import train  # Mistakes are reported before torch loads.
+            _run(job)
 
-            train(job)
+
+def _run(job: Job) -> None:
+    stop = listen_for_stop()
+    name_accelerator()
+    import torch  # Mistakes were reported before torch loads.
+
+    from mmicl.training.loop import train
+    from mmicl.training.world import World
+
+    try:
+        train(job, World.join(), stop)
+    except torch.OutOfMemoryError:
+        raise TrainingError(
+            "Out of memory. Lower micro_batch_size, or set gradient_checkpointing=true or a "
+            "higher ZeRO stage. mmicl train --dry-run estimates the need."
+        ) from None
+    except RuntimeError as error:
+        if not isinstance(error, torch.distributed.DistError) and "gloo" not in str(error):
+            raise
+        raise TrainingError(f"Another rank has stopped: {error!s:.200}") from None
+    torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -1,83 +1,156 @@
-"""A rank's share of each step, as model inputs."""
+"""A rank's share of each step, as model inputs. The coming steps are read while one computes."""
 
 import math
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from mmicl.episode import Episode
 from mmicl.errors import UserError
-from mmicl.models.backbone import Inputs
-from mmicl.models.features import FeatureStore
-from mmicl.models.tokens import PromptTokenizer
-from mmicl.prompt import Prompt, truncate
+from mmicl.models.backbone import Backbone, Inputs
+from mmicl.models.features import FeatureStore, Partial, distinct_images
+from mmicl.models.language import Answers
+from mmicl.models.packing import pack
+from mmicl.prompt import Prompt, render_answers, truncate
 from mmicl.shards import Dataset
-from mmicl.training.plan import BatchPlan
+
+STEPS_AHEAD = 2
+Locations = Sequence[tuple[str, int]]
+"""Episodes by shard and position."""
 
 
 @dataclass(frozen=True)
 class MicroBatch:
     inputs: Inputs
-    targets: list[list[int]]
+    answers: Answers
+    """The target first; in validation, then its rivals."""
     weight: float
     """0 for a filler, which a rank with no episodes left runs to keep in step with the others."""
-
-
-@dataclass(frozen=True)
-class StepData:
-    micro_batches: list[MicroBatch]
-    counts: Counter[str]
 
 
 @dataclass(frozen=True)
 class Division:
     """How a batch is divided among ranks and accumulation steps. Any sizes will do."""
 
-    batch_size: int
     micro_batch_size: int
     rank: int = 0
     world_size: int = 1
 
-    @property
-    def accumulation(self) -> int:
-        return math.ceil(self.batch_size / (self.world_size * self.micro_batch_size))
+    def accumulation(self, batch_size: int) -> int:
+        return math.ceil(batch_size / (self.world_size * self.micro_batch_size))
 
-    def slices(self) -> list[range]:
-        mine = range(self.rank, self.batch_size, self.world_size)
-        size = math.ceil(len(mine) / self.accumulation)
-        return [mine[i * size : (i + 1) * size] for i in range(self.accumulation)]
+    def slices(self, batch_size: int) -> list[range]:
+        mine, count = range(self.rank, batch_size, self.world_size), self.accumulation(batch_size)
+        size = math.ceil(len(mine) / count)
+        return [mine[i * size : (i + 1) * size] for i in range(count)]
 
 
 @dataclass(frozen=True)
+class _Example:
+    prompt: Prompt
+    ids: list[int]
+    answers: list[list[int]]
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """All of a step that needs no model."""
+
+    parts: list[tuple[list[_Example], list[list[int]] | None, float]]
+    """Each micro-batch's examples, its packed rows and its weight."""
+    pictures: dict[str, Partial]
+    counts: Counter[str]
+
+
 class Batches:
-    dataset: Dataset
-    plan: BatchPlan
-    division: Division
-    tokens: PromptTokenizer
-    features: FeatureStore
+    def __init__(
+        self,
+        dataset: Dataset,
+        backbone: Backbone,
+        features: FeatureStore,
+        division: Division,
+        *,
+        packed: bool = True,
+        readers: int = 1,
+    ) -> None:
+        self._dataset, self._features, self._division = dataset, features, division
+        self._tokens, config = backbone.tokens, backbone.language_model.config
+        self._causal = not config.is_encoder_decoder
+        self._packed, self._width = packed and self._causal, config.get_text_config().hidden_size
+        self._readers = ThreadPoolExecutor(readers)
+        self._loader = ThreadPoolExecutor(1)  # Tokenizers must stay on one thread.
 
-    def load(self, step: int) -> StepData:
-        locations, counts = self.plan.batch(step), Counter[str]()
-        micro_batches = []
-        for rows in self.division.slices():
+    def close(self) -> None:
+        for pool in (self._loader, self._readers):
+            pool.shutdown(cancel_futures=True)
+
+    def stream(self, batches: Iterator[Locations], *, rivals: bool = False) -> Iterator[Fetched]:
+        """An error in a batch is raised when its turn comes, so the steps before it are made."""
+        waiting: list[Future[Fetched]] = []
+        for locations in batches:
+            waiting.append(self._loader.submit(self._fetch, locations, rivals))
+            if len(waiting) > STEPS_AHEAD:
+                yield waiting.pop(0).result()
+        while waiting:
+            yield waiting.pop(0).result()
+
+    def finish(self, fetched: Fetched) -> list[MicroBatch]:
+        """Encode the pictures that are new, each once for all the step's micro-batches."""
+        features, batches = self._features.finish(fetched.pictures), []
+        for examples, rows, weight in fetched.parts:
+            hashes, order = distinct_images([example.prompt for example in examples])
+            stacked = self._features.stack([features[digest] for digest in hashes])
+            ids, texts = [e.ids for e in examples], [e.prompt.words for e in examples]
+            inputs = Inputs(ids, texts, stacked, order, rows)
+            batches.append(MicroBatch(inputs, [example.answers for example in examples], weight))
+        return batches
+
+    def _fetch(self, locations: Locations, rivals: bool) -> Fetched:
+        slices, counts, parts = self._division.slices(len(locations)), Counter[str](), []
+        mine = sorted({row for rows in slices for row in rows or [0]})
+        read = self._readers.map(lambda row: self._dataset.episode(*locations[row]), mine)
+        episodes = dict(zip(mine, read, strict=True))
+        for rows in slices:
             tally = counts if rows else Counter[str]()
-            examples = [self._example(*locations[row], tally) for row in rows or [0]]
-            prompts, targets = [prompt for prompt, _ in examples], [ids for _, ids in examples]
-            inputs = self.features.inputs(prompts, self.tokens, self.dataset.image)
-            tally["prompt_tokens"] += sum(map(len, inputs.prompts))
-            tally["padded_tokens"] += max(map(len, inputs.prompts)) * len(prompts)
-            micro_batches.append(MicroBatch(inputs, targets, float(bool(rows))))
-        return StepData(micro_batches, counts)
+            examples = [
+                self._example(episodes[r], locations[r], tally, rivals) for r in rows or [0]
+            ]
+            parts.append((examples, self._arrange(examples, tally), float(bool(rows))))
+        hashes = (
+            h for examples, *_ in parts for example in examples for h in example.prompt.images
+        )
+        pictures = self._features.fetch(hashes, self._dataset.image, self._readers.map)
+        return Fetched(parts, pictures, counts)
 
-    def _example(self, shard: str, position: int, counts: Counter[str]) -> tuple[Prompt, list[int]]:
-        episode = self.dataset.episode(shard, position)
-        where = f"{self.dataset.folder}/{shard}, episode {position}"
+    def _arrange(self, examples: list[_Example], counts: Counter[str]) -> list[list[int]] | None:
+        lengths = [len(e.ids) + self._causal * (len(e.answers[0]) - 1) for e in examples]
+        rows = pack(lengths, self._width) if self._packed else None
+        filled = [sum(lengths[index] for index in row) for row in rows] if rows else lengths
+        counts.update(tokens=sum(filled), padded_tokens=max(filled) * len(filled))
+        return rows
+
+    def _example(
+        self, episode: Episode, location: tuple[str, int], counts: Counter[str], rivals: bool
+    ) -> _Example:
+        tokens, limit = self._tokens, self._tokens.config.max_target_tokens
+        where = f"{self._dataset.folder}/{location[0]}, episode {location[1]}"
         try:
-            fitted, prompt = truncate(episode, self.tokens.fits)
+            fitted, prompt = truncate(episode, tokens.fits)
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         if not prompt.target.strip():
             raise UserError(f"{where}: the query '{episode.query.id}' has no answer to learn.")
-        target, limit = self.tokens.answer_ids(prompt.target), self.tokens.config.max_target_tokens
+        others = render_answers(fitted, _rivals(episode)) if rivals else []
+        answers = [tokens.answer_ids(text) for text in (prompt.target, *others)]
         counts["dropped_demonstrations"] += len(episode.demonstrations) - len(fitted.demonstrations)
-        counts["cut_targets"] += len(target) > limit
-        counts["target_tokens"] += min(len(target), limit)
-        return prompt, target[:limit]
+        counts["cut_targets"] += len(answers[0]) > limit
+        counts["target_tokens"] += min(len(answers[0]), limit)
+        return _Example(prompt, tokens.prompt_ids(prompt), [ids[:limit] for ids in answers])
+
+
+def _rivals(episode: Episode) -> list[str]:
+    """The wrong answers of an episode that has a choice: other options, or other classes."""
+    query, shown = episode.query, [sample.answers[0] for sample in episode.demonstrations]
+    choices = {"classification": shown, "statement": ["yes", "no"]}.get(query.task, query.options)
+    return [answer for answer in dict.fromkeys(choices) if answer not in query.answers]

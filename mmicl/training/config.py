@@ -1,11 +1,12 @@
 """The settings of a training stage."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from mmicl.config import Section, as_list, parse_yaml, resolve
+from mmicl.config import Section, as_list, merge, parse_yaml, resolve
 from mmicl.models.checkpoint import find_checkpoint, read_info
 from mmicl.models.config import FP16_REFUSED, ModelConfig
 from mmicl.training.schedule import OptimizerConfig
@@ -33,6 +34,14 @@ class CacheConfig(Section):
     """A frozen stage's output is kept only if all of the data set's would fit in this."""
 
 
+class ValidationConfig(Section):
+    """Loss and few-shot accuracy on the data set's validation split."""
+
+    every: int | None = Field(None, ge=1)
+    """Steps between validations; the last step has one too. The best checkpoint is kept."""
+    episodes: int = Field(256, ge=1)
+
+
 class TrainConfig(Section):
     data: str
     """A data set from `mmicl build`: a folder or an fsspec URL."""
@@ -44,7 +53,7 @@ class TrainConfig(Section):
     """A run or checkpoint to start from, such as Stage I's."""
     trainable: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
     """Weight groups: qformer, projection, attention_query, attention_key, attention_value,
-    embeddings."""
+    embeddings, lora."""
     steps: int | None = Field(None, ge=1)
     """Updates to make. Overrides `epochs`."""
     epochs: float = Field(1, gt=0)
@@ -58,10 +67,23 @@ class TrainConfig(Section):
     deepspeed: dict[str, Any] = Field("zero1", validate_default=True)
     """A preset, a DeepSpeed JSON file, or its keys."""
     cache: CacheConfig = CacheConfig()
+    pack: bool = True
+    """For decoder-only models: let episodes share a row, where that saves work."""
+    gradient_checkpointing: bool = False
+    compile: bool | str = Field(False, union_mode="left_to_right")
+    """`torch.compile` the language model's layers: `true`, or a backend's name."""
+    readers: int = Field(16, ge=1)
+    """Threads on each rank that read the coming steps from storage."""
+    validation: ValidationConfig = ValidationConfig()
+    log_to: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)] = [
+        "tensorboard"
+    ]
+    """Beside `metrics.jsonl`. Weights & Biases reads its own `WANDB_*` variables."""
     seed: int = 0
     save_every: int = Field(500, ge=1)
     """Steps between checkpoints."""
     keep_checkpoints: int = Field(1, ge=1)
+    """How many of the newest are kept, beside the best."""
 
     @classmethod
     def expand(cls, values: Any) -> Any:
@@ -70,7 +92,7 @@ class TrainConfig(Section):
         changes = values.get("model") or {}
         if isinstance(changes, dict) and not {"extends", "pretrained", "assemble"} & set(changes):
             saved = read_info(find_checkpoint(Path(str(values["init"])))).model.model_dump()
-            return values | {"model": saved | changes}
+            return values | {"model": merge(saved, changes)}
         return values
 
     @field_validator("precision", mode="before")
@@ -99,6 +121,8 @@ class TrainConfig(Section):
     def _check_together(self) -> "TrainConfig":
         if unknown := sorted(set(self.optimizer.lr_scale) - set(self.trainable)):
             raise ValueError(f"optimizer.lr_scale names '{unknown[0]}', which is not in trainable")
+        if self.model.lora and "lora" not in self.trainable and not self.init:
+            raise ValueError("model.lora is set, so trainable must include lora")
         if self.precision == "bf16" and not self.zero_stage:
             raise ValueError("bf16 needs ZeRO stage 1 or higher, which keeps fp32 master weights")
         return self
@@ -106,6 +130,9 @@ class TrainConfig(Section):
     @property
     def zero_stage(self) -> int:
         return int(self.deepspeed.get("zero_optimization", {}).get("stage", 0))
+
+    def total_steps(self, episodes: int) -> int:
+        return self.steps or math.ceil(self.epochs * episodes / self.batch_size)
 
 
 def _typed(value: Any) -> Any:

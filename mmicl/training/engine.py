@@ -1,57 +1,25 @@
 """The DeepSpeed engine: starting it, making one checked update, and its state by weight name."""
 
-import logging
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import deepspeed
 import torch
 from deepspeed import utils as zero
-from deepspeed.accelerator import get_accelerator
-from torch import Tensor, distributed
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from mmicl.errors import TrainingError, UserError
+from mmicl.errors import TrainingError
+from mmicl.models import weights
 from mmicl.models.backbone import Backbone
 from mmicl.training.batches import Division, MicroBatch
 from mmicl.training.config import TrainConfig
+from mmicl.training.world import World
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 MAX_SKIPS_IN_A_ROW = 5
-
-
-@dataclass(frozen=True)
-class World:
-    rank: int
-    size: int
-    device: torch.device
-
-    @classmethod
-    def join(cls) -> "World":
-        if "RANK" not in os.environ:
-            raise UserError("Start training with `deepspeed train.py` or `mmicl train`.")
-        zero.logger.setLevel(logging.ERROR)
-        # DeepSpeed would compile a shared-memory extension on a CPU. Plain gloo needs no compiler.
-        deepspeed.ops.__compatible_ops__ = {}
-        accelerator, local_rank = get_accelerator(), int(os.environ.get("LOCAL_RANK", "0"))
-        device = torch.device(accelerator.device_name(local_rank))
-        if device.type != "cpu":
-            accelerator.set_device(local_rank)
-        if "OMP_NUM_THREADS" not in os.environ:
-            neighbours = int(os.environ.get("LOCAL_SIZE", "1"))
-            torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
-        deepspeed.init_distributed(verbose=False)
-        return cls(distributed.get_rank(), distributed.get_world_size(), device)
-
-    def total(self, values: Sequence[float]) -> list[float]:
-        """Each value summed over the ranks. Every rank must call it."""
-        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
-        distributed.all_reduce(tensor)
-        return tensor.tolist()
-
-    def wait(self) -> None:
-        self.total([0])
 
 
 @dataclass(frozen=True)
@@ -59,6 +27,24 @@ class Update:
     loss: float
     grad_norm: float | None
     applied: bool
+
+
+def _speed_switches(backbone: Backbone, config: TrainConfig) -> None:
+    if config.gradient_checkpointing:  # The reentrant kind gives no gradients after frozen inputs.
+        backbone.language_model.activation_checkpointing_enable({"use_reentrant": False})
+    if config.compile:  # Layers are alike, so one graph serves all.
+        backend = "inductor" if config.compile is True else config.compile
+        for layer in backbone.language_model.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.compile(backend=backend, dynamic=True)
+
+
+def _partition(backbone: Backbone, settings: dict[str, Any], dtype: torch.dtype) -> None:
+    """Take the weights from their mapped files one at a time, keeping only this rank's part."""
+    partitioner = deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype)
+    for parameter in backbone.parameters():
+        parameter.data = parameter.data.to(dtype, copy=True)
+        partitioner._convert_to_zero_parameters([parameter])
 
 
 class Engine:
@@ -70,9 +56,10 @@ class Engine:
         world: World,
         dtype: torch.dtype,
     ) -> None:
-        self._world, self._division, self._sharded = world, division, config.zero_stage > 0
+        self.backbone, self._world, self._sharded = backbone, world, config.zero_stage > 0
+        self._accumulation = division.accumulation(config.batch_size)
         self._skips_in_a_row = 0
-        self.trained = {n: p for n, p in backbone.named_parameters() if p.requires_grad}
+        self.trained = {n: p for n, p in weights.named_weights(backbone).items() if p.requires_grad}
         members, settings = backbone.parameter_groups(), config.optimizer
         groups = list(dict.fromkeys(config.trainable))
         self._scales = [settings.lr_scale.get(group, 1.0) for group in groups]
@@ -84,14 +71,30 @@ class Engine:
         )
         derived = {
             "train_micro_batch_size_per_gpu": division.micro_batch_size,
-            "gradient_accumulation_steps": division.accumulation,
+            "gradient_accumulation_steps": self._accumulation,
             "gradient_clipping": settings.clip,
             "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
             "zero_force_ds_cpu_optimizer": False,
         }
+        merged = config.deepspeed | derived
+        _speed_switches(backbone, config)
+        if config.zero_stage == 3:
+            _partition(backbone, merged, dtype)
+        else:
+            weights.cast(backbone, world.device, dtype)
+        buffers = [(m, n, b) for m in backbone.modules() for n, b in m.named_buffers(recurse=False)]
         self._engine, *_ = deepspeed.initialize(
-            model=backbone.train(), optimizer=self._adam, config=config.deepspeed | derived
+            model=backbone.train(), optimizer=self._adam, config=merged
         )
+        for module, name, buffer in buffers:  # In bf16, rotary frequencies would lose precision.
+            setattr(module, name, buffer.to(world.device))
+
+    @torch.no_grad()
+    def score(self, batch: MicroBatch) -> Tensor:
+        """Log-probabilities with dropout off. Every rank must call it equally often."""
+        scores: Tensor = self._engine.eval()(batch.inputs, batch.answers)
+        self._engine.train()
+        return scores
 
     def update(self, batches: Sequence[MicroBatch], target_tokens: float, lr: float) -> Update:
         """One update on the loss per target token of the global batch."""
@@ -99,10 +102,10 @@ class Engine:
         for group, scale in zip(self._adam.param_groups, self._scales, strict=True):
             group["lr"] = lr * scale
         # DeepSpeed averages over ranks and micro-batches, where we want the sum.
-        factor = self._world.size * self._division.accumulation / target_tokens
+        factor = self._world.size * self._accumulation / target_tokens
         summed = torch.zeros((), device=self._world.device)
         for batch in batches:
-            loss = engine(batch.inputs, batch.targets) * batch.weight
+            loss = -engine(batch.inputs, batch.answers).sum() * batch.weight
             engine.backward(loss * factor)
             summed += loss.detach()
             if batch is not batches[-1]:
@@ -132,7 +135,7 @@ class Engine:
             raise TrainingError("the gradients are not finite")
         return Update(loss, float(norm), applied=True)
 
-    def weights(self) -> dict[str, Tensor]:
+    def trained_weights(self) -> dict[str, Tensor]:
         """The whole fp32 value of each trained weight, on rank 0. Every rank must call it."""
         found = {}
         for name, parameter in self.trained.items():
@@ -146,6 +149,7 @@ class Engine:
         counts = [state["step"] for state in self._adam.state.values()]
         if not counts:  # No update has been applied yet.
             return {}
+        self._link_state()
         found = {"step": counts[0].to("cpu", copy=True)}
         for name, parameter in self.trained.items():
             for moment in MOMENTS:
@@ -157,18 +161,25 @@ class Engine:
                     found[f"{moment}/{name}"] = value.to("cpu", copy=True)
         return found
 
-    def restore(self, weights: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
+    def _link_state(self) -> None:
+        """ZeRO 1 and 2 link weights to Adam's state when only the first group has any."""
+        if relink := getattr(self._engine.optimizer, "_relink_hp_params_optimizer_state", None):
+            relink()
+
+    def restore(self, values: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
         """Set master weights and Adam's state, whatever ranks or ZeRO stage they came from.
 
         Adam makes its state lazily, so one update, at rate 0, must come first.
         """
+        self._link_state()
+        device = self._world.device
         for name, parameter in self.trained.items():
             if self._sharded:
-                zero.safe_set_full_fp32_param(parameter, weights[name].to(self._world.device))
+                zero.safe_set_full_fp32_param(parameter, values[name].to(device))
             for moment in MOMENTS:
-                value = state.get(f"{moment}/{name}", torch.zeros_like(weights[name]))
+                value = state.get(f"{moment}/{name}", torch.zeros_like(values[name]))
                 if self._sharded:
-                    zero.safe_set_full_optimizer_state(parameter, value, moment)
+                    zero.safe_set_full_optimizer_state(parameter, value.to(device), moment)
                 else:
                     self._adam.state[parameter][moment].copy_(value)
         for entry in self._adam.state.values():

@@ -1,13 +1,13 @@
 """A training job, checked as far as it can be before torch loads."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from mmicl.config import load_config
-from mmicl.errors import note
+from mmicl.errors import UserError, note
 from mmicl.files import Folder
 from mmicl.models.checkpoint import (
     CheckpointInfo,
@@ -29,6 +29,11 @@ _FREE_SETTINGS = {
     "precision",
     "deepspeed",
     "cache",
+    "pack",
+    "gradient_checkpointing",
+    "compile",
+    "readers",
+    "log_to",
     "save_every",
     "keep_checkpoints",
 }
@@ -44,8 +49,7 @@ class Job:
 
     @property
     def total_steps(self) -> int:
-        episodes = self.config.epochs * self.dataset.count("train")
-        return self.config.steps or math.ceil(episodes / self.config.batch_size)
+        return self.config.total_steps(self.dataset.count("train"))
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -53,10 +57,11 @@ class Job:
         settings = self.config.model_dump(
             mode="json", exclude=_FREE_SETTINGS, exclude_defaults=True
         )
+        settings["model"].pop("pretrained", None)
         return settings | {
             "data": self.dataset.manifest.fingerprint,
             "init": self.init_info and self.init_info.fingerprint,
-            "revisions": self.revisions,
+            "revisions": list(self.revisions.values()),
         }
 
     def report_if_finished(self) -> bool:
@@ -71,6 +76,10 @@ def prepare_job(source: str, overrides: Iterable[str] = ()) -> Job:
     config = load_config(TrainConfig, source, "train", overrides)
     dataset = Dataset(config.data)
     dataset.shards("train")
+    if config.validation.every:
+        dataset.shards("validation")
+    if "wandb" in config.log_to and not find_spec("wandb"):
+        raise UserError("log_to=wandb needs mmicl's extra [wandb].")
     out = Folder(config.out)
     out.check_owner(KIND)
     init = config.init and find_checkpoint(config.init)

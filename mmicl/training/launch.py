@@ -4,12 +4,21 @@ import os
 import socket
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from mmicl.processes import run_child
 
 
+def name_accelerator() -> None:
+    """Where a machine has no accelerator's device file, spare DeepSpeed its search and warning."""
+    signs = ("nvidia*", "kfd", "dxg", "dri", "accel", "davinci*")
+    if sys.platform != "linux" or not any(any(Path("/dev").glob(sign)) for sign in signs):
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+
 def launch(arguments: Sequence[str], ranks: int | None = None) -> int:
     """Run one stage on this machine, by default on all of its GPUs. Returns the exit status."""
+    name_accelerator()
     with socket.socket() as probe:  # The launcher's fixed default port may be taken.
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

@@ -1,8 +1,9 @@
 """The training loop. It never asks which stage or which model family it is running."""
 
+import threading
 import time
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
@@ -10,85 +11,111 @@ from safetensors.torch import load_file
 
 from mmicl.errors import TrainingError, note
 from mmicl.files import Folder, cache_root, derive_seed
-from mmicl.models.backbone import Backbone, FrozenEncoder
 from mmicl.models.checkpoint import read_info
 from mmicl.models.features import FeatureStore
-from mmicl.models.hardware import choose_dtype
+from mmicl.models.hardware import choose_dtype, peak_memory
 from mmicl.models.loading import build_model, load_model
 from mmicl.progress import Progress
-from mmicl.training.batches import Batches, Division
-from mmicl.training.engine import Engine, World
+from mmicl.training import stopping
+from mmicl.training.batches import Batches, Division, Fetched
+from mmicl.training.engine import Engine
 from mmicl.training.job import KIND, Job
 from mmicl.training.plan import BatchPlan
 from mmicl.training.saving import OPTIMIZER, RunWriter, last_resumable
+from mmicl.training.trackers import open_trackers
+from mmicl.training.validation import validate
+from mmicl.training.world import World
 
-_COUNTS = (
-    "target_tokens",
-    "prompt_tokens",
-    "padded_tokens",
-    "dropped_demonstrations",
-    "cut_targets",
-)
+_COUNTS = ("target_tokens", "tokens", "padded_tokens", "dropped_demonstrations", "cut_targets")
 
 
-def train(job: Job) -> None:
-    world = World.join()
+def train(job: Job, world: World, stop: threading.Event | None = None) -> None:
+    """Run a job to its end, or until `stop` is set on any rank."""
     with ExitStack() as stack:
         if world.rank == 0:
             stack.enter_context(Folder(job.config.out).claim(KIND, job.identity))
         world.wait()
-        Trainer(job, world).run()
-    torch.distributed.destroy_process_group()
+        Trainer(job, world, stack).run(stop or threading.Event())
 
 
 class Trainer:
-    def __init__(self, job: Job, world: World) -> None:
-        self.job, self.world = job, world
-        config = job.config
-        precision = "fp32" if not config.zero_stage else config.precision
-        dtype = choose_dtype(precision, world.device)
+    def __init__(self, job: Job, world: World, stack: ExitStack) -> None:
+        self.job, self.world, config = job, world, job.config
+        dtype = choose_dtype(config.precision if config.zero_stage else "fp32", world.device)
         resumed = last_resumable(config.out)
         self.start = read_info(resumed).step if resumed else 0
-        origin = resumed or job.init
-        model = (
-            load_model(origin, dtype, config.model) if origin else build_model(config.model, dtype)
+        origin, loaded_as = resumed or job.init, None if config.zero_stage == 3 else dtype
+        if origin:
+            model = load_model(origin, loaded_as, config.model)
+        else:
+            model = build_model(config.model, loaded_as)
+        backbone, cache = model.backbone, config.cache
+        groups = backbone.choose_trainable(config.trainable)
+        self.features = FeatureStore(
+            backbone.detach_encoder(world.device, dtype),
+            (cache.folder or cache_root() / "features") if cache.enabled else None,
+            cache.max_gb * 1e9,
+            job.dataset.image_count,
         )
-        encoder = model.backbone.freeze(config.trainable, world.device, dtype)
-        division = Division(config.batch_size, config.micro_batch_size, world.rank, world.size)
-        self.batches = _make_batches(job, model.backbone, encoder, division)
-        facts = _describe(job, model.backbone, world, dtype)
-        self.writer = RunWriter(job, model, self.start, facts) if world.rank == 0 else None
-        self.engine = Engine(model.backbone, config, division, world, dtype)
+        division = Division(config.micro_batch_size, world.rank, world.size)
+        slots = backbone.tokens.slots
+        self.plan = BatchPlan(job.dataset, config.batch_size, job.total_steps, config.seed, slots)
+        self.batches = Batches(
+            job.dataset,
+            backbone,
+            self.features,
+            division,
+            packed=config.pack,
+            readers=config.readers,
+        )
+        stack.enter_context(closing(self.batches))
+        self.writer = None
+        if world.rank == 0:
+            trackers = open_trackers(job, self.start, stack)
+            self.writer = RunWriter(job, model, self.start, _facts(groups, world, dtype), trackers)
+        self.engine = Engine(backbone, config, division, world, dtype)
         if resumed:
-            self._resume(resumed, model.own_weights)
+            self.step(self.start, self.stream(self.start, self.start + 1), lr=0)
+            self.engine.restore(model.own_weights, load_file(resumed / OPTIMIZER))
+            self._note(f"Resuming after step {self.start}.")
 
-    def run(self) -> None:
+    def stream(self, start: int, stop: int) -> Iterator[Fetched]:
+        return self.batches.stream(map(self.plan.batch, range(start, stop)))
+
+    def run(self, stop: threading.Event) -> None:
         total, config = self.job.total_steps, self.job.config
+        stream = self.stream(self.start, total)
         with Progress("Training", total, self.start, quiet=self.writer is None) as progress:
-            for step in range(self.start, total):
-                try:
-                    metrics = self.step(step, config.optimizer.rate(step, total))
-                except TrainingError as error:
-                    raise TrainingError(
-                        f"Step {step + 1}: {error}. Earlier checkpoints are intact. "
-                        "Try a lower optimizer.lr, or precision=fp32."
-                    ) from None
-                if self.writer:
-                    self.writer.log(metrics)
-                if (step + 1) % config.save_every == 0 or step + 1 == total:
-                    self.save(step + 1)
+            for step in range(self.start + 1, total + 1):
+                metrics = self.step(step - 1, stream, config.optimizer.rate(step - 1, total))
+                if (every := config.validation.every) and (step % every == 0 or step == total):
+                    metrics |= validate(self.job, self.batches, self.engine, self.world)
+                best = self.writer.log(metrics) if self.writer else False
+                best, stopped = map(bool, self.world.total([best, stop.is_set()]))
+                if best or stopped or step % config.save_every == 0 or step == total:
+                    self.save(step, metrics.get("validation_loss"))
                 progress.advance(detail=f"loss {metrics['loss']:.3f}")
-        if self.writer:
-            note(f"Trained {total} steps: {config.out}")
+                if stopped and step < total:
+                    self._note(f"Stopped and saved after step {step}. The same command carries on.")
+                    raise SystemExit(stopping.STATUS)
+        self._note(f"Trained {total} steps: {config.out}")
 
-    def step(self, step: int, lr: float) -> dict[str, Any]:
-        began = time.perf_counter()
-        torch.manual_seed(derive_seed(self.job.config.seed, "dropout", step, self.world.rank))
-        data = self.batches.load(step)
-        loaded = time.perf_counter()
-        totals = self.world.total([data.counts[name] for name in _COUNTS])
+    def step(self, step: int, stream: Iterator[Fetched], lr: float) -> dict[str, Any]:
+        """The update after `step` finished ones."""
+        began, fetched = time.perf_counter(), next(stream)
+        read, batches = time.perf_counter(), self.batches.finish(fetched)
+        encoded = time.perf_counter()
+        totals = self.world.total([fetched.counts[name] for name in _COUNTS])
         counts = {name: int(total) for name, total in zip(_COUNTS, totals, strict=True)}
-        update = self.engine.update(data.micro_batches, counts["target_tokens"], lr)
+        torch.manual_seed(derive_seed(self.job.config.seed, "dropout", step, self.world.rank))
+        try:
+            update = self.engine.update(batches, counts["target_tokens"], lr)
+        except TrainingError as error:
+            raise TrainingError(
+                f"Step {step + 1}: {error}. Earlier checkpoints are intact. "
+                "Try a lower optimizer.lr, or precision=fp32."
+            ) from None
+        seconds, padded = time.perf_counter() - began, counts.pop("padded_tokens")
         return {
             "step": step + 1,
             "loss": update.loss,
@@ -96,45 +123,29 @@ class Trainer:
             "grad_norm": update.grad_norm,
             "skipped": not update.applied,
             **counts,
-            "seconds": round(time.perf_counter() - began, 4),
-            "data_seconds": round(loaded - began, 4),
+            "padding_share": round(1 - counts["tokens"] / padded, 4),
+            "episodes_per_second": round(self.job.config.batch_size / seconds, 3),
+            "seconds": round(seconds, 4),
+            "data_wait_seconds": round(read - began, 4),
+            "encoding_seconds": round(encoded - read, 4),
+            "peak_memory_gb": round(peak_memory(self.world.device) / 1e9, 3),
         }
 
-    def save(self, step: int) -> None:
-        weights = self.engine.weights()
+    def save(self, step: int, validation_loss: float | None = None) -> None:
+        weights = self.engine.trained_weights()
         optimizer = self.engine.optimizer_state() if step < self.job.total_steps else None
         if self.writer:
-            self.writer.save(step, weights, optimizer)
+            self.writer.save(step, weights, optimizer, validation_loss)
+        self.world.wait()  # A rank that exits makes the launcher end the others.
 
-    def _resume(self, checkpoint: Path, weights: dict[str, torch.Tensor]) -> None:
-        self.step(self.start, lr=0)
-        self.engine.restore(weights, load_file(checkpoint / OPTIMIZER))
+    def _note(self, message: str) -> None:
         if self.writer:
-            note(f"Resuming after step {self.start}.")
+            note(message)
 
 
-def _make_batches(
-    job: Job, backbone: Backbone, encoder: FrozenEncoder, division: Division
-) -> Batches:
-    config, cache, tokens = job.config, job.config.cache, backbone.tokens
-    root = (cache.folder or cache_root() / "features") if cache.enabled else None
-    features = FeatureStore(encoder, root, cache.max_gb * 1e9 / max(job.dataset.image_count, 1))
-    plan = BatchPlan(job.dataset, config.batch_size, job.total_steps, config.seed, tokens.slots)
-    return Batches(job.dataset, plan, division, tokens, features)
-
-
-def _describe(job: Job, backbone: Backbone, world: World, dtype: torch.dtype) -> dict[str, Any]:
+def _facts(groups: dict[str, int], world: World, dtype: torch.dtype) -> dict[str, Any]:
     """Print what will train, and return it for the run's record."""
-    sizes = {name: p.numel() for name, p in backbone.named_parameters() if p.requires_grad}
-    members = backbone.parameter_groups()
-    groups = {group: sum(sizes[name] for name in members[group]) for group in job.config.trainable}
-    precision = "bf16" if dtype == torch.bfloat16 else "fp32"
-    if world.rank == 0:
-        listed = ", ".join(f"{group} ({count:,})" for group, count in groups.items())
-        note(f"Training {listed} on {world.size} × {world.device.type} in {precision}.")
-    return {
-        "trainable": groups,
-        "ranks": world.size,
-        "device": world.device.type,
-        "precision": precision,
-    }
+    precision, device = "bf16" if dtype == torch.bfloat16 else "fp32", world.device.type
+    listed = ", ".join(f"{group} ({count:,})" for group, count in groups.items())
+    note(f"Training {listed} on {world.size} × {device} in {precision}.")
+    return {"trainable": groups, "ranks": world.size, "device": device, "precision": precision}

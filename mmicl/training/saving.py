@@ -1,9 +1,10 @@
 """What a run writes: its record, its metrics log and its checkpoints."""
 
 import json
+import math
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,9 @@ from mmicl.errors import TrainingError, UserError, note
 from mmicl.files import PARTIAL, to_json, write_bytes
 from mmicl.models import checkpoint as stored
 from mmicl.models.loading import LoadedModel, read_weights
-from mmicl.models.weights import tensor_fingerprint
+from mmicl.models.weights import named_weights, tensor_fingerprint
 from mmicl.training.job import METRICS, RUN_INFO, Job
+from mmicl.training.trackers import Tracker
 
 OPTIMIZER = "optimizer.safetensors"
 
@@ -39,15 +41,24 @@ def last_resumable(run: Path) -> Path | None:
 class RunWriter:
     """Used by rank 0 alone."""
 
-    def __init__(self, job: Job, model: LoadedModel, start: int, facts: Mapping[str, Any]) -> None:
-        self._job, self._model, self._out = job, model, job.config.out
-        self._shapes = {name: p.shape for name, p in model.backbone.named_parameters()}
+    def __init__(
+        self,
+        job: Job,
+        model: LoadedModel,
+        start: int,
+        facts: Mapping[str, Any],
+        trackers: Sequence[Tracker],
+    ) -> None:
+        self._job, self._model, self._out, self._trackers = job, model, job.config.out, trackers
+        self._shapes = {name: p.shape for name, p in named_weights(model.backbone).items()}
         self._shapes |= {name: tensor.shape for name, tensor in model.own_weights.items()}
         record = {
             "format": "mmicl-run",
             "version": 1,
             "config": job.config.model_dump(mode="json"),
             "data_fingerprint": job.dataset.manifest.fingerprint,
+            "data_sources": job.dataset.manifest.sources,
+            "total_steps": job.total_steps,
             "revisions": model.revisions,
             "versions": {
                 name: version(name) for name in ("mmicl", "torch", "transformers", "deepspeed")
@@ -58,13 +69,25 @@ class RunWriter:
         log = self._out / METRICS
         lines = log.read_bytes().splitlines(keepends=True) if log.exists() else []
         write_bytes(log, b"".join(lines[:start]))  # Steps after the checkpoint will be made again.
+        losses = (json.loads(line).get("validation_loss", math.inf) for line in lines[:start])
+        self._best: float = min(losses, default=math.inf)
 
-    def log(self, metrics: Mapping[str, Any]) -> None:
+    def log(self, metrics: Mapping[str, Any]) -> bool:
+        """Record a step. Returns whether its validation loss is the best so far."""
         with (self._out / METRICS).open("a") as stream:
             stream.write(json.dumps(metrics) + "\n")
+        values = {k: float(v) for k, v in metrics.items() if v is not None and k != "step"}
+        for tracker in self._trackers:
+            tracker(metrics["step"], values)
+        before, self._best = self._best, min(self._best, values.get("validation_loss", math.inf))
+        return self._best < before
 
     def save(
-        self, step: int, trained: dict[str, Tensor], optimizer: dict[str, Tensor] | None
+        self,
+        step: int,
+        trained: dict[str, Tensor],
+        optimizer: dict[str, Tensor] | None,
+        validation_loss: float | None,
     ) -> None:
         """Write a checkpoint under a temporary name, rename it, and only then drop older ones."""
         for name, tensor in trained.items():
@@ -76,13 +99,15 @@ class RunWriter:
         _save_tensors(tensors, partial / stored.WEIGHTS)
         if optimizer is not None:
             _save_tensors(optimizer, partial / OPTIMIZER)
-        write_bytes(partial / stored.INFO, to_json(self._info(step, tensors).model_dump()))
+        info = self._info(step, tensors).model_dump() | {"validation_loss": validation_loss}
+        write_bytes(partial / stored.INFO, to_json(info))
         target = stored.checkpoint_folder(self._out, step)
         target.parent.mkdir(exist_ok=True)
         shutil.rmtree(target, ignore_errors=True)  # A damaged one that resuming passed over.
         partial.rename(target)
         earlier = [path for path in stored.list_checkpoints(self._out) if path <= target]
-        for old in earlier[: -self._job.config.keep_checkpoints]:
+        kept = {*earlier[-self._job.config.keep_checkpoints :], stored.best_checkpoint(earlier)}
+        for old in set(earlier) - kept:
             shutil.rmtree(old.rename(self._out / f".{old.name}{PARTIAL}"))
 
     def _info(self, step: int, tensors: dict[str, Tensor]) -> stored.CheckpointInfo:

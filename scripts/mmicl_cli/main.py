@@ -121,11 +121,26 @@ def train(
     ranks: Annotated[
         int | None, typer.Option(min=1, help="Processes.  [default: all GPUs]")
     ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print groups, steps and memory; load no weights.")
+    ] = False,
+    as_json: Json = False,
 ) -> None:
     """Train one stage on this machine, through the DeepSpeed launcher."""
+    from mmicl.config import load_config
+    from mmicl.training.config import TrainConfig
     from mmicl.training.job import prepare_job
     from mmicl.training.launch import launch
 
+    if dry_run:
+        from mmicl.training.dry_run import describe_job, job_text
+
+        settings = load_config(
+            TrainConfig, config, "train", overrides or [], {"data": "", "out": ""}
+        )
+        found = describe_job(settings, ranks or 1)
+        print(json.dumps(found, indent=2) if as_json else job_text(found))
+        return
     if not prepare_job(config, overrides or []).report_if_finished():
         raise typer.Exit(launch(["--config", config, *(overrides or [])], ranks))
 

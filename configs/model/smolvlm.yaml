@@ -1,0 +1,1 @@
+pretrained: HuggingFaceTB/SmolVLM-256M-Instruct

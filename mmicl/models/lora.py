@@ -1,0 +1,43 @@
+"""Low-rank adapters, through peft."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from mmicl.errors import UserError
+from mmicl.models.backbone import Backbone
+from mmicl.models.config import Lora
+
+
+def peft_config(lora: Lora, targets: list[str]) -> Any:
+    import peft
+
+    return peft.LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=targets
+    )
+
+
+def add_lora(backbone: Backbone, lora: Lora) -> None:
+    import peft
+
+    linear = [
+        name
+        for name, module in backbone.named_modules()
+        if isinstance(module, nn.Linear) and name.startswith(backbone.text_prefix)
+    ]
+    if not (targets := [name for name in linear if name.rsplit(".", 1)[1] in lora.targets]):
+        known = ", ".join(sorted({name.rsplit(".", 1)[1] for name in linear}))
+        raise UserError(f"model.lora.targets names no layer of this model. It has: {known}.")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        peft.inject_adapter_in_model(peft_config(lora, targets), backbone)
+
+
+def merge_lora(backbone: Backbone) -> None:
+    """Fold the adapters into their layers, and take them out."""
+    for name, module in list(backbone.named_modules()):
+        if hasattr(module, "lora_A"):
+            layer: Any = module
+            layer.merge()
+            backbone.set_submodule(name, layer.get_base_layer())

@@ -1,0 +1,22 @@
+"""Sharing the rows of a batch among sequences, for decoder-only models."""
+
+from collections.abc import Sequence
+
+# Attention over this many times the model's width in tokens costs as much as the rest of a layer.
+_ATTENTION_PARITY = 4
+
+
+def pack(lengths: Sequence[int], width: int) -> list[list[int]]:
+    """The sequences of each row. Fewer rows have less padding, and longer rows more attention."""
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+
+    def arrange(count: int) -> tuple[float, list[list[int]]]:
+        rows: list[list[int]] = [[] for _ in range(count)]
+        used = [0] * count
+        for index in longest_first:
+            row = used.index(min(used))
+            rows[row].append(index)
+            used[row] += lengths[index]
+        return count * max(used) * (1 + max(used) / (_ATTENTION_PARITY * width)), rows
+
+    return min(map(arrange, range(len(lengths), 0, -1)), key=lambda found: found[0])[1]

@@ -1,0 +1,54 @@
+"""Each kind of model as a `Predictor`, and finding the kind that a name stands for."""
+
+from pathlib import Path
+from typing import Any
+
+from mmicl.config import merge, validate
+from mmicl.errors import UserError
+from mmicl.models.checkpoint import INFO, find_checkpoint, is_ours, read_info
+from mmicl.models.config import ModelConfig
+from mmicl.models.hub import fetch_base, fetch_folder
+from mmicl.predict import Predictor
+
+
+def locate(name: str) -> Path | None:
+    """The checkpoint that a name stands for, or nothing for a stock model. It needs no torch."""
+    path = Path(name)
+    if is_ours(path):
+        return find_checkpoint(path)
+    if not path.is_dir() and (path.is_absolute() or name.startswith(".") or path.exists()):
+        raise UserError(f"{name} is not a folder. Give a run, an export or a hub model.")
+    folder = fetch_folder(name)
+    return folder if (folder / INFO).is_file() else None
+
+
+def is_endpoint(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
+def load_predictor(name: str, device: str, precision: str, settings: dict[str, Any]) -> Predictor:
+    if is_endpoint(name):
+        from mmicl.predictors.endpoint import EndpointConfig, EndpointPredictor
+
+        return EndpointPredictor(name, validate(EndpointConfig, settings, "model"))
+    checkpoint = locate(name)
+
+    from mmicl.models.chat_tokens import Unsupported
+    from mmicl.models.hardware import inference_hardware
+    from mmicl.predictors import backbone, blip_vqa, stock
+
+    hardware = inference_hardware(device, precision)
+    remote_code = str(settings.get("trust_remote_code")).lower() == "true"
+    settings = {key: value for key, value in settings.items() if key != "trust_remote_code"}
+    saved = read_info(checkpoint).model.model_dump() if checkpoint else {"pretrained": name}
+    config = validate(ModelConfig, merge(saved, settings), "model")
+    if not checkpoint and (base := fetch_base(name)).read().get("model_type") == "blip":
+        return blip_vqa.BlipVqaPredictor(base, *hardware)
+    if not checkpoint and (remote_code or config.family == "stock"):
+        return stock.StockPredictor(config, *hardware, remote_code=remote_code)
+    try:
+        return backbone.BackbonePredictor.load(config, checkpoint, *hardware)
+    except Unsupported:
+        if checkpoint:
+            raise
+        return stock.StockPredictor(config, *hardware)

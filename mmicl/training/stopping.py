@@ -1,0 +1,27 @@
+"""Stopping on request, as when a job is pre-empted: the ranks save together, and then exit."""
+
+import signal
+import threading
+
+import psutil
+
+from mmicl.processes import when_gone
+
+STATUS = 128 + signal.SIGTERM
+
+
+def listen_for_stop() -> threading.Event:
+    """Set by SIGTERM, to this rank or to the `deepspeed` command, which does not pass it on."""
+    asked = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: asked.set())
+    launchers = []
+    for parent in psutil.Process().parents()[:2]:
+        try:
+            program = parent.cmdline()[:4]
+        except psutil.Error:
+            break
+        if not any(word.endswith("/deepspeed") or "deepspeed.launcher" in word for word in program):
+            break
+        launchers.append(parent.pid)
+    when_gone(launchers, asked.set)
+    return asked

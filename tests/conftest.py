@@ -1,0 +1,96 @@
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from helpers import built, class_folders, question_rows, save_table
+from mmicl.training.launch import name_accelerator
+from mmicl_cli.main import main
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MMICL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_DATASETS_CACHE", str(tmp_path_factory.mktemp("datasets")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def samples():
+    if not os.environ.get("MMICL_SAMPLE_DATA"):
+        pytest.skip("MMICL_SAMPLE_DATA is not set")
+    return Path(os.environ["MMICL_SAMPLE_DATA"])
+
+
+@pytest.fixture(scope="session")
+def classes(tmp_path_factory):
+    return class_folders(tmp_path_factory.mktemp("classes"), classes=12, pictures=4)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd):
+    """Runs the `mmicl` command in this process, and checks its exit status."""
+
+    def run(*words, status=0):
+        capfd.readouterr()
+        monkeypatch.setattr(sys, "argv", ["mmicl", *map(str, words)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        outcome = Outcome(ended.value.code or 0, *capfd.readouterr())
+        assert outcome.status == status, outcome.err
+        assert "Traceback" not in outcome.err
+        return outcome
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Where `tiny_models` keeps the stock models that it has saved."""
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Episodes of uneven length, from none to several pictures, with options."""
+    root = tmp_path_factory.mktemp("data")
+    rows = [row | {"options": "a0|a1|a2"} for row in question_rows(27)]
+    for row in rows[::3]:
+        row["image"] = ""
+    built(save_table(root / "t.csv", rows), root / "set", "shots=0,0,1,2", "holdout.validation=0.2")
+    return root / "set"
+
+
+@pytest.fixture(scope="session")
+def world():
+    """One rank in this process."""
+    name_accelerator()
+    from mmicl.training.world import World
+
+    with pytest.MonkeyPatch.context() as patch:
+        values = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_PORT": "0"}
+        for name, value in (values | {"MASTER_ADDR": "127.0.0.1"}).items():
+            patch.setenv(name, value)
+        yield World.join()
+
+
+@pytest.fixture(scope="session")
+def trained(world, data, tmp_path_factory):
+    """A finished run of the tiny model."""
+    from jobs import run
+
+    return run(world, data, tmp_path_factory.mktemp("trained") / "run")

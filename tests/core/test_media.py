@@ -1,0 +1,72 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from helpers import image, image_bytes
+from mmicl.errors import UserError
+from mmicl.media import load_image, perceptual_hash, stored_form
+
+
+def encoded(picture, kind, **options):
+    buffer = io.BytesIO()
+    picture.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def as_stored(data):
+    """The pixels that a reader with no knowledge of EXIF or modes would see."""
+    return np.asarray(Image.open(io.BytesIO(stored_form(data, "x")[0])).convert("RGB"), float)
+
+
+def test_a_plain_picture_is_kept_byte_for_byte():
+    data = image_bytes(1, "JPEG")
+    assert stored_form(data, "x") == (data, "jpg")
+
+
+def test_exif_rotation_is_applied():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = encoded(image(1).rotate(90, expand=True), "PNG", exif=exif)
+    assert (as_stored(data) == np.asarray(image(1))).all()
+
+
+def test_transparency_lies_on_white():
+    assert (as_stored(encoded(Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "PNG")) == 255).all()
+
+
+def test_sixteen_bits_are_scaled_not_clipped():
+    deep = Image.fromarray(np.array([[1000, 3000, 5000]], dtype=np.uint16))
+    assert as_stored(encoded(deep, "PNG"))[0, :, 0].tolist() == [0, 128, 255]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (image_bytes(1, "JPEG")[:-200], "damaged"),
+        (image_bytes(1)[:-200], "damaged"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0", "is not one of"),
+        (b"P5 9000 9000 255 ", "more than 64,000,000 pixels"),
+    ],
+    ids=["cut JPEG", "cut PNG", "EPS", "huge"],
+)
+def test_bad_pictures_are_refused(data, message):
+    with pytest.raises(UserError, match=message):
+        stored_form(data, "x")
+
+
+def test_the_perceptual_hash_survives_rescaling_but_tells_pictures_apart():
+    original = perceptual_hash(image(1, (200, 150)))
+    copy = load_image(encoded(image(1, (200, 150)).resize((90, 70)), "JPEG", quality=60))
+    assert (original ^ perceptual_hash(copy)).bit_count() <= 6
+    assert min((original ^ perceptual_hash(image(n))).bit_count() for n in range(2, 40)) > 6
+
+
+def test_every_awkward_picture_is_stored_as_it_is_shown(samples):
+    paths = sorted((samples / "awkward_images").iterdir())
+    assert len(paths) == 27
+    for path in paths:
+        shown = np.asarray(load_image(path), float)
+        assert shown.std() > 5, path
+        assert np.abs(as_stored(path.read_bytes()) - shown).mean() < 4, path

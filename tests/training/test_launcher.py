@@ -1,0 +1,100 @@
+"""Jobs under the real DeepSpeed launcher: several ranks, signals and dying processes."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from helpers import save_text
+from jobs import ROOT, StopAfter, assert_same_run, command, launch, log_of, run, settings
+from mmicl.models.checkpoint import find_checkpoint, read_info
+
+ENDLESS = "steps=100000"
+
+
+def wait_for_steps(child, out, steps):
+    log = out / "metrics.jsonl"
+    while not log.exists() or log.read_bytes().count(b"\n") < steps:
+        assert child.poll() is None
+        time.sleep(0.01)
+
+
+def ranks_of(child):
+    below = psutil.Process(child.pid).children(recursive=True)
+    return [p for p in below if any(word.startswith("--local_rank=") for word in p.cmdline())]
+
+
+@pytest.mark.parametrize("stage", ["zero2", "zero3"])
+def test_two_ranks_resume_one_ranks_run_with_uneven_shares(world, data, tmp_path, stage):
+    """Some micro-batches have no picture, one rank gets fillers, and the cache is half filled."""
+    more = ["batch_size=3", "steps=8", "trainable=qformer,projection,attention_value"]
+    dropouts = "{hidden_dropout_prob: 0, attention_probs_dropout_prob: 0}"
+    more += [f"model.assemble.qformer_config={dropouts}"]
+    more += ["validation.every=4", f"cache.folder={tmp_path / 'cache'}"]
+    with pytest.raises(SystemExit):
+        run(world, data, tmp_path / "two", *more, stop=StopAfter(2))
+    spread = f"deepspeed={stage}", "micro_batch_size=1"
+    ended = launch(data, tmp_path / "two", *more, *spread, ranks=2)
+    assert ended.returncode == 0, ended.stderr
+    assert "on 2 × cpu" in ended.stderr and "Resuming after step 2" in ended.stderr
+    one = run(world, data, tmp_path / "one", *more)
+    assert_same_run(tmp_path / "two", one, tolerance=1e-3)
+    losses = [log_of(out, "validation_loss")[-1] for out in (one, tmp_path / "two")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
+def test_sigterm_saves_on_two_ranks_and_one_rank_carries_on(world, data, tmp_path):
+    with subprocess.Popen(command(data, tmp_path / "a", ENDLESS, ranks=2)) as child:
+        wait_for_steps(child, tmp_path / "a", 2)
+        child.terminate()
+    assert child.returncode == 143
+    saved = read_info(find_checkpoint(tmp_path / "a")).step
+    for name, steps in (("a", 2), ("b", saved + 2)):
+        with pytest.raises(SystemExit):
+            run(world, data, tmp_path / name, ENDLESS, stop=StopAfter(steps))
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_dead_rank_ends_the_job_and_the_checkpoint_stays_good(data, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    words = [Path(sys.executable).with_name("deepspeed"), "--num_gpus=2", f"--master_port={port}"]
+    words += [
+        "train.py",
+        "--config",
+        "tiny-stage2",
+        *settings(data, tmp_path, ENDLESS, "save_every=1"),
+    ]
+    with subprocess.Popen(words, cwd=ROOT, stderr=subprocess.PIPE, text=True) as child:
+        wait_for_steps(child, tmp_path, 3)
+        ranks_of(child)[1].kill()
+        message = child.communicate(timeout=100)[1]
+    assert child.returncode != 0
+    assert "Another rank has stopped" in message
+    assert read_info(find_checkpoint(tmp_path)).step >= 2
+
+
+def test_the_slurm_script_requeues_a_job_that_saved(data, tmp_path):
+    """Slurm's three commands are stand-ins here: srun starts one task in its own place."""
+    commands = {
+        "srun": 'shift; SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_LOCALID=0 exec "$@"',
+        "squeue": "echo RUNNING",
+        "scontrol": f'[ "$1" = show ] && echo 127.0.0.1 || echo "$@" > {tmp_path / "asked"}',
+    }
+    for name, text in commands.items():
+        save_text(tmp_path / "bin" / name, f"#!/bin/bash\n{text}\n").chmod(0o755)
+    path = f"{tmp_path / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "here"}
+    words = ["bash", ROOT / "scripts/slurm/train.sbatch", "--config", "tiny-stage2"]
+    with subprocess.Popen([*words, *settings(data, tmp_path / "run", ENDLESS)], env=env) as child:
+        wait_for_steps(child, tmp_path / "run", 1)
+        psutil.Process(child.pid).children()[0].send_signal(signal.SIGTERM)
+    assert (child.returncode, (tmp_path / "asked").read_text()) == (143, "requeue 7\n")
+    assert read_info(find_checkpoint(tmp_path / "run")).step >= 1
