@@ -1,7 +1,7 @@
 """Choosing demonstrations, for building and for evaluation alike."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Literal, Protocol
@@ -147,6 +147,21 @@ class BalancedSelector:
 class Vectors(Protocol):
     def __getitem__(self, samples: np.ndarray, /) -> np.ndarray:
         """Unit vectors, one row for each sample."""
+
+
+@dataclass(frozen=True)
+class MeanVectors:
+    """A sample's vector is the mean of its items'. One with none is as far from all as from any."""
+
+    vectors: np.ndarray
+    items: Mapping[int, Sequence[int]]
+
+    def __getitem__(self, samples: np.ndarray, /) -> np.ndarray:
+        means = np.zeros((len(samples), self.vectors.shape[1]), dtype=np.float32)
+        for position, sample in enumerate(samples.tolist()):
+            means[position] = self.vectors[list(self.items[sample])].sum(axis=0, dtype=np.float32)
+        means /= np.maximum(np.linalg.norm(means, axis=1, keepdims=True), 1e-12)
+        return means
 
 
 class SimilarSelector:

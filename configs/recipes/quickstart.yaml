@@ -7,8 +7,16 @@ episodes:
   ways: [2, 3, 4, 5, 5, 6]
   shots: [1, 1, 1, 2]
   max_demonstrations: 8
-  episodes: 6400
+  episodes: 3200
 stage1: {config: small-stage1}
 stage2: {config: small-stage2}
 evaluate: {ways: 5, shots: 1, limit: 1000}
-shapes: {ways: [2, 5, 8], shots: [1, 2], limit: 150}
+shapes: {ways: [2, 5, 8], shots: [1, 2], limit: 100}
+audits: {limit: 250}
+with_scenes:
+  scenes: {pictures: 8}
+  stage1: {steps: 50}
+  stage2: {steps: 120}
+  evaluate: {limit: 300}
+  shapes: {limit: 50}
+  audits: {limit: 150}

@@ -1,6 +1,6 @@
 # Give init=STAGE1.
 extends: stage2
-steps: 400
+steps: 200
 batch_size: 16
 optimizer:
   lr: 3.0e-4

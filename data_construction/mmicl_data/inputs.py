@@ -17,13 +17,13 @@ from mmicl.config import (
 from mmicl.errors import UserError
 from mmicl.jsonfiles import open_bytes
 from mmicl.layouts import find_layout
-from mmicl.layouts.hugging_face import SAVED_MARKERS
+from mmicl.layouts.hugging_face import FOLDER_SIGNS
 from mmicl.tables import table_suffix
 from mmicl_data.config import DataConfig, SourceConfig
 
 _FOLDER_SIGNS = {
     "coco": ("annotations/captions_*.json",),
-    "datasets": (*SAVED_MARKERS, "*.parquet", "data/*.parquet"),
+    "datasets": FOLDER_SIGNS,
     "webdataset": ("*.tar",),
 }
 _JSON_SIGNS = {

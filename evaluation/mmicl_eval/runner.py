@@ -1,140 +1,140 @@
 """One evaluation: questions, predictions, `results.json` and `report.html`."""
 
-import random
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mmicl.errors import note
-from mmicl.files import Folder, derive_seed, fingerprint, to_json, write_bytes
-from mmicl.media import ImageBank
+from mmicl.errors import UserError, note
+from mmicl.files import Folder, fingerprint, to_json, write_bytes
+from mmicl.layouts.pictures import PictureBank
 from mmicl.pages import prompt_view
 from mmicl.predict import Predictor
-from mmicl.prompt import render, truncate
+from mmicl.prompt import truncate
 from mmicl_eval import reports
+from mmicl_eval.asking import Asker
 from mmicl_eval.baselines import nearest_neighbour
-from mmicl_eval.benchmarks.base import Benchmark, Question, Trial
-from mmicl_eval.controls import CONTROLS
-from mmicl_eval.predictions import Prediction, predict
-from mmicl_eval.statistics import proportion
+from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.questions import Prediction, Trial, as_items, prediction_lines
+from mmicl_eval.scoring import groups_of, summarise
+from mmicl_eval.statistics import mean_percent
 
 KIND = "evaluation"
-EXAMPLES_OF_EACH_KIND = 4
+RIGHT_EXAMPLES, WRONG_EXAMPLES = 4, 40
+Loader = Callable[[], Predictor]
 
 
-def evaluate(
-    name: str, benchmark: Benchmark, load: Callable[[], Predictor], out: Path
-) -> dict[str, Any]:
-    """Run a benchmark, or carry on with it. The data is checked before `load` is called."""
-    folder, images = Folder(out), ImageBank()
-    folder.check_owner(KIND)
-    trials = benchmark.trials(images)
-    conditions = {trial.name: _conditions(trial, benchmark) for trial in trials}
-    predictor = load()
-    settings = benchmark.model_dump(mode="json", exclude={"data", "device"}, exclude_defaults=True)
-    asked = [
-        (render(q.episode), q.candidates)
-        for c in conditions.values()
-        for qs in c.values()
-        for q in qs
-    ]
-    identity = settings | {
+def asked_identity(name: str, benchmark: Benchmark, trials: Sequence[Trial]) -> dict[str, Any]:
+    """What a folder of results must agree with: the settings, and the questions by content."""
+    asked = fingerprint([repr(question) for trial in trials for question in trial.questions])
+    return benchmark.settings(defaults=False) | {"benchmark": name, "questions": asked}
+
+
+def header(name: str, benchmark: Benchmark, kind: str) -> dict[str, Any]:
+    """What every `results.json` starts with."""
+    return {
+        "format": reports.RESULTS_FORMAT,
+        "version": 1,
+        "kind": kind,
         "benchmark": name,
-        "model": predictor.fingerprint,
-        "questions": fingerprint(asked),
-        "mmicl": version("mmicl"),
+        "rule": benchmark.rule,
+        "settings": benchmark.settings(),
+        "versions": {package: version(package) for package in ("mmicl", "torch", "transformers")},
     }
-    with folder.claim(KIND, identity):
-        scored, examples = [], []
-        for trial in trials:
-            predictions = {
-                condition: predict(predictor, questions, images, _file(out, trial, condition))
-                for condition, questions in conditions[trial.name].items()
-            }
-            scored.append(_score(trial, predictions, predictor, images))
-            examples = _examples(trial, predictions["standard"], predictor, images)
-        results = {
-            "format": reports.RESULTS_FORMAT,
-            "version": 1,
-            "benchmark": name,
-            "metrics": {"accuracy": scored[-1]["conditions"]["standard"]["accuracy"]},
+
+
+@contextmanager
+def _claimed(out: Path, identity: dict[str, Any], benchmark: Benchmark) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(Folder(out).claim(KIND, identity))
+        if benchmark.ranks > 1:  # The ranks share the folder, so none keeps its lock.
+            stack.close()
+        yield
+
+
+def evaluate(name: str, benchmark: Benchmark, load: Loader, out: Path) -> dict[str, Any] | None:
+    """Run a benchmark, or carry on with it. The data is checked before `load` is called."""
+    if benchmark.rank >= benchmark.ranks:
+        raise UserError(f"rank={benchmark.rank} needs ranks={benchmark.rank + 1} or more.")
+    Folder(out).check_owner(KIND)
+    trials = benchmark.trials(images := PictureBank())
+    predictor = load()
+    identity = asked_identity(name, benchmark, trials) | {"model": predictor.fingerprint}
+    with _claimed(out, identity, benchmark):
+        asker = Asker(predictor, benchmark, images, out)
+        answered = [asker.predict(trial.questions, trial.name) for trial in trials]
+        if None in answered:  # Another rank may have finished meanwhile.
+            answered = [asker.predict(trial.questions, trial.name) for trial in trials]
+        if None in answered:
+            note("This rank is done. The last one to finish writes the results.")
+            return None
+        scored = []
+        for trial, predictions in zip(trials, filter(None, answered), strict=True):
+            _save(name, benchmark, predictions, out, trial.name.replace(" ", "-"))
+            found = {"name": trial.name, **trial.setting} | summarise(benchmark, predictions)
+            if benchmark.text_is_labels:
+                found |= _class_facts(trial, predictions, predictor, images)
+            scored.append(found)
+        results = header(name, benchmark, "evaluation") | {
+            "metrics": scored[-1]["metrics"],
+            "intervals": scored[-1]["intervals"],
             "trials": scored,
-            "settings": benchmark.model_dump(mode="json", exclude={"data"}),
             "model": predictor.fingerprint,
-            "versions": {
-                package: version(package) for package in ("mmicl", "torch", "transformers")
-            },
-            "examples": examples,
+            "examples": _examples(benchmark, trials[-1], predictions, predictor, images),
         }
         write_bytes(out / reports.RESULTS, to_json(results))
         write_bytes(out / reports.REPORT, reports.evaluation_page(results))
     return results
 
 
-def _file(out: Path, trial: Trial, condition: str) -> Path:
-    return out / "predictions" / f"{trial.name.replace(' ', '-')}-{condition}.jsonl"
+def _save(name: str, benchmark: Benchmark, found: list[Prediction], out: Path, trial: str) -> None:
+    write_bytes(out / "predictions" / f"{trial}.jsonl", prediction_lines(name, found))
+    for file, data in benchmark.submission(as_items(p for p in found if not p.repeat)).items():
+        write_bytes(out / "submission" / trial / file, data)
 
 
-def _conditions(trial: Trial, benchmark: Benchmark) -> dict[str, list[Question]]:
-    found = {"standard": trial.questions}
-    for name, control in CONTROLS.items() if benchmark.controls else ():
-        rng = random.Random(derive_seed(benchmark.seed, name, trial.name))
-        episodes = control([question.episode for question in trial.questions], rng)
-        found[name] = [
-            replace(q, episode=e) for q, e in zip(trial.questions, episodes, strict=True)
-        ]
-    return found
-
-
-def _percent(hits: Sequence[bool], groups: Sequence[str]) -> dict[str, Any]:
-    estimate = proportion(hits, groups)
-    values = [round(100 * value, 6) for value in (estimate.mean, estimate.low, estimate.high)]
-    return {"accuracy": values[0], "interval": values[1:]}
-
-
-def _score(
-    trial: Trial, predictions: dict[str, list[Prediction]], predictor: Predictor, images: ImageBank
+def _class_facts(
+    trial: Trial, predictions: list[Prediction], predictor: Predictor, images: PictureBank
 ) -> dict[str, Any]:
-    standard, episodes = predictions["standard"], [q.episode for q in trial.questions]
-    conditions = {
-        name: _percent([p.correct for p in found], [p.group for p in found])
-        for name, found in predictions.items()
-    }
+    episodes = [question.episode for question in trial.questions]
+    classes = {episode.query.answers[0] for episode in episodes}
+    if seen := sorted(classes & predictor.trained_classes):
+        note(f"Training saw {len(seen)} of these {len(classes)} classes, such as '{seen[0]}'.")
+    facts: dict[str, Any] = {"classes": len(classes), "classes_seen_in_training": len(seen)}
     if hits := nearest_neighbour(predictor, episodes, images):
-        conditions["nearest_neighbour"] = _percent(hits, [p.group for p in standard])
-    answers = {episode.query.answers[0] for episode in episodes}
-    if seen := sorted(answers & predictor.trained_classes):
-        note(f"Training saw {len(seen)} of these {len(answers)} classes, such as '{seen[0]}'.")
-    return {
-        "name": trial.name,
-        **trial.setting,
-        "n": len(standard),
-        "chance": round(100 * float(np.mean([1 / len(p.candidates) for p in standard])), 6),
-        "conditions": conditions,
-        "truncated": sum(p.dropped_demonstrations > 0 for p in standard),
-        "classes": len(answers),
-        "classes_seen_in_training": len(seen),
-    }
+        facts["nearest_neighbour"] = mean_percent(np.array(hits), groups_of(as_items(predictions)))
+    return facts
 
 
 def _examples(
-    trial: Trial, predictions: list[Prediction], predictor: Predictor, images: ImageBank
+    benchmark: Benchmark,
+    trial: Trial,
+    predictions: list[Prediction],
+    predictor: Predictor,
+    images: PictureBank,
 ) -> list[dict[str, Any]]:
-    """The first few right answers and the first few wrong ones, with their pictures."""
-    examples = []
-    for correct in (True, False):
-        pairs = [
-            pair
-            for pair in zip(trial.questions, predictions, strict=True)
-            if pair[1].correct == correct
-        ]
-        for question, found in pairs[:EXAMPLES_OF_EACH_KIND]:
-            view = prompt_view(truncate(question.episode, predictor.fits)[1], images)
+    """A few right answers and more wrong ones, evenly spread, with their pictures."""
+    if not all(prediction.truths for prediction in predictions):
+        return []
+    items, asked = as_items(predictions), benchmark.asked(trial.questions)
+    episodes = {id(p): question.episode for p, question in zip(predictions, asked, strict=True)}
+    right, examples = benchmark.score(items).values >= 0.5, []
+    for wanted, count in ((True, RIGHT_EXAMPLES), (False, WRONG_EXAMPLES)):
+        rows = np.flatnonzero(right == wanted)
+        for row in rows[:: max(1, len(rows) // count)][:count]:
+            found = next((p for p in items[row] if p.answer not in p.truths), items[row][0])
+            prompt = truncate(episodes[id(found)], predictor.fits)[1]
             examples.append(
-                {"id": found.id, "truth": found.truth, "answer": found.answer, "prompt": view}
+                {
+                    "id": f"{found.id} {found.part}".strip(),
+                    "category": found.category,
+                    "right": wanted,
+                    "truths": list(dict.fromkeys(found.truths)),
+                    "answer": found.reply or found.answer,
+                    "prompt": prompt_view(prompt, images),
+                }
             )
     return examples

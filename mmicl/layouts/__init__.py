@@ -21,6 +21,8 @@ from mmicl.layouts import (
     statements,
     table,
     videos,
+    winoground,
+    yes_no,
 )
 from mmicl.layouts.base import Layout
 from mmicl.layouts.rows import Picture, Row
@@ -60,6 +62,17 @@ BUILT_IN: dict[str, type[Layout]] = {
     "scienceqa": choices.ScienceQa,
     "puzzlevqa": choices.PuzzleVqa,
     "raven": choices.Raven,
+    "raven_iq": choices.RavenIq,
+    "mmbench": choices.MmBench,
+    "vizwiz": questions.VizWiz,
+    "vqa_form": questions.VqaForm,
+    "visdial": conversations.VisDial,
+    "nextqa": videos.NextQa,
+    "winoground": winoground.Winoground,
+    "mme": yes_no.Mme,
+    "pope": yes_no.Pope,
+    "hateful_memes": yes_no.HatefulMemes,
+    "bongard_hoi": yes_no.BongardHoi,
 }
 
 

@@ -65,6 +65,8 @@ class Layout(Section, ABC):
     """Word every row with this task's templates."""
     limit: int | None = Field(None, ge=1)
     """Read only the first rows."""
+    unanswered: bool = False
+    """Also read test questions whose answers are not published, to write a submission."""
 
     @abstractmethod
     def read(self) -> Rows:

@@ -1,5 +1,7 @@
-"""Multiple choice, where options may be pictures: IconQA, ScienceQA, PuzzleVQA and RAVEN."""
+"""Multiple choice, where options may be pictures: IconQA, ScienceQA, MMBench and puzzles."""
 
+import base64
+import random
 import zipfile
 from dataclasses import replace
 from functools import partial
@@ -15,22 +17,23 @@ from mmicl.jsonfiles import read_json
 from mmicl.layouts.base import Layout, Rows, keyed_records, line_records, split_in_name, split_name
 from mmicl.layouts.rows import Picture, Row, convert, text_of
 from mmicl.media import MAX_IMAGE_BYTES, encode_image
+from mmicl.tables import read_table
 
 _LICENCE = "CC BY-NC-SA 4.0"
 
 
-def _choice(row: Row, options: list[Any], answer: int) -> Row:
+def with_options(row: Row, options: list[Any], answer: int) -> Row:
     texts = tuple(map(text_of, options))
     if not 0 <= answer < len(texts):
         raise UserError(f"its answer is option {answer} of {len(texts)}")
     return replace(row, task="multiple_choice", options=texts, answers=(texts[answer],))
 
 
-def _picture_choice(row: Row, options: list[Picture], answer: int) -> Row:
+def with_picture_options(row: Row, options: list[Picture], answer: int) -> Row:
     """Options that are pictures follow the row's own, and are called by their names."""
     names = [mention(len(row.pictures) + index) for index in range(len(options))]
     linked = replace(row, pictures=(*row.pictures, *options), links="names")
-    return _choice(linked, names, answer)
+    return with_options(linked, names, answer)
 
 
 class IconQa(Layout):
@@ -60,10 +63,10 @@ class IconQa(Layout):
         if "choices" not in record:
             return [replace(row, answers=(text_of(record["answer"]),))]
         if record.get("ques_type", kind) != "choose_img":
-            return [_choice(row, record["choices"], record["answer"])]
+            return [with_options(row, record["choices"], record["answer"])]
         options = [Picture.at(folder, name) for name in record["choices"]]
         return [
-            _picture_choice(
+            with_picture_options(
                 replace(row, question=escape_mentions(question)), options, record["answer"]
             )
         ]
@@ -82,12 +85,16 @@ class ScienceQa(Layout):
         name, record = entry
         file = f"{record['split']}/{name}/{record['image']}"
         pictures = (self.picture(f"images/{file}", file),) if record["image"] else ()
+        return [self.row(where, name, pictures, record)]
+
+    @staticmethod
+    def row(where: str, name: str, pictures: tuple[Picture, ...], record: Any) -> Row:
         question = " ".join(
             filter(None, (text_of(record.get("hint")), text_of(record["question"])))
         )
-        subject, split = text_of(record.get("subject")), split_name(record["split"])
+        subject, split = text_of(record.get("subject")), split_name(record.get("split"))
         row = Row(where, name, "", pictures, (), question, category=subject, split=split)
-        return [_choice(row, record["choices"], record["answer"])]
+        return with_options(row, record["choices"], int(record["answer"]))
 
 
 class PuzzleVqa(Layout):
@@ -107,7 +114,63 @@ class PuzzleVqa(Layout):
         name = text_of(record["image"])
         pictures, question = (self.picture(f"data/{name}", name),), text_of(record["question"])
         row = Row(where, Path(name).stem, "", pictures, (), question, category=path.stem)
-        return [_choice(row, options, options.index(answer))]
+        return [with_options(row, options, options.index(answer))]
+
+
+def panels_question(count: int) -> str:
+    shape = {3: "fill a 2 by 2 grid, row by row", 8: "fill a 3 by 3 grid, row by row"}
+    return (
+        f"{mention(0)} to {mention(count - 1)} {shape.get(count, 'form a row')}. Which comes last?"
+    )
+
+
+class RavenIq(Layout):
+    """IQ-50: `exp-N/query-K.png` and `answer-{a…f}.png`. `a` is right, so they are shuffled."""
+
+    takes_demonstrations: ClassVar[bool] = False
+
+    def read(self) -> Rows:
+        files = self.files("exp-*/answer-a.png", "*/exp-*/answer-a.png")
+        return convert(((str(path.parent), path.parent) for path in files), self._rows)
+
+    def _rows(self, where: str, folder: Path) -> list[Row]:
+        panels = tuple(Picture(str(path)) for path in sorted(folder.glob("query-*.png")))
+        letters = random.Random(folder.name).sample("abcdef", 6)
+        options = [Picture.at(folder, f"answer-{letter}.png") for letter in letters]
+        if not panels:
+            raise UserError("it has no query-1.png")
+        row = Row(where, folder.name, "", panels, (), panels_question(len(panels)), split="test")
+        return [with_picture_options(row, options, letters.index("a"))]
+
+
+class MmBench(Layout):
+    """`mmbench_{split}_*.tsv`, with base64 pictures. Rotated copies keep their own `index`."""
+
+    def read(self) -> Rows:
+        for path, split in self.split_files("*.tsv"):
+            table = list(read_table(path, {"index", "a"}.issubset, "the columns index, A and B"))
+            data = {row.cells.get("index"): row.cells.get("image", "") for row in table}
+
+            def rows(where: str, row: Any, data: Any = data, split: str = split) -> list[Row]:
+                if row.problem:
+                    raise UserError(row.problem)
+                image = row.cells["image"]
+                encoded = data[image] if len(image) <= 64 else image  # Another row's index.
+                picture = Picture(data=base64.b64decode(encoded))
+                return [mmbench_row(where, row.cells, picture, split)]
+
+            yield from convert(((row.where, row) for row in table), rows)
+
+
+def mmbench_row(where: str, cells: Any, picture: Picture, split: str) -> Row:
+    def given(name: str) -> str:
+        return "" if (text := text_of(cells.get(name))) == "nan" else text
+
+    question = " ".join(filter(None, (given("hint"), given("question"))))
+    options = tuple(filter(None, map(given, "abcd")))
+    answers = (options["ABCD".index(given("answer"))],) if given("answer") else ()
+    texts = answers, question, options, given("category")
+    return Row(where, given("index"), "multiple_choice", (picture,), *texts, split=split)
 
 
 class Raven(Layout):
@@ -130,7 +193,7 @@ class Raven(Layout):
             raise UserError(f"it is damaged: {error}") from None
         images = [Image.fromarray(panel.astype(np.uint8)) for panel in panels]
         pictures = [Picture(data=encode_image(image, lossless=True)[0]) for image in images]
-        question = f"{mention(0)} to {mention(7)} fill a 3 by 3 grid, row by row. Which comes last?"
+        question = panels_question(8)
         key, category = f"{path.parent.name}/{path.stem}", path.parent.name
         row = Row(where, key, "", tuple(pictures[:8]), (), question, category=category, split=split)
-        return [_picture_choice(row, pictures[8:], target)]
+        return [with_picture_options(row, pictures[8:], target)]

@@ -1,15 +1,17 @@
-"""LLaVA and ShareGPT conversations. Each assistant turn is a row, with the turns before it."""
+"""LLaVA, ShareGPT and VisDial. Each assistant turn is a row, with the turns before it."""
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 from mmicl.episode import escape_mentions, mention
 from mmicl.errors import UserError
+from mmicl.jsonfiles import json_items
 from mmicl.layouts import coco
-from mmicl.layouts.base import Layout, Rows, any_records
+from mmicl.layouts.base import Layout, Rows, any_records, list_records
 from mmicl.layouts.rows import Picture, Row, convert, text_of
 
 _MARKER = "<image>"
@@ -60,19 +62,8 @@ class Conversations(Layout):
         for index, (role, text) in enumerate(turns):
             if role == "Assistant":
                 question = "\n".join(history).removeprefix("User: ")
-                texts = (text,), question
-                yield Row(
-                    where,
-                    f"{key}#{index}",
-                    "dialogue",
-                    pictures[:shown],
-                    *texts,
-                    (),
-                    "",
-                    group,
-                    split,
-                    "names",
-                )
+                row = Row(where, f"{key}#{index}", "dialogue", pictures[:shown], (text,), question)
+                yield replace(row, group=group, split=split, links="names")
             elif pictures:
                 text, shown = _name_markers(text, shown, len(pictures))
             history.append(f"{role}: {text}")
@@ -107,3 +98,31 @@ class Llava(Conversations):
     """LLaVA-Instruct-150K, on COCO's photographs."""
 
     licence: ClassVar[str] = "CC BY 4.0, and the terms of the model that wrote it"
+
+
+class VisDial(Layout):
+    """`visdial_1.0_{split}.json`. Each answered round is a row, with its 100 options."""
+
+    licence: ClassVar[str] = "CC BY 4.0"
+
+    def read(self) -> Rows:
+        for path, split in self.split_files("visdial_1.0_val.json", "visdial_1.0_*.json"):
+            texts = {key: list(json_items(path, f"data.{key}")) for key in ("questions", "answers")}
+            yield from convert(
+                list_records(path, "data.dialogs"), partial(self._rows, texts, split)
+            )
+
+    def _rows(self, texts: Any, split: str, where: str, record: Any) -> Iterator[Row]:
+        number, folder = int(record["image_id"]), "VisualDialog_val2018"
+        picture = self.picture(f"{folder}/{folder}_{number:012}.jpg")
+        picture = coco.coco_picture(self, number) if split == "train" else picture
+        history = f"{text_of(record['caption'])}."
+        for turn, entry in enumerate(record["dialog"], 1):
+            if "answer" not in entry:
+                return
+            history += f" Question: {texts['questions'][entry['question']]}?"
+            answer = text_of(texts["answers"][entry["answer"]])
+            options = tuple(text_of(texts["answers"][index]) for index in entry["answer_options"])
+            row = Row(where, f"{number}#{turn}", "vqa", (picture,), (answer,), history, options)
+            yield replace(row, group=f"visdial:{number}", split=split)
+            history += f" Answer: {answer}."

@@ -10,6 +10,7 @@ from mmicl.layouts.table import Columns
 from mmicl.tables import keyed_rows
 
 SAVED_MARKERS = ("dataset_dict.json", "state.json")
+FOLDER_SIGNS = (*SAVED_MARKERS, "*.parquet", "data/*.parquet")
 
 
 class Datasets(Columns):
@@ -20,9 +21,14 @@ class Datasets(Columns):
     revision: str | None = None
 
     def read(self) -> Rows:
+        for name, split, records in self.parts():
+            yield from self.read_rows(keyed_rows(records), split, f"{name}-")
+
+    def parts(self) -> Iterator[tuple[str, str, Iterator[tuple[str, Any]]]]:
+        """Each wanted split's own name, ours for it, and its records with their places."""
         for name, part in self._load().items():
             if self.wants(split := split_in_name(name)):
-                yield from self.read_rows(keyed_rows(self._records(name, part)), split, f"{name}-")
+                yield name, split, self._records(name, part)
 
     def _load(self) -> dict[str, Any]:
         import datasets

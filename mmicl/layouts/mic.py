@@ -3,6 +3,7 @@
 import base64
 import binascii
 import re
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -47,22 +48,8 @@ class Mic(Layout):
         question = numbering.rewrite(text, slots=True)
         answer = numbering.rewrite(text_of(record["output_text"]), slots=False)
         key = f"{file}-{where.rsplit(' ', 1)[-1]}"
-        return [
-            Row(
-                where,
-                key,
-                "verbatim",
-                pictures,
-                (answer,),
-                question,
-                (),
-                "",
-                "",
-                split,
-                "placed",
-                (),
-            )
-        ]
+        row = Row(where, key, "verbatim", pictures, (answer,), question, split=split)
+        return [replace(row, links="placed", demonstrations=())]
 
     def _pictures(self, name: str, frames: int) -> tuple[Picture, ...]:
         if len(name) > _LONGEST_PATH or (len(name) > 64 and "." not in name):

@@ -13,6 +13,7 @@ from mmicl.errors import UserError
 from mmicl.layouts.rows import FloatBox, Picture
 from mmicl.media import (
     MAX_IMAGE_PIXELS,
+    content_hash,
     encode_image,
     load_image,
     read_image_file,
@@ -47,6 +48,32 @@ class PictureReader:
         if picture.box:
             image = image.crop(_clip(picture.box, image.size, name))
         return encode_image(image, lossless=False)
+
+
+class PictureBank:
+    """Rows' pictures by content hash, read again when asked for. It is an `ImageLoader`."""
+
+    def __init__(self) -> None:
+        self._reader = PictureReader()
+        self._hashes: dict[Picture, str] = {}
+        self._pictures: dict[str, Picture] = {}
+
+    def add(self, picture: Picture) -> str:
+        """Check a picture, and return the hash that a data set would give it."""
+        if picture not in self._hashes:
+            digest = self._hashes[picture] = content_hash(self._reader.read(picture)[0])
+            self._pictures[digest] = picture
+        return self._hashes[picture]
+
+    def stored(self, digest: str) -> tuple[bytes, str]:
+        """The bytes and their extension."""
+        data, extension = self._reader.read(self._pictures[digest], check=False)
+        if content_hash(data) != digest:
+            raise UserError(f"picture {self._pictures[digest].path} changed while it was in use")
+        return data, extension
+
+    def __call__(self, digest: str) -> Image.Image:
+        return load_image(self.stored(digest)[0])
 
 
 def _file_bytes(picture: Picture) -> bytes:

@@ -1,4 +1,4 @@
-"""Open questions on one picture: VQAv2, OK-VQA, TextVQA, ST-VQA, GQA and WebSRC."""
+"""Open questions on one picture: VQAv2, OK-VQA, TextVQA, VizWiz, ST-VQA, GQA and WebSRC."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -30,17 +30,18 @@ class VqaV2(Layout):
 
     licence: ClassVar[str] = coco.LICENCE
     default_task: ClassVar[str] = "vqa"
+    pattern: ClassVar[str] = "*OpenEnded_mscoco_*_questions.json"
 
     def read(self) -> Rows:
-        for path, split in self.split_files("*OpenEnded_mscoco_*_questions.json"):
+        for path, split in self.split_files(self.pattern):
             name = path.name.replace("OpenEnded_", "").replace("questions", "annotations")
-            if split == "test" and not (path.parent / name).exists():
+            answers: dict[Any, tuple[str, str]] = {}
+            if split != "test" or (path.parent / name).exists():
+                annotations = list_records(path.parent / name, "annotations")
+                yield from convert(annotations, partial(_note, answers))
+            elif not self.unanswered:
                 yield BadRow(str(path), _UNANSWERED, fault=False)
                 continue
-            answers: dict[Any, tuple[str, str]] = {}
-            yield from convert(
-                list_records(path.parent / name, "annotations"), partial(_note, answers)
-            )
             folder = path.name.split("mscoco_")[-1].split("_")[0]
             yield from convert(
                 list_records(path, "questions"), partial(self._rows, answers, folder, split)
@@ -49,21 +50,28 @@ class VqaV2(Layout):
     def _rows(
         self, answers: dict[Any, Any], folder: str, split: str, where: str, record: Any
     ) -> list[Row]:
-        if record["question_id"] not in answers:
+        if answers and record["question_id"] not in answers:
             raise UserError(f"question {record['question_id']} has no annotation")
-        joined, category = answers[record["question_id"]]
+        joined, category = answers.get(record["question_id"], ("", ""))
+        photo = text_of(record["image_id"])
         row = Row(
             where,
             id=text_of(record["question_id"]),
             task=self.default_task,
-            pictures=(coco.coco_picture(self, record["image_id"], folder),),
-            answers=tuple(joined.split("\0")),
+            pictures=(self._photo(photo, folder),),
+            answers=tuple(filter(None, joined.split("\0"))),
             question=text_of(record["question"]),
             category=category,
-            group=coco.coco_group(record["image_id"]),
+            group=self._group(photo),
             split=split,
         )
         return [row]
+
+    def _photo(self, name: str, folder: str) -> Picture:
+        return coco.coco_picture(self, name, "test2015" if folder == "test-dev2015" else folder)
+
+    def _group(self, name: str) -> str:
+        return coco.coco_group(name)
 
 
 def _note(answers: dict[Any, tuple[str, str]], _where: str, record: Any) -> list[Row]:
@@ -78,6 +86,20 @@ class OkVqa(VqaV2):
     """As VQAv2, without `v2_`."""
 
     default_task: ClassVar[str] = "knowledge_vqa"
+
+
+class VqaForm(VqaV2):
+    """TextVQA or VizWiz as OpenFlamingo converts them: `{split}_questions_vqa_format.json`."""
+
+    licence: ClassVar[str] = "CC BY 4.0"
+    pattern: ClassVar[str] = "*_questions_vqa_format.json"
+
+    def _photo(self, name: str, folder: str) -> Picture:
+        file = name if "." in name else f"{name}.jpg"
+        return self.picture(f"{folder}/{file}", f"train_images/{file}", file)
+
+    def _group(self, name: str) -> str:
+        return name
 
 
 class FlatQuestions(Layout):
@@ -98,7 +120,7 @@ class FlatQuestions(Layout):
 
         def rows(split: str, where: str, record: Any) -> Iterator[Row]:
             name, picture, answers = self.describe(record)
-            if not answers and split == "test":
+            if not answers and split == "test" and not self.unanswered:
                 raise LeftOut(_UNANSWERED)
             if (name := text_of(name)) in seen:
                 raise LeftOut("it repeats an earlier question")
@@ -120,6 +142,21 @@ class TextVqa(FlatQuestions):
         name = f"{record['image_id']}.jpg"
         picture = self.picture(f"train_images/{name}", f"test_images/{name}", name)
         return record["question_id"], picture, record.get("answers")
+
+
+class VizWiz(FlatQuestions):
+    """`{split}.json`, or `Annotations/{split}.json`, with pictures in `{split}/`."""
+
+    licence: ClassVar[str] = "CC BY 4.0"
+    patterns: ClassVar[tuple[str, ...]] = ("Annotations/*.json", "*.json")
+    default_task: ClassVar[str] = "vqa"
+
+    def records(self, path: Path) -> Records:
+        return list_records(path)
+
+    def describe(self, record: Any) -> tuple[Any, Picture, Any]:
+        name = record["image"]
+        return name, self.picture(f"{name.split('_')[1]}/{name}", name), record.get("answers")
 
 
 class StVqa(FlatQuestions):
@@ -170,10 +207,10 @@ class WebSrc(Layout):
             name = row.cells["id"]
             held_out = (split for split in ("dev", "test") if name[:4] in sites.get(split, ()))
             split = split_name(next(held_out, "train"))
-            if "answer" not in row.cells:
+            if "answer" not in row.cells and not self.unanswered:
                 raise LeftOut(_UNANSWERED)
             pictures = (Picture.at(folder, f"processed_data/{name[2:9]}.png"),)
-            answers, question = (row.cells["answer"],), row.cells["question"]
+            answers, question = commonest_first([row.cells.get("answer")]), row.cells["question"]
             return [Row(where, name, "text_vqa", pictures, answers, question, split=split)]
 
         for path in self.files("*/*/dataset.csv", "data/*/*/dataset.csv"):

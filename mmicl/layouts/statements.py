@@ -5,12 +5,10 @@ from functools import partial
 from typing import Any, ClassVar
 
 from mmicl.episode import Links, escape_mentions, mention
-from mmicl.errors import UserError, shorten
 from mmicl.layouts import coco
 from mmicl.layouts.base import Layout, Rows, line_records
 from mmicl.layouts.rows import Picture, Row, convert, text_of
-
-_ANSWERS = {"true": "yes", "1": "yes", "false": "no", "0": "no"}
+from mmicl.layouts.yes_no import yes_or_no
 
 
 class Statements(Layout):
@@ -27,27 +25,13 @@ class Statements(Layout):
             )
 
     def _rows(self, name: str, split: str, where: str, record: Any) -> list[Row]:
-        if (answer := _ANSWERS.get(text_of(record["label"]).lower())) is None:
-            raise UserError(f"the label {shorten(record['label'])} is neither true nor false")
+        answer = yes_or_no(record["label"])
         statement, pictures, group = self.describe(name, record)
         key = text_of(record.get("identifier")) or f"{name}-{where.rsplit(' ', 1)[-1]}"
         links: Links = "names" if len(pictures) > 1 else "none"
         category = text_of(record.get("relation"))
-        return [
-            Row(
-                where,
-                key,
-                "statement",
-                pictures,
-                (answer,),
-                statement,
-                (),
-                category,
-                group,
-                split,
-                links,
-            )
-        ]
+        texts = (answer,), statement, (), category, group
+        return [Row(where, key, "statement", pictures, *texts, split, links)]
 
 
 class Nlvr2(Statements):
@@ -62,9 +46,12 @@ class Nlvr2(Statements):
         inner = f"{split}/{record['directory']}" if "directory" in record else split
         folders = f"images/{inner}/", f"{inner}/", f"{split}/", ""
         pictures = (self.picture(*(f"{f}{pair}-img{side}.png" for f in folders)) for side in (0, 1))
-        sentence = escape_mentions(text_of(record["sentence"]))
-        statement = f"With {mention(0)} on the left and {mention(1)} on the right: {sentence}"
-        return statement, tuple(pictures), f"nlvr2:{pair}"
+        return self.statement(record["sentence"]), tuple(pictures), f"nlvr2:{pair}"
+
+    @staticmethod
+    def statement(sentence: Any) -> str:
+        text = escape_mentions(text_of(sentence))
+        return f"With {mention(0)} on the left and {mention(1)} on the right: {text}"
 
 
 class Nlvr(Statements):

@@ -1,4 +1,4 @@
-"""Clips, each shown as frames in time order: MSRVTT, its questions, and plain caption lists."""
+"""Clips, each shown as frames in time order: MSRVTT, video questions, and caption lists."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,9 +6,12 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from mmicl.jsonfiles import read_json
 from mmicl.layouts.base import Layout, Rows, keyed_records, list_records, split_name
+from mmicl.layouts.choices import with_options
 from mmicl.layouts.coco import Captioned
 from mmicl.layouts.rows import DEFAULT_FRAMES, MAX_IMAGES, Picture, Row, convert, text_of
+from mmicl.tables import delimited_lines, read_table
 
 
 class Clips(Layout):
@@ -17,7 +20,15 @@ class Clips(Layout):
     """Frames taken from each clip."""
 
     def clip(self, name: str) -> tuple[Picture, ...]:
-        folders = "", "TrainValVideo/", "TestVideo/", "videos/", "videos/all/", "video/"
+        folders: tuple[str, ...] = (
+            "",
+            "TrainValVideo/",
+            "TestVideo/",
+            "videos/",
+            "videos/all/",
+            "video/",
+        )
+        folders += "YouTubeClips/", "NExTVideo/"
         return self.picture(*(folder + name for folder in folders)).frames(self.frames)
 
 
@@ -57,14 +68,36 @@ class Msrvtt(Clips, Captioned):
 
 
 class MsrvttQa(Clips):
-    """`{split}_qa.json`, where `video_id` 7 stands for `video7.mp4`."""
+    """`{split}_qa.json`, where `video_id` 7 is `video7.mp4`. MSVD-QA adds `youtube_mapping.txt`."""
 
     def read(self) -> Rows:
+        mapping = self.folder / "youtube_mapping.txt"
+        lines = delimited_lines(mapping, " ", "utf-8-sig") if mapping.is_file() else ()
+        files = {cells[-1]: f"{cells[0]}.avi" for _, cells in lines if cells}
         for path, split in self.split_files("*_qa.json"):
-            yield from convert(list_records(path), partial(self._rows, split))
+            yield from convert(list_records(path), partial(self._rows, files, split))
 
-    def _rows(self, split: str, where: str, record: Any) -> list[Row]:
-        name, key = f"video{int(record['video_id'])}", f"{split}-{where.rsplit(' ', 1)[-1]}"
+    def _rows(self, files: dict[str, str], split: str, where: str, record: Any) -> list[Row]:
+        number, key = int(record["video_id"]), f"{split}-{where.rsplit(' ', 1)[-1]}"
+        name = files[f"vid{number}"] if files else f"video{number}"
         texts = (text_of(record["answer"]),), text_of(record["question"])
-        frames = self.clip(f"{name}.mp4")
+        frames = self.clip(name if files else f"{name}.mp4")
         return [Row(where, key, "video_qa", frames, *texts, group=f"msrvtt:{name}", split=split)]
+
+
+class NextQa(Clips):
+    """`{split}.csv`, with `map_vid_vidorID.json`."""
+
+    def read(self) -> Rows:
+        files = self.split_files("*.csv")
+        places = read_json(self.folder / "map_vid_vidorID.json")
+        for path, split in files:
+            table = read_table(path, {"video", "qid"}.issubset, "the columns video and qid")
+            records = ((row.where, row.cells) for row in table)
+            yield from convert(records, partial(self._rows, places, split))
+
+    def _rows(self, places: Any, split: str, where: str, cells: Any) -> list[Row]:
+        video, kind = cells["video"], cells["type"]
+        frames, key = self.clip(f"{places[video]}.mp4"), f"{video}_{cells['qid']}"
+        row = Row(where, key, "", frames, (), cells["question"], (), kind, f"nextqa:{video}", split)
+        return [with_options(row, [cells[f"a{n}"] for n in range(5)], int(cells["answer"]))]

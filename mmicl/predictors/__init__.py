@@ -11,13 +11,22 @@ from mmicl.models.hub import fetch_base, fetch_folder
 from mmicl.predict import Predictor
 
 
+def check_local(name: str) -> Path | None:
+    """The checkpoint that a local path stands for. Refuses a path that can be no hub name."""
+    if is_endpoint(name):
+        return None
+    if is_ours(path := Path(name)):
+        return find_checkpoint(path)
+    local = path.is_absolute() or name.startswith(".") or len(path.parts) > 2 or path.exists()
+    if local and not path.is_dir():
+        raise UserError(f"{name} is not a folder. Give a run, an export or a hub model.")
+    return None
+
+
 def locate(name: str) -> Path | None:
     """The checkpoint that a name stands for, or nothing for a stock model. It needs no torch."""
-    path = Path(name)
-    if is_ours(path):
-        return find_checkpoint(path)
-    if not path.is_dir() and (path.is_absolute() or name.startswith(".") or path.exists()):
-        raise UserError(f"{name} is not a folder. Give a run, an export or a hub model.")
+    if checkpoint := check_local(name):
+        return checkpoint
     folder = fetch_folder(name)
     return folder if (folder / INFO).is_file() else None
 

@@ -92,7 +92,8 @@ class Engine:
     @torch.no_grad()
     def score(self, batch: MicroBatch) -> Tensor:
         """Log-probabilities with dropout off. Every rank must call it equally often."""
-        scores: Tensor = self._engine.eval()(batch.inputs, batch.answers)
+        self._engine.eval()
+        scores: Tensor = self._engine(batch.inputs, batch.answers)
         self._engine.train()
         return scores
 

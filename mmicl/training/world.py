@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ class World:
         if "RANK" not in os.environ:
             raise UserError("Start training with `deepspeed train.py` or `mmicl train`.")
         deepspeed.utils.logger.setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
         # DeepSpeed would compile a shared-memory extension on a CPU. Plain gloo needs no compiler.
         deepspeed.ops.__compatible_ops__ = {}
         accelerator, local_rank = get_accelerator(), int(os.environ.get("LOCAL_RANK", "0"))

@@ -6,7 +6,7 @@ Each command knows its own finished work, so a recipe needs no state of its own.
 import json
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +49,19 @@ class Recipe(Section):
     evaluate: Settings = {}
     shapes: Settings = {}
     """Changes to `evaluate`, for the table of other ways and shots."""
+    audits: Settings = {}
+    """Changes to `evaluate`, for the demonstration and information audits."""
+    with_scenes: Settings | None = None
+    """Changes to this recipe when no data is given."""
 
 
-def run_recipe(name: str, overrides: Iterable[str], out: Path | None) -> None:
+def run_recipe(name: str, overrides: Sequence[str], out: Path | None) -> None:
     recipe = load_config(Recipe, name, "recipes", overrides)
+    if not recipe.data and recipe.with_scenes:
+        values = merge(
+            merge(resolve(name, "recipes"), recipe.with_scenes), parse_overrides(overrides)
+        )
+        recipe = validate(Recipe, values, name)
     out = out or Path("runs", f"{Path(recipe.data or 'scenes').absolute().name}-seed{recipe.seed}")
     folder = Folder(out)
     folder.check_owner(KIND)
@@ -64,7 +73,9 @@ def run_recipe(name: str, overrides: Iterable[str], out: Path | None) -> None:
         )
         for command in commands(recipe, out):
             note(f"\n$ mmicl {shlex.join(command)}")
-            if status := run_child([sys.executable, "-m", "mmicl_cli", *command]):
+            status = run_child([sys.executable, "-m", "mmicl_cli", *command])
+            # With very few pictures these two cannot answer. They have said why.
+            if status and not (status == 2 and command[1] in ("demos", "pid")):
                 raise SystemExit(status)
 
 
@@ -85,7 +96,8 @@ def commands(recipe: Recipe, out: Path) -> Iterator[list[str]]:
         yield ["train", "--config", config, "--ranks", str(recipe.ranks), *words]
     for name, (stage, settings) in _evaluations(recipe).items():
         places = ["--model", str(out / stage), "--data", data, "--out", str(out / name)]
-        yield ["eval", "fewshot", *places, *_words(settings)]
+        words = ["audit", name[6:]] if name.startswith("audit-") else ["eval"]
+        yield [*words, "fewshot", *places, *_words(settings | {"answers": out / "answers"})]
     yield ["report", str(out)]
 
 
@@ -100,9 +112,12 @@ def _stage(name: str, settings: Settings) -> tuple[str, Settings]:
 def _evaluations(recipe: Recipe) -> dict[str, tuple[str, Settings]]:
     settings = {"seed": recipe.seed} | recipe.folders | recipe.evaluate
     return {
-        "eval": ("stage2", settings | {"controls": True}),
+        "eval": ("stage2", settings),
         "eval-stage1": ("stage1", settings),
         "eval-shapes": ("stage2", settings | recipe.shapes),
+        "audit-shuffle": ("stage2", settings),
+        "audit-demos": ("stage2", settings | recipe.audits),
+        "audit-pid": ("stage2", settings | recipe.audits),
     }
 
 

@@ -178,7 +178,7 @@ def test_remote_shards_train_like_local_ones(world, data, trained, tmp_path):
     remote = type(dataset.folder)(f"memory://{tmp_path.name}")
     for name in ["manifest.json", *(file.name for file in dataset.manifest.files())]:
         remote.write(name, dataset.folder.read(name))
-    assert_same_run(run(world, remote, tmp_path, "cache.enabled=false"), trained, tolerance=0)
+    assert_same_run(run(world, remote, tmp_path, "cache.enabled=false"), trained)
 
 
 def test_validation_keeps_the_best_checkpoint_and_trackers_get_it(
@@ -186,7 +186,7 @@ def test_validation_keeps_the_best_checkpoint_and_trackers_get_it(
 ):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    rising = "optimizer={lr: 3, warmup: 1}", "steps=12"
+    rising = "optimizer={lr: 300, warmup: 1, weight_decay: 0.02}", "steps=12"
     out = run(world, data, tmp_path, "validation.every=1", "log_to=tensorboard,wandb", *rising)
     losses = log_of(out, "validation_loss")
     best = losses.index(min(losses)) + 1

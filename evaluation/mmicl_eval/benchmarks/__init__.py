@@ -1,14 +1,66 @@
-"""The benchmarks, by the name that `mmicl eval` takes."""
+"""The benchmarks, by the name that `mmicl eval` takes.
+
+Another package adds one through the entry-point group `mmicl.benchmarks`.
+"""
+
+from importlib.metadata import entry_points
 
 from mmicl.config import suggest
 from mmicl.errors import UserError
+from mmicl_eval.benchmarks import choices, fewshot, matching, open_answers, yes_no
 from mmicl_eval.benchmarks.base import Benchmark
-from mmicl_eval.benchmarks.fewshot import FewShot
+from mmicl_eval.benchmarks.published import Published
 
-BENCHMARKS: dict[str, type[Benchmark]] = {"fewshot": FewShot}
+__all__ = ["Benchmark", "Published"]
+
+BUILT_IN: dict[str, type[Benchmark]] = {
+    "fewshot": fewshot.FewShot,
+    "table": choices.Table,
+    "mme": yes_no.Mme,
+    "winoground": matching.Winoground,
+    "winoground_mmicl": matching.WinogroundMmicl,
+    "raven": matching.Raven,
+    "coco": open_answers.Coco,
+    "flickr30k": open_answers.Flickr30k,
+    "vqav2": open_answers.VqaV2,
+    "okvqa": open_answers.OkVqa,
+    "textvqa": open_answers.TextVqa,
+    "vizwiz": open_answers.VizWiz,
+    "websrc": open_answers.WebSrc,
+    "hateful_memes": yes_no.HatefulMemes,
+    "scienceqa": choices.ScienceQa,
+    "vsr": yes_no.Vsr,
+    "iconqa": choices.IconQa,
+    "visdial": choices.VisDial,
+    "bongard_hoi": yes_no.BongardHoi,
+    "nlvr2": yes_no.Nlvr2,
+    "nlvr": yes_no.Nlvr,
+    "pope": yes_no.Pope,
+    "mmbench": choices.MmBench,
+    "puzzlevqa": choices.PuzzleVqa,
+    "video_qa": open_answers.VideoQa,
+    "nextqa": choices.NextQa,
+}
+
+
+def all_benchmarks() -> dict[str, type[Benchmark]]:
+    return {entry.name: entry.load() for entry in entry_points(group="mmicl.benchmarks")} | BUILT_IN
 
 
 def find_benchmark(name: str) -> type[Benchmark]:
-    if name not in BENCHMARKS:
-        raise UserError(f"Unknown benchmark '{name}'. {suggest(name, BENCHMARKS)}")
-    return BENCHMARKS[name]
+    if name not in (known := all_benchmarks()):
+        raise UserError(f"Unknown benchmark '{name}'. {suggest(name, known)}")
+    return known[name]
+
+
+def listing() -> str:
+    """What each benchmark needs, and where to get it."""
+    lines = []
+    for name, kind in all_benchmarks().items():
+        hub = f"; or --data {form}" if (form := getattr(kind, "hub", "")) else ""
+        lines += [
+            f"{name:<18}{(kind.__doc__ or '').splitlines()[0]}",
+            f"{'':<18}Needs {kind.needs}.",
+        ]
+        lines += [f"{'':<18}From {kind.origin}{hub}"] * bool(kind.origin)
+    return "\n".join(lines)

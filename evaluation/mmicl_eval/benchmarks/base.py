@@ -1,47 +1,134 @@
-"""What a benchmark gives the runner."""
+"""A benchmark: its settings, its questions, its way of asking and its scoring rule."""
 
+import json
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from mmicl.config import Section
-from mmicl.episode import Episode
+from mmicl.episode import Sample
+from mmicl.errors import UserError, note
 from mmicl.fewshot import Shots
-from mmicl.media import ImageBank
+from mmicl.layouts.pictures import PictureBank
+from mmicl_eval.metrics import scores
+from mmicl_eval.metrics.parsing import LETTERS
+from mmicl_eval.questions import DONT_KNOW, Item, Prediction, Question, Trial
 
-
-@dataclass(frozen=True)
-class Question:
-    """An episode, and the answers among which the model chooses."""
-
-    episode: Episode
-    candidates: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Trial:
-    """The questions of one setting, such as 5-way 1-shot."""
-
-    name: str
-    setting: dict[str, Any]
-    questions: list[Question]
+RUNNING = {"data", "images", "device", "precision", "answers", "rank", "ranks", "model"}
+"""Settings that say where or how a benchmark runs, not what it asks."""
 
 
 class Benchmark(Section, ABC):
-    """A benchmark is its settings, and a way to make questions from them."""
+    needs: ClassVar[str]
+    """The files, for `mmicl eval --list`."""
+    origin: ClassVar[str] = ""
+    """Where to get them."""
+    rule: ClassVar[str] = "accuracy"
+    """Names the scoring rule in the results."""
+    scored_only: ClassVar[bool] = False
+    """Whether it needs probabilities, so that a reply will not do."""
+    text_is_labels: ClassVar[bool] = False
+    """Whether the demonstrations' labels are all the text that a prompt has."""
 
     data: str
     shots: Shots = [0]
     limit: int | None = Field(None, ge=1)
-    """Questions in each trial."""
+    """Ask a random subset of this size."""
     seed: int = 0
-    controls: bool = False
-    """Also ask with the demonstrations' labels shuffled, and with another query's image."""
+    seeds: int = Field(1, ge=1, le=100)
+    """Draws of the demonstrations. The metrics are over all of them."""
+    answer_by: Literal["auto", "scoring", "generation"] = "auto"
+    """`auto` scores whole candidates where there are some, and otherwise generates."""
+    max_new_tokens: int = Field(16, ge=1)
+    letters: bool = False
+    """Call the options A, B, C, and ask for the letter."""
+    calibrate: bool = False
+    """Subtract the scores that a grey picture and the question "N/A" get."""
+    abstain: bool = False
+    """Offer "I don't know", and report coverage against accuracy."""
+    declarations: bool = True
+    """Off, images have no name and no proxy."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """`skip` leaves out bad rows and pictures, and says so."""
+    model: dict[str, Any] = {}
+    """Changes to the model's settings, such as `model.max_tokens=1024`."""
     device: str = "auto"
     precision: str = "auto"
+    answers: Path | None = None
+    """Where answers are saved as they come. Runs that share it ask nothing twice."""
+    ranks: int = Field(1, ge=1)
+    """Processes that share the run. The last to finish writes the results."""
+    rank: int = Field(0, ge=0)
+
+    @field_validator("shots")
+    @classmethod
+    def _each_once(cls, shots: list[int]) -> list[int]:
+        return sorted(set(shots))
 
     @abstractmethod
-    def trials(self, images: ImageBank) -> list[Trial]:
+    def trials(self, images: PictureBank) -> list[Trial]:
         """Read and check the data, before any model is loaded. Pictures go into `images`."""
+
+    def parts(self, question: Question) -> list[Question]:
+        """What the model is asked for one item. Audits change an item before this."""
+        return [question]
+
+    def score(self, items: Sequence[Item]) -> scores.Scores:
+        return scores.accuracy(items)
+
+    def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
+        """Files in the benchmark's official format, by name."""
+        answers = zip(items, self.answers_of(items), strict=True)
+        lines = (json.dumps({"id": item[0].id, "answer": text}) + "\n" for item, text in answers)
+        return {"answers.jsonl": "".join(lines).encode()}
+
+    def read_submission(self, path: Path) -> list[Prediction]:
+        """Predictions from a file in the official format."""
+        raise UserError(f"{path} is not a predictions file of mmicl eval.")
+
+    @staticmethod
+    def answers_of(items: Sequence[Item]) -> list[str]:
+        return [item[0].answer or "" for item in items]
+
+    def settings(self, *, defaults: bool = True) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude=RUNNING, exclude_defaults=not defaults)
+
+    def problem(self, message: str) -> None:
+        if self.on_error == "stop":
+            raise UserError(
+                f"{message.rstrip('.')}. Mend it, or set on_error=skip to leave it out."
+            )
+        note(f"Left out: {message}.")
+
+    def asked(self, questions: Sequence[Question]) -> list[Question]:
+        """Every part of every item, worded as the settings say."""
+        return [self._worded(part) for question in questions for part in self.parts(question)]
+
+    def _worded(self, question: Question) -> Question:
+        episode, candidates = question.episode, question.candidates
+        template = episode.template
+        if self.letters and (options := episode.query.options):
+            shown = tuple(map(_lettered, episode.demonstrations))
+            episode = replace(episode, query=_lettered(episode.query), demonstrations=shown)
+            text = template.text.replace(" {options}", "\nAnswer with the option's letter.")
+            template, candidates = replace(template, text=text), tuple(LETTERS[: len(options)])
+        if self.abstain:
+            template = replace(template, text=f'If unsure, say "{DONT_KNOW}". {template.text}')
+            candidates += (DONT_KNOW,) * bool(candidates)
+        episode = replace(episode, template=template, declarations=self.declarations)
+        return replace(question, episode=episode, candidates=candidates)
+
+
+def _lettered(sample: Sample) -> Sample:
+    if len(sample.options) > len(LETTERS):
+        raise UserError(f"'{sample.id}' has more options than there are letters.")
+    pairs = list(zip(LETTERS, sample.options, strict=False))
+    question = "\n".join([sample.question, *(f"{letter}. {text}" for letter, text in pairs)])
+    answers = tuple(letter for letter, text in pairs if text in sample.answers)
+    return replace(
+        sample, question=question.lstrip(), options=(), answers=answers or sample.answers
+    )

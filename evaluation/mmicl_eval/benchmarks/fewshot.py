@@ -1,85 +1,91 @@
 """N-way K-shot classification on the held-out classes of a folder of class folders."""
 
 import random
+from dataclasses import replace
 from itertools import product
-from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from mmicl.episode import Episode, ImageRef, Sample
-from mmicl.errors import UserError, note
+from mmicl.errors import UserError
 from mmicl.fewshot import TERSE, Labels, Shots, Ways, draw_episode, lower_ways, made_up_labels
 from mmicl.files import derive_seed
 from mmicl.layouts.class_folders import ClassFolders, ClassSplit
+from mmicl.layouts.pictures import PictureBank
 from mmicl.layouts.rows import Row
-from mmicl.media import ImageBank
 from mmicl.templates import builtin_templates
-from mmicl_eval.benchmarks.base import Benchmark, Question, Trial
+from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.questions import Question, Trial
 
 
 class FewShot(Benchmark):
+    """N-way K-shot classification."""
+
+    needs: ClassVar[str] = "one folder of pictures for each class"
+    text_is_labels: ClassVar[bool] = True
+
     ways: Ways = [5]
     shots: Shots = [1]
     """For each class."""
     limit: int = Field(1000, ge=1)
+    """Episodes."""
     labels: Labels = "made_up"
     split: Literal["train", "validation", "test", "all"] = "test"
     """Which classes. `all` is for a folder that the model was not trained on."""
     class_split: ClassSplit = ClassSplit()
     """Must be the build's."""
-    on_error: Literal["stop", "skip"] = "stop"
-    """`skip` leaves out unreadable pictures and classes that are too small, and says so."""
 
-    def trials(self, images: ImageBank) -> list[Trial]:
+    def trials(self, images: PictureBank) -> list[Trial]:
         samples = self._read(images)
         members: dict[str, list[int]] = {}
         for index, sample in enumerate(samples):
             members.setdefault(sample.answers[0], []).append(index)
         for name, found in list(members.items()):
-            if len(found) <= max(self.shots):
-                needed = max(self.shots) + 1
-                self._problem(
-                    f"The class '{name}' has {len(found)} distinct pictures, and needs {needed}"
-                )
+            if len(found) < (needed := max(self.shots) + 1):
+                self.problem(f"The class '{name}' has {len(found)} distinct pictures, not {needed}")
                 del members[name]
-        ways = lower_ways(self.ways, len(members), self.split)
-        shapes = dict.fromkeys(product(ways, self.shots))
-        return [self._trial(samples, members, shape) for shape in shapes]
+        trials = []
+        for shape in dict.fromkeys(
+            product(lower_ways(self.ways, len(members), self.split), self.shots)
+        ):
+            draws = (self._draw(samples, members, shape, repeat) for repeat in range(self.seeds))
+            setting = dict(zip(("ways", "shots"), shape, strict=True))
+            name = "{ways}-way {shots}-shot".format_map(setting)
+            trials.append(Trial(name, setting, [question for draw in draws for question in draw]))
+        return trials
 
-    def _problem(self, message: str) -> None:
-        if self.on_error == "stop":
-            raise UserError(f"{message}. Mend it, or set on_error=skip to leave it out.")
-        note(f"Left out: {message}.")
-
-    def _read(self, images: ImageBank) -> list[Sample]:
+    def _read(self, images: PictureBank) -> list[Sample]:
         """A picture that is there twice counts once, so it is never its own demonstration."""
         samples: dict[str, Sample] = {}
         for row in ClassFolders(path=self.data, class_split=self.class_split).rows():
             if isinstance(row, Row) and self.split in ("all", row.split):
                 try:
-                    digest = images.add(Path(row.pictures[0].path))
+                    digest = images.add(row.pictures[0])
                 except UserError as error:
-                    self._problem(str(error))
+                    self.problem(str(error))
                 else:
                     samples.setdefault(digest, row.sample([ImageRef(digest)]))
         return list(samples.values())
 
-    def _trial(
-        self, samples: list[Sample], members: dict[str, list[int]], shape: tuple[int, int]
-    ) -> Trial:
-        rng = random.Random(derive_seed(self.seed, "fewshot", shape))
+    def _draw(
+        self,
+        samples: list[Sample],
+        members: dict[str, list[int]],
+        shape: tuple[int, int],
+        repeat: int,
+    ) -> list[Question]:
+        rng = random.Random(derive_seed(self.seed + repeat, "fewshot", shape))
         words = "test" if self.split == "all" else self.split
         names, questions = list(members), []
         for number in range(self.limit):
             name = names[number % len(names)]  # Every class is asked about equally often.
-            query = rng.choice(members[name])
-            draw = draw_episode(members, query, name, shape, rng)
+            index = rng.choice(members[name])
+            draw = draw_episode(members, index, name, shape, rng)
             labels = made_up_labels(draw.classes, words, rng) if self.labels == "made_up" else None
             template = TERSE if labels else builtin_templates()["classification"][0]
-            shown = tuple(samples[index] for index in draw.demonstrations)
-            questions.append(
-                Question(Episode(samples[query], shown, template, labels), tuple(draw.classes))
-            )
-        ways, shots = shape
-        return Trial(f"{ways}-way {shots}-shot", {"ways": ways, "shots": shots}, questions)
+            query = replace(samples[index], id=f"{number}:{samples[index].id}")
+            shown = tuple(samples[row] for row in draw.demonstrations)
+            episode = Episode(query, shown, template, labels)
+            questions.append(Question(episode, tuple(draw.classes), repeat=repeat))
+        return questions

@@ -1,0 +1,145 @@
+"""Asking a model. Answers are saved as they come, under a fingerprint of all that decides them."""
+
+import copy
+import json
+import math
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+import mmicl
+from mmicl.episode import Episode, ImageRef
+from mmicl.errors import UserError
+from mmicl.files import fingerprint
+from mmicl.layouts.pictures import PictureBank
+from mmicl.layouts.rows import Picture
+from mmicl.media import encode_image
+from mmicl.predict import Predictor
+from mmicl.progress import Progress
+from mmicl.prompt import Prompt, render, truncate
+from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.questions import Prediction, Question
+
+CHUNK = 100
+
+
+@dataclass(frozen=True)
+class Request:
+    """With candidates, their scores are wanted; without, a reply."""
+
+    prompt: Prompt
+    candidates: tuple[str, ...]
+    key: str
+
+
+class Asker:
+    def __init__(
+        self, predictor: Predictor, benchmark: Benchmark, images: PictureBank, out: Path
+    ) -> None:
+        self.predictor, self._benchmark, self._images = predictor, benchmark, images
+        # A model that cannot say what it is shares nothing.
+        model = fingerprint([predictor.fingerprint or uuid.uuid4().hex, mmicl.__version__])
+        self.folder = (benchmark.answers or out / "answers") / f"v1-{model}"
+        self._path = self.folder / f"{uuid.uuid4().hex}.jsonl"
+        self._saved: dict[str, Any] = {}
+        self._read_saved()
+
+    def predict(self, questions: Sequence[Question], title: str) -> list[Prediction] | None:
+        """Answer this rank's share. Gives nothing while another rank's is unfinished."""
+        blanks, requests = [], []
+        for question in self._benchmark.asked(questions):
+            episode, prompt = truncate(question.episode, self.predictor.fits)
+            blanks.append(blank := Prediction.blank(question, episode))
+            scored = tuple(blank.candidates) if self._is_scored(blank) else ()
+            prompts = (
+                [prompt, render(self._content_free(episode))]
+                if self._calibrates(scored)
+                else [prompt]
+            )
+            requests.append([self._request(prompt, scored) for prompt in prompts])
+        rank, ranks = self._benchmark.rank, self._benchmark.ranks
+        mine = requests[len(requests) * rank // ranks : len(requests) * (rank + 1) // ranks]
+        self._ask([request for row in mine for request in row], title)
+        if ranks > 1:
+            self._read_saved()
+        if any(request.key not in self._saved for row in requests for request in row):
+            return None
+        return [self._filled(blank, row) for blank, row in zip(blanks, requests, strict=True)]
+
+    def scoring(self) -> "Asker":
+        """The same, but scoring candidates where it can: no official parser knows made-up words."""
+        other = copy.copy(self)
+        other._benchmark = self._benchmark.model_copy(update={"answer_by": "auto"})
+        return other
+
+    def _is_scored(self, blank: Prediction) -> bool:
+        benchmark = self._benchmark
+        if benchmark.answer_by == "scoring" and not blank.candidates:
+            raise UserError(f"'{blank.id}' has no candidates to score. Use answer_by=auto.")
+        if benchmark.scored_only or benchmark.answer_by == "scoring":
+            return True
+        return benchmark.answer_by == "auto" and self.predictor.scores_any_text
+
+    def _calibrates(self, candidates: tuple[str, ...]) -> bool:
+        if self._benchmark.calibrate and not candidates:
+            raise UserError("calibrate=true needs candidates and answer_by=scoring.")
+        return self._benchmark.calibrate
+
+    def _content_free(self, episode: Episode) -> Episode:
+        grey = encode_image(Image.new("RGB", (224, 224), "grey"), lossless=True)[0]
+        query, blank = episode.query, ImageRef(self._images.add(Picture(data=grey)))
+        question = query.question if query.links == "placed" else "N/A" * bool(query.question)
+        query = replace(query, images=(blank,) * len(query.images), question=question)
+        return replace(episode, query=query)
+
+    def _request(self, prompt: Prompt, candidates: tuple[str, ...]) -> Request:
+        wanted = candidates or self._benchmark.max_new_tokens
+        return Request(
+            Prompt(prompt.segments), candidates, fingerprint([repr(prompt.segments), wanted])
+        )
+
+    def _filled(self, blank: Prediction, requests: list[Request]) -> Prediction:
+        found, *baseline = (self._saved[request.key] for request in requests)
+        if isinstance(found, str):
+            return replace(blank, reply=found)
+        offsets = baseline[0] if baseline else [0.0] * len(found)
+        return replace(blank, scores=[x - y for x, y in zip(found, offsets, strict=True)])
+
+    def _ask(self, requests: list[Request], title: str) -> None:
+        missing = list({r.key: r for r in requests if r.key not in self._saved}.values())
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with Progress(title, len(requests), len(requests) - len(missing)) as progress:
+            for start in range(0, len(missing), CHUNK):
+                found = self._answer(missing[start : start + CHUNK])
+                with self._path.open("a") as stream:
+                    stream.writelines(json.dumps(entry) + "\n" for entry in found.items())
+                self._saved |= found
+                progress.advance(len(found))
+
+    def _answer(self, requests: list[Request]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        if scored := [request for request in requests if request.candidates]:
+            prompts, candidates = [r.prompt for r in scored], [r.candidates for r in scored]
+            rows = self.predictor.score_prompts(prompts, candidates, self._images)
+            for request, row in zip(scored, rows, strict=True):
+                if any(map(math.isnan, row)):
+                    raise UserError(f"The model's scores for {request.prompt.text!r:.200} are NaN.")
+                found[request.key] = [max(float(score), -1e30) for score in row]
+        if written := [request for request in requests if not request.candidates]:
+            prompts, limit = [r.prompt for r in written], self._benchmark.max_new_tokens
+            replies = self.predictor.generate_prompts(prompts, self._images, limit)
+            found |= zip((request.key for request in written), replies, strict=True)
+        return found
+
+    def _read_saved(self) -> None:
+        for path in sorted(self.folder.glob("*.jsonl")):
+            for line in path.read_bytes().splitlines():
+                try:
+                    key, answer = json.loads(line)
+                except ValueError:  # The last line of an interrupted run.
+                    break
+                self._saved.setdefault(key, answer)

@@ -1,0 +1,1 @@
+"""Audits: does a model use the image, the text and the demonstrations?"""

@@ -1,0 +1,76 @@
+"""One audit from start to end: `results.json`, plots and `report.html`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mmicl.errors import UserError
+from mmicl.files import Folder, to_json, write_bytes
+from mmicl.pages import render_page
+from mmicl_eval import plots, reports
+from mmicl_eval.audits import demos, information, shuffle
+from mmicl_eval.audits.conditions import Audit
+from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.pid.validation import validate
+from mmicl_eval.runner import Loader, header
+
+VERDICTS = {"shuffle": shuffle.VERDICTS, "demos": demos.VERDICTS, "pid": information.VERDICTS}
+_TITLES = {
+    "shuffle": "Shuffle audit",
+    "demos": "Demonstration audit",
+    "pid": "Information audit",
+    "pid_validation": "The decomposition on rules with a known answer",
+    "overview": "Shuffle audits across benchmarks",
+}
+
+
+def run_audit(
+    kind: str,
+    name: str,
+    benchmark: Benchmark,
+    models: Mapping[str, Loader],
+    out: Path,
+    layer: int = 0,
+) -> dict[str, Any]:
+    if kind != "shuffle" and len(models) > 1:
+        raise UserError("Only the shuffle audit takes several models.")
+    audit, load = Audit.prepare(kind, name, benchmark, out), next(iter(models.values()))
+    with audit.claim():
+        if kind == "shuffle":
+            found = shuffle.run(audit, models)
+        else:
+            found = (
+                demos.run(audit, load) if kind == "demos" else information.run(audit, load, layer)
+            )
+        said = {"trial": audit.trial.name, "verdict_text": VERDICTS[kind][found["verdict"]]}
+        return _write(header(name, benchmark, kind) | found | said, out)
+
+
+def run_validation(out: Path, seed: int) -> dict[str, Any]:
+    with Folder(out).claim("PID validation", {"seed": seed}):
+        return _write(_head("pid_validation") | {"rules": validate(seed)}, out)
+
+
+def run_overview(folders: Sequence[Path], out: Path) -> dict[str, Any]:
+    """Finished shuffle audits side by side."""
+    found = {folder.resolve().name: reports.read_results(folder, "shuffle") for folder in folders}
+    keys = ("benchmark", "n", "metrics", "intervals", "chance", "verdict")
+    with Folder(out).claim("overview", {}):
+        audits = {name: {key: audit[key] for key in keys} for name, audit in found.items()}
+        return _write(_head("overview") | {"audits": audits}, out)
+
+
+def _head(kind: str) -> dict[str, Any]:
+    return {"format": reports.RESULTS_FORMAT, "version": 1, "kind": kind}
+
+
+def _write(results: dict[str, Any], out: Path) -> dict[str, Any]:
+    write_bytes(out / reports.RESULTS, to_json(results))
+    figures = plots.audit_figures(results)
+    for name, figure in figures.items():
+        for suffix in ("png", "pdf"):
+            write_bytes(out / "plots" / f"{name}.{suffix}", plots.encode(figure, suffix))
+    title = ": ".join(filter(None, (_TITLES[results["kind"]], results.get("benchmark"))))
+    values = {"title": title, "audits": [reports.audit_view(results, figures)]}
+    write_bytes(out / reports.REPORT, render_page("mmicl_eval", "audit.html", values))
+    return results

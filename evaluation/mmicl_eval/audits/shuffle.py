@@ -1,0 +1,154 @@
+"""The shuffle audit: what a model scores with another sample's image, question, or both."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmicl.episode import escape_mentions
+from mmicl.errors import UserError
+from mmicl.files import write_bytes
+from mmicl_eval.asking import Asker
+from mmicl_eval.audits import changes
+from mmicl_eval.audits.conditions import ALPHA, MIN_GROUPS, Audit, Outcome, figures, paired
+from mmicl_eval.questions import Question
+from mmicl_eval.runner import Loader
+from mmicl_eval.scoring import MAX_CATEGORIES, groups_of
+
+CONDITIONS = ("standard", "image_only", "text_only", "random")
+NEEDS_BOTH = "needs-both"
+VERDICTS = {
+    "text": "Answerable from the text: it beats the random condition without its own image.",
+    "image": "Answerable from the image: it beats the random condition without its own text.",
+    "either": "Answerable from the text alone, and from the image alone.",
+    "options": "Answerable from the options: it beats chance with neither its image nor its text.",
+    "both": "Needs both: the score falls when either the image or the text is swapped.",
+    "undetermined": "Undetermined: no condition clearly differs. That is not proof of no effect.",
+}
+_TESTS = 4
+_FEW_QUESTIONS = 0.25
+Values = dict[str, np.ndarray]
+
+
+def shuffled_conditions(audit: Audit) -> dict[str, list[Question]]:
+    text = changes.shuffle_labels if audit.benchmark.text_is_labels else changes.swap_questions
+    return {
+        "standard": audit.trial.questions,
+        "image_only": audit.changed(text, purpose="text"),
+        "text_only": audit.changed(changes.swap_images, purpose="image"),
+        "random": audit.changed(changes.swap_images, text, purpose="both"),
+    }
+
+
+def run(audit: Audit, models: Mapping[str, Loader]) -> dict[str, Any]:
+    queries = [question.episode.query for question in audit.trial.questions]
+    with_picture = {query.id for query in queries if changes.context_places(query)}
+    if len(with_picture) < MIN_GROUPS:
+        raise UserError(
+            f"This audit cannot answer: only {len(with_picture)} questions have a picture."
+        )
+    conditions, outcomes, sizes = shuffled_conditions(audit), {}, {}
+    for number, (name, load) in enumerate(models.items(), 1):
+        asker = Asker(load(), audit.benchmark, audit.images, audit.out)
+        outcomes[name] = audit.ask(asker, conditions, f"model-{number}-" * (len(models) > 1))
+        sizes[name] = asker.predictor.parameters
+        del asker  # One model is in memory at a time.
+    standard = next(iter(outcomes.values()))["standard"]
+    groups, chances = groups_of(standard.items), standard.scores.chances
+    pictured = np.array([item[0].id in with_picture for item in standard.items])
+    categories = np.array([item[0].category for item in standard.items])
+    names = [str(name) for name in np.unique(categories[pictured])]
+    names = names if 1 < len(names) <= MAX_CATEGORIES else []
+
+    def judged(values: Values, among: np.ndarray, alpha: float) -> dict[str, Any]:
+        columns = values if chances is None else values | {"chance": chances}
+        return judge({key: column[among] for key, column in columns.items()}, groups[among], alpha)
+
+    alpha = ALPHA / 2 if names else ALPHA  # The categories share the other half.
+    values = {name: _vote([found[name] for found in outcomes.values()]) for name in CONDITIONS}
+    results = judged(values, pictured, alpha)
+    results["categories"] = {
+        name: judged(values, pictured & (categories == name), alpha / len(names)) for name in names
+    }
+    results["models"] = {
+        name: judged({key: found[key].scores.values for key in CONDITIONS}, pictured, alpha)
+        | {"parameters": sizes[name]}
+        for name, found in outcomes.items()
+    }
+    if not pictured.all():
+        apart = {key: values[key][~pictured] for key in ("standard", "image_only")}
+        results["without_image"] = figures(apart, groups[~pictured])
+    needed = pictured & (values["standard"] >= 0.5)
+    needed &= np.max([values[key] for key in CONDITIONS[1:]], axis=0) < 0.5
+    ids = {item[0].id for item, kept in zip(standard.items, needed, strict=True) if kept}
+    results["needs_both"] = _export(audit, ids, audit.out / NEEDS_BOTH)
+    results["notes"] = _notes(audit, [query.question for query in queries], standard)
+    return results
+
+
+def _vote(outcomes: Sequence[Outcome]) -> np.ndarray:
+    """The credit of the answer that most models give. Tied answers share it."""
+    values = []
+    for row in range(len(outcomes[0].items)):
+        given = [(found.scores.answers[row], found.scores.values[row]) for found in outcomes]
+        votes = Counter(answer for answer, _ in given if answer is not None)
+        most = max(votes.values(), default=0)
+        values.append(np.mean([value for answer, value in given if votes[answer] == most]))
+    return np.array(values)
+
+
+def judge(values: Values, groups: np.ndarray, alpha: float) -> dict[str, Any]:
+    """The figures and the verdict for some items. `alpha` is its chance of a false effect."""
+    pairs = [("text_only", "random"), ("image_only", "random"), ("standard", "random")]
+    pairs += [("standard", "text_only"), ("standard", "image_only")]
+    gains = paired(values, groups, pairs + [("random", "chance")] * ("chance" in values))
+    clear = {name for name, found in gains.items() if found["p"] < alpha / _TESTS}
+    text, image = "text_only - random" in clear, "image_only - random" in clear
+    rules = {
+        "either": text and image,
+        "text": text,
+        "image": image,
+        "options": "random - chance" in clear,
+        "both": {"standard - text_only", "standard - image_only", "standard - random"} <= clear,
+    }
+    found = figures({name: values[name] for name in CONDITIONS}, groups)
+    chance = round(100 * float(values["chance"].mean()), 6) if "chance" in values else None
+    verdict = next((name for name, holds in rules.items() if holds), "undetermined")
+    return found | {"chance": chance, "gains": gains, "verdict": verdict}
+
+
+def _notes(audit: Audit, texts: list[str], standard: Outcome) -> list[str]:
+    notes = []
+    if audit.benchmark.text_is_labels:
+        notes.append("The only text is the demonstrations' labels, so swapping it shuffles them.")
+    elif (distinct := len(set(texts))) < _FEW_QUESTIONS * len(texts):
+        notes.append(
+            f"The {len(texts)} samples share {distinct} distinct questions, so swapping the "
+            "question changes little: the image-only score says little about the text."
+        )
+    if len(set(standard.scores.answers)) == 1:
+        notes.append("The first model gives every question the same answer, so it shows nothing.")
+    return notes
+
+
+def _export(audit: Audit, ids: set[str], folder: Path) -> int:
+    """The questions that were right only with their own image and text, as a table."""
+    lines = {}
+    for question in audit.trial.questions:
+        query, candidates = question.episode.query, question.candidates
+        if query.id not in ids or audit.benchmark.scored_only:
+            continue
+        text = escape_mentions if query.links == "none" else str
+        record: dict[str, Any] = {"id": query.id}
+        for place, image in enumerate(query.images):
+            data, extension = audit.images.stored(image.hash)
+            record[f"image_{place}"] = name = f"images/{image.hash}.{extension}"
+            write_bytes(folder / name, data, durable=False)
+        record |= {"question": text(query.question), "answer": [*map(text, query.answers)]}
+        record |= {"options": [*map(text, candidates)], "category": query.category}
+        lines[query.id] = json.dumps(record | {"group": query.group}) + "\n"
+    write_bytes(folder / "questions.jsonl", "".join(lines.values()).encode())
+    return len(lines)

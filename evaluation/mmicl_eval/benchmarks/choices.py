@@ -1,0 +1,200 @@
+"""Benchmarks whose questions have their own options, and a user's own table."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from mmicl.config import validate
+from mmicl.episode import Sample, escape_mentions
+from mmicl.files import to_json
+from mmicl.layouts import choices
+from mmicl.layouts.base import Rows, Split
+from mmicl.layouts.hugging_face import Datasets
+from mmicl.layouts.rows import Row, text_of
+from mmicl.tables import column_key, delimited_lines, text_encoding
+from mmicl_eval import submissions
+from mmicl_eval.benchmarks.published import Published, hub_picture
+from mmicl_eval.metrics import scores
+from mmicl_eval.questions import Item, Prediction, Question
+
+_ROTATION = 1_000_000
+
+
+class Choices(Published):
+    splits: ClassVar[tuple[Split, ...]] = ("test", "validation", "train")
+
+
+class Table(Choices):
+    """Your own questions."""
+
+    kind: ClassVar[str] = "table"
+    needs: ClassVar[str] = "a table or a datasets folder, with the columns that mmicl build reads"
+    rule: ClassVar[str] = "accuracy; open answers are compared in VQA's normal form"
+
+    def rows(self, path: str, split: Split) -> Rows:
+        if not Path(path).is_dir():
+            return self.reader(path, split).rows()
+        return validate(Datasets, {"path": path, "splits": [split]} | self.layout, "layout").rows()
+
+
+class ScienceQa(Choices):
+    """ScienceQA, with the language-bias gap."""
+
+    kind: ClassVar[str] = "scienceqa"
+    needs: ClassVar[str] = "problems.json and images/"
+    origin: ClassVar[str] = "scienceqa.github.io"
+    hub: ClassVar[str] = "derek-thomas/ScienceQA"
+    needs_image: Path | None = None
+    """The ids of the questions that need their picture, one on each line. The paper's own list
+    was never released; without one, the gap is between questions with and without a picture."""
+
+    def hub_row(self, where: str, record: Any, number: int) -> Row:
+        pictures = (hub_picture(record["image"]),) if record["image"] else ()
+        return choices.ScienceQa.row(where, f"{where.split()[-3]}-{number}", pictures, record)
+
+    def score(self, items: Sequence[Item]) -> scores.Scores:
+        listed = None
+        if path := self.needs_image:
+            lines = delimited_lines(path, ",", text_encoding(path))
+            listed = {cells[0].strip() for _, cells in lines if cells}
+        return scores.with_gap(items, listed)
+
+
+class IconQa(Choices):
+    """IconQA: text choices, picture choices and blanks, each a category."""
+
+    kind: ClassVar[str] = "iconqa"
+    needs: ClassVar[str] = "{split}/{choose_img,choose_txt,fill_in_blank}/"
+    origin: ClassVar[str] = "iconqa.github.io"
+    hub: ClassVar[str] = "lmms-lab/ICON-QA"
+
+    def hub_row(self, where: str, record: Any, number: int) -> Row:
+        kind, answer = record["ques_type"], text_of(record["answer"])
+        name, pictures = (
+            text_of(record.get("question_id", number)),
+            (hub_picture(record["query_image"]),),
+        )
+        row = Row(where, name, "vqa", pictures, (answer,), text_of(record["question"]), (), kind)
+        texts = [text.strip() for text in text_of(record.get("choices")).split(",")]
+        if kind == "fill_in_blank":
+            return row
+        index = texts.index(answer) if answer in texts else int(answer)
+        if kind == "choose_txt":
+            return choices.with_options(row, texts, index)
+        options = [hub_picture(record[f"choice_image_{n}"]) for n in range(len(texts))]
+        row = replace(row, question=escape_mentions(row.question))
+        return choices.with_picture_options(row, options, index)
+
+
+class PuzzleVqa(Choices):
+    """PuzzleVQA."""
+
+    kind: ClassVar[str] = "puzzlevqa"
+    needs: ClassVar[str] = "data/{pattern}.json and data/images/"
+    origin: ClassVar[str] = "github.com/declare-lab/LLM-PuzzleTest"
+    hub: ClassVar[str] = "declare-lab/PuzzleVQA"
+
+    def hub_row(self, where: str, record: Any, number: int) -> Row:
+        options = tuple(map(text_of, record["options"]))
+        return replace(super().hub_row(where, record, number), options=options)
+
+
+class NextQa(Choices):
+    """NExT-QA."""
+
+    kind: ClassVar[str] = "nextqa"
+    needs: ClassVar[str] = "val.csv, map_vid_vidorID.json and the clips"
+    origin: ClassVar[str] = "github.com/doc-doc/NExT-QA"
+    splits: ClassVar[tuple[Split, ...]] = ("validation", "test", "train")
+
+
+class MmBench(Choices):
+    """MMBench, with circular scoring."""
+
+    kind: ClassVar[str] = "mmbench"
+    needs: ClassVar[str] = "mmbench_dev_*.tsv"
+    origin: ClassVar[str] = "github.com/open-compass/MMBench"
+    hub: ClassVar[str] = "lmms-lab/MMBench"
+    rule: ClassVar[str] = "right under every rotation of the options"
+    splits: ClassVar[tuple[Split, ...]] = ("validation", "test", "train")
+    letters: bool = True
+
+    def hub_row(self, where: str, record: Any, number: int) -> Row:
+        cells = {column_key(name): value for name, value in record.items()}
+        return choices.mmbench_row(where, cells, hub_picture(record["image"]), "test")
+
+    def rows(self, path: str, split: Split) -> Rows:
+        """A file's own rotated copies are used. If it has none, they are made."""
+        rows = list(super().rows(path, split))
+        has_copies = any(isinstance(row, Row) and self.unit(row) != row.id for row in rows)
+        for row in rows:
+            yield row
+            if isinstance(row, Row) and not has_copies and row.id.isdecimal():
+                for turn in range(1, len(row.options)):
+                    options = row.options[turn:] + row.options[:turn]
+                    yield replace(row, id=str(int(row.id) + turn * _ROTATION), options=options)
+
+    def unit(self, row: Row | Sample) -> str:
+        return str(int(row.id) % _ROTATION) if row.id.isdecimal() else row.id
+
+    def parts(self, question: Question) -> list[Question]:
+        query = question.episode.query
+        episode = replace(question.episode, query=replace(query, id=self.unit(query)))
+        return [replace(question, episode=episode, part=query.id)]
+
+    def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
+        rows = [
+            (submissions.plain_id(p.part), p.question, p.answer or "") for i in items for p in i
+        ]
+        return {
+            "submission.xlsx": submissions.xlsx_bytes([("index", "question", "prediction"), *rows])
+        }
+
+    def read_submission(self, path: Path) -> list[Prediction]:
+        blanks = self.blank_predictions()
+        keys = {blank.part: f"{blank.id}/{blank.part}" for blank in blanks}
+        found = {keys.get(name, name): v for name, v in submissions.read_answers(path).items()}
+        return submissions.join(blanks, found, path)
+
+
+class VisDial(Choices):
+    """Visual Dialog."""
+
+    kind: ClassVar[str] = "visdial"
+    needs: ClassVar[str] = "visdial_1.0_val.json and VisualDialog_val2018/"
+    origin: ClassVar[str] = "visualdialog.org"
+    rule: ClassVar[str] = "mean reciprocal rank of the answer among its 100 options"
+    splits: ClassVar[tuple[Split, ...]] = ("validation", "train")
+    scored_only: ClassVar[bool] = True
+    template: str | None = "{question} Answer:"
+
+    def question(self, sample: Sample, shown: Sequence[Sample], repeat: int = 0) -> Question:
+        """The options are ranked, but not shown."""
+        query, *hidden = (replace(s, options=()) for s in (sample, *shown))
+        return replace(super().question(query, hidden, repeat), candidates=sample.options)
+
+    def score(self, items: Sequence[Item]) -> scores.Scores:
+        return scores.reciprocal_rank(items)
+
+    def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
+        rounds = []
+        for found, *_ in items:
+            values, (picture, turn) = found.scores or [], found.id.split("#")
+            order = sorted(range(len(values)), key=values.__getitem__, reverse=True)
+            ranks = [order.index(option) + 1 for option in range(len(values))]
+            rounds.append({"image_id": int(picture), "round_id": int(turn), "ranks": ranks})
+        return {"ranks.json": to_json(rounds)}
+
+    def read_submission(self, path: Path) -> list[Prediction]:
+        rows = [
+            replace(
+                r, cells=r.cells | {"id": f"{r.cells.get('image_id')}#{r.cells.get('round_id')}"}
+            )
+            for r in submissions.read_rows(path, ["ranks"])
+        ]
+        found = {
+            name: {"scores": [-float(rank) for rank in submissions.cell(row, ["ranks"])]}
+            for name, row in submissions.by_id(rows).items()
+        }
+        return submissions.join(self.blank_predictions(), found, path)

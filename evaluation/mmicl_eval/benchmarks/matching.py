@@ -1,0 +1,154 @@
+"""Benchmarks that ask about each pairing apart, and compare the probabilities of yes."""
+
+import json
+import random
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any, ClassVar
+
+from mmicl.episode import Sample, mention
+from mmicl.errors import UserError
+from mmicl.layouts import Layout, choices, winoground
+from mmicl.layouts.base import Split
+from mmicl.layouts.rows import Row
+from mmicl_eval import submissions
+from mmicl_eval.benchmarks.published import YES_NO, Published, hub_picture
+from mmicl_eval.metrics import scores
+from mmicl_eval.questions import Item, Prediction, Question
+
+_PAIRINGS = [f"c{caption}_i{image}" for caption, image in product((0, 1), repeat=2)]
+
+
+class Matching(Published):
+    splits: ClassVar[tuple[Split, ...]] = ("test", "validation", "train")
+    scored_only: ClassVar[bool] = True
+    template: str | None = "{question} Answer yes or no. Answer:"
+
+    @abstractmethod
+    def pairings(self, sample: Sample) -> dict[str, Sample]:
+        """The yes-or-no questions of an item, by name."""
+
+    def parts(self, question: Question) -> list[Question]:
+        """Demonstrations show one pairing each, with yes and no in turn."""
+        episode, shown = question.episode, []
+        for number, sample in enumerate(episode.demonstrations):
+            found = list(self.pairings(sample).values())
+            shown.append(next((s for s in found if s.answers[0] == YES_NO[number % 2]), found[0]))
+        group = episode.query.group or episode.query.id
+        return [
+            Question(
+                replace(episode, query=replace(query, group=group), demonstrations=tuple(shown)),
+                YES_NO,
+                name,
+                question.repeat,
+            )
+            for name, query in self.pairings(episode.query).items()
+        ]
+
+    def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
+        lines = (
+            {"id": submissions.plain_id(item[0].id)} | {p.part: p.margin_of_yes for p in item}
+            for item in items
+        )
+        return {"scores.jsonl": "".join(json.dumps(line) + "\n" for line in lines).encode()}
+
+
+class Winoground(Matching):
+    """Winoground by the standard protocol: one caption and one picture at a time."""
+
+    kind: ClassVar[str] = "winoground"
+    needs: ClassVar[str] = "examples.jsonl and images/"
+    origin: ClassVar[str] = "huggingface.co/datasets/facebook/winoground"
+    hub: ClassVar[str] = "facebook/winoground"
+    rule: ClassVar[str] = "text, image and group scores of single pairs; ties lose"
+
+    def hub_row(self, where: str, record: Any, number: int) -> Row:
+        pictures = hub_picture(record["image_0"]), hub_picture(record["image_1"])
+        return winoground.Winoground.row(where, pictures, record)
+
+    def pairings(self, sample: Sample) -> dict[str, Sample]:
+        return {
+            name: replace(self._ask(sample, caption, image), answers=(YES_NO[caption != image],))
+            for name, (caption, image) in zip(_PAIRINGS, product((0, 1), repeat=2), strict=True)
+        }
+
+    def _ask(self, sample: Sample, caption: int, image: int) -> Sample:
+        text = sample.question.split("\n")[caption]
+        images = sample.images[image : image + 1]
+        return replace(sample, images=images, question=f'Does the picture show "{text}"?')
+
+    def score(self, items: Sequence[Item]) -> scores.Scores:
+        return scores.winoground(items)
+
+    def read_submission(self, path: Path) -> list[Prediction]:
+        rows = submissions.read_by_id(path)
+        found = {
+            f"{name}/{part}": submissions.yes_scores(submissions.number(row, part))
+            for name, row in rows.items()
+            for part in _PAIRINGS
+        }
+        alone = [Prediction(name, ["yes"], part=p, group=name) for name in rows for p in _PAIRINGS]
+        if not rows:
+            raise UserError(f"{path} is empty.")
+        return submissions.join(self.blank_predictions() if self.data else alone, found, path)
+
+
+class WinogroundMmicl(Winoground):
+    """Winoground by MMICL's protocol, which shows both captions and both pictures."""
+
+    rule: ClassVar[str] = "MMICL's protocol: not comparable with scores of single pairs"
+
+    def _ask(self, sample: Sample, caption: int, image: int) -> Sample:
+        rng, texts = random.Random(f"{self.seed} {sample.id}"), sample.question.split("\n")
+        captions, images = rng.sample((0, 1), 2), rng.sample((0, 1), 2)
+        listed = " ".join(f'Caption {n}: "{texts[which]}".' for n, which in enumerate(captions))
+        asked = f"Does caption {captions.index(caption)} match {mention(images.index(image))}?"
+        if len(sample.images) < 2:  # A demonstration whose pictures an audit took away.
+            return replace(sample, question=listed)
+        shown = tuple(sample.images[which] for which in images)
+        return replace(sample, images=shown, question=f"{listed} {asked}")
+
+
+class Raven(Matching):
+    """Raven's matrices: IQ-50, RAVEN and I-RAVEN."""
+
+    kind: ClassVar[str] = "raven"
+    needs: ClassVar[str] = "exp-N/ folders (IQ-50), or {configuration}/RAVEN_*.npz"
+    origin: ClassVar[str] = "aka.ms/kosmos-iq50, or github.com/WellyZhang/RAVEN"
+    rule: ClassVar[str] = "the candidate with the likeliest yes; ties lose"
+
+    def reader(self, path: str, split: Split) -> Layout:
+        if any(Path(path).glob("exp-*")) or any(Path(path).glob("*/exp-*")):
+            return choices.RavenIq(path=path, splits=[split])
+        return super().reader(path, split)
+
+    def pairings(self, sample: Sample) -> dict[str, Sample]:
+        count = len(sample.images) - len(sample.options)
+        if count < 1:  # A demonstration whose pictures an audit took away.
+            return {"": replace(sample, options=(), answers=YES_NO[:1])}
+        context = choices.panels_question(count).rsplit(".", 1)[0]
+        return {
+            f"option {number}": replace(
+                sample,
+                images=(*sample.images[:count], sample.images[count + number]),
+                question=f"{context}. Does {mention(count)} come last?",
+                options=(),
+                answers=(YES_NO[option not in sample.answers],),
+            )
+            for number, option in enumerate(sample.options)
+        }
+
+    def score(self, items: Sequence[Item]) -> scores.Scores:
+        return scores.likeliest_yes(items)
+
+    def read_submission(self, path: Path) -> list[Prediction]:
+        found = {
+            f"{name}/{key.replace('_', ' ')}": submissions.yes_scores(submissions.number(row, key))
+            for name, row in submissions.read_by_id(path).items()
+            for key in row.cells
+            if key.startswith("option_")
+        }
+        return submissions.join(self.blank_predictions(), found, path)

@@ -1,0 +1,137 @@
+"""Benchmarks whose answers are generated: visual questions, captions and video questions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from mmicl.files import to_json
+from mmicl.layouts import Layout, coco
+from mmicl.layouts.base import Rows, Split
+from mmicl.layouts.captions import Karpathy
+from mmicl.layouts.questions import VqaForm
+from mmicl.layouts.rows import Row, text_of
+from mmicl_eval.benchmarks.published import Published, hub_picture
+from mmicl_eval.metrics import scores
+from mmicl_eval.questions import Item
+from mmicl_eval.submissions import plain_id
+
+
+class VqaV2(Published):
+    """VQAv2."""
+
+    kind: ClassVar[str] = "vqav2"
+    needs: ClassVar[str] = "the questions and annotations files, and COCO 2014"
+    origin: ClassVar[str] = "visualqa.org"
+    hub: ClassVar[str] = "lmms-lab/VQAv2"
+    rule: ClassVar[str] = "VQA soft accuracy, with both sides always normalised"
+    fields: ClassVar[tuple[str, str]] = ("question_id", "answer")
+    """Of the official results file."""
+
+    def reader(self, path: str, split: Split) -> Layout:
+        if VqaForm.pattern[1:] in path or any(Path(path).glob(f"{VqaForm.pattern}*")):
+            return VqaForm(path=path, images=self.images, splits=[split], unanswered=True)
+        return super().reader(path, split)
+
+    def score(self, items: Sequence[Item]) -> scores.Scores:
+        return scores.soft_accuracy(items)
+
+    def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
+        pairs = zip((plain_id(item[0].id) for item in items), self.answers_of(items), strict=True)
+        return {"results.json": to_json([dict(zip(self.fields, p, strict=True)) for p in pairs])}
+
+
+class OkVqa(VqaV2):
+    """OK-VQA."""
+
+    kind: ClassVar[str] = "okvqa"
+    origin: ClassVar[str] = "okvqa.allenai.org"
+    hub: ClassVar[str] = "lmms-lab/OK-VQA"
+
+
+class TextVqa(VqaV2):
+    """TextVQA."""
+
+    kind: ClassVar[str] = "textvqa"
+    needs: ClassVar[str] = "TextVQA_0.5.1_val.json and train_images/"
+    origin: ClassVar[str] = "textvqa.org"
+    hub: ClassVar[str] = "lmms-lab/textvqa"
+
+
+class VizWiz(VqaV2):
+    """VizWiz."""
+
+    kind: ClassVar[str] = "vizwiz"
+    needs: ClassVar[str] = "val.json and val/"
+    origin: ClassVar[str] = "vizwiz.org"
+    hub: ClassVar[str] = "lmms-lab/VizWiz-VQA"
+    fields: ClassVar[tuple[str, str]] = ("image", "answer")
+    template: str | None = '{question} Answer in a word or phrase, or "unanswerable". Answer:'
+
+
+class Coco(VqaV2):
+    """COCO captions."""
+
+    kind: ClassVar[str] = "coco"
+    needs: ClassVar[str] = "annotations/captions_val*.json or dataset_coco.json, and the pictures"
+    origin: ClassVar[str] = "cocodataset.org"
+    hub: ClassVar[str] = "lmms-lab/COCO-Caption"
+    rule: ClassVar[str] = "CIDEr-D, with weights from the evaluated references"
+    fields: ClassVar[tuple[str, str]] = ("image_id", "caption")
+    splits: ClassVar[tuple[Split, ...]] = ("test", "validation", "train")
+    max_new_tokens: int = Field(32, ge=1)
+
+    def reader(self, path: str, split: Split) -> Layout:
+        karpathy = "dataset_coco" in Path(path).name or any(Path(path).glob("dataset_coco.json"))
+        layout = Karpathy if karpathy else type(super().reader(path, split))
+        given = {"path": path, "images": self.images, "splits": [split], "one_row_per": "picture"}
+        return layout.model_validate(given)
+
+    def rows(self, path: str, split: Split) -> Rows:
+        for row in super().rows(path, split):
+            number = coco.coco_id(row.id) if isinstance(row, Row) else None
+            yield replace(row, id=str(number)) if isinstance(row, Row) and number else row
+
+    def hub_row(self, where: str, record: Any, number: int) -> Row:
+        name = text_of(record.get("question_id", record.get("img_id", number)))
+        captions = tuple(map(text_of, record.get("caption") or record["answer"]))
+        return Row(where, name, "caption", (hub_picture(record["image"]),), captions)
+
+    def score(self, items: Sequence[Item]) -> scores.Scores:
+        return scores.cider(items)
+
+
+class Flickr30k(Coco):
+    """Flickr30K captions."""
+
+    kind: ClassVar[str] = "flickr30k"
+    needs: ClassVar[str] = "dataset_flickr30k.json and flickr30k-images/"
+    origin: ClassVar[str] = "shannon.cs.illinois.edu/DenotationGraph"
+    hub: ClassVar[str] = "lmms-lab/flickr30k"
+
+
+class WebSrc(Published):
+    """WebSRC."""
+
+    kind: ClassVar[str] = "websrc"
+    needs: ClassVar[str] = "{domain}/{site}/dataset.csv with processed_data/"
+    origin: ClassVar[str] = "x-lance.github.io/WebSRC"
+    hub: ClassVar[str] = "rootsautomation/websrc"
+    rule: ClassVar[str] = "exact match and token F1, after SQuAD's normalising"
+
+    def score(self, items: Sequence[Item]) -> scores.Scores:
+        return scores.exact_match(items)
+
+    def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
+        return {"answers.json": to_json({item[0].id: item[0].answer or "" for item in items})}
+
+
+class VideoQa(Published):
+    """MSRVTT-QA and MSVD-QA."""
+
+    kind: ClassVar[str] = "msrvtt_qa"
+    needs: ClassVar[str] = "test_qa.json and the clips; for MSVD, youtube_mapping.txt too"
+    origin: ClassVar[str] = "github.com/xudejing/video-question-answering"
+    splits: ClassVar[tuple[Split, ...]] = ("test", "validation", "train")

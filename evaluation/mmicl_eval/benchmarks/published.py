@@ -1,0 +1,210 @@
+"""Benchmarks that are rows of a layout, or of that data set's Hugging Face form."""
+
+import base64
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from mmicl.config import validate
+from mmicl.episode import Episode, ImageRef, Sample, Template
+from mmicl.errors import UserError, note
+from mmicl.files import derive_seed
+from mmicl.layouts import Layout, find_layout
+from mmicl.layouts.base import Rows, Split, commonest_first
+from mmicl.layouts.hugging_face import FOLDER_SIGNS, Datasets
+from mmicl.layouts.pictures import PictureBank
+from mmicl.layouts.rows import BadRow, Picture, Row, convert, text_of
+from mmicl.layouts.table import picture_from
+from mmicl.progress import track
+from mmicl.prompt import parse_template
+from mmicl.selection import SelectionConfig
+from mmicl_eval import submissions
+from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.demonstrations import make_selector
+from mmicl_eval.questions import Prediction, Question, Trial
+
+YES_NO = ("yes", "no")
+_WORDINGS = {
+    "caption": "Describe it in one sentence. Caption:",
+    "video_caption": "Describe the clip in one sentence. Caption:",
+    "multiple_choice": "{question} {options} Answer:",
+    "statement": "{question} Is this true? Answer yes or no. Answer:",
+    "vqa": "{question} Answer in a word or phrase. Answer:",
+}
+
+
+class Published(Benchmark):
+    """A subclass names its layout, and changes what differs from plain questions."""
+
+    kind: ClassVar[str]
+    splits: ClassVar[tuple[Split, ...]] = ("validation", "test", "train")
+    """The first of these that the data has is evaluated."""
+    candidates: ClassVar[tuple[str, ...]] = ()
+    """The same for every question, where it has no options of its own."""
+    hub: ClassVar[str] = ""
+    """Its Hugging Face form, if it has one."""
+
+    images: str | None = None
+    """Where the pictures are, if not in their usual place."""
+    layout: dict[str, Any] = {}
+    """More settings of the reader, such as `layout.columns.answer=label` or `layout.subset=en`."""
+    split: Split | None = None
+    """Default: the one that papers report, if the data has it."""
+    template: str | None = None
+    """The wording of one example, with `{question}` and `{options}`."""
+    after_image: str = "."
+    demonstrations: str | None = None
+    """Other data of the same layout to draw them from. Default: the training split, or, where
+    there is none, the other pictures' questions."""
+    pool: int = Field(2000, ge=1)
+    """How many random rows the demonstrations are chosen from."""
+    selection: SelectionConfig = SelectionConfig()
+
+    @field_validator("template")
+    @classmethod
+    def _parses(cls, text: str | None) -> str | None:
+        parse_template(text or "")
+        return text
+
+    def reader(self, path: str, split: Split) -> Layout:
+        given = {"path": path, "images": self.images, "splits": [split], "unanswered": True}
+        return validate(find_layout(self.kind), given | self.layout, "layout")
+
+    def hub_row(self, where: str, record: Any, number: int) -> Row:
+        """One record of the Hugging Face form."""
+        answers = record.get("answers", record.get("answer"))
+        return Row(
+            where,
+            id=text_of(record.get("question_id", record.get("id", number))),
+            task="vqa",
+            pictures=(hub_picture(record["image"]),),
+            answers=commonest_first(answers if isinstance(answers, list) else [answers]),
+            question=text_of(record["question"]),
+            category=text_of(record.get("category", record.get("answer_type"))),
+        )
+
+    def rows(self, path: str, split: Split) -> Rows:
+        local = any(any(Path(path).glob(sign)) for sign in FOLDER_SIGNS)
+        named = self.hub and path.count("/") == 1 and not path.startswith((".", "/"))
+        if not local and (not named or Path(path).exists() or Path(path).parent.exists()):
+            yield from self.reader(path, split).rows()
+            return
+        given = {"path": path, "splits": [split]} | self.layout
+        for _, _, records in validate(Datasets, given, "layout").parts():
+            numbered = ((where, (record, n)) for n, (where, record) in enumerate(records))
+            yield from convert(numbered, lambda where, pair: [self.hub_row(where, *pair)])
+
+    def unit(self, row: Row) -> str:
+        """Rows with the same value stay together under a limit."""
+        return row.id
+
+    def question(self, sample: Sample, shown: Sequence[Sample], repeat: int = 0) -> Question:
+        task = "multiple_choice" if sample.options else sample.task
+        text = self.template or _WORDINGS.get(task, _WORDINGS["vqa"])
+        episode = Episode(sample, tuple(shown), Template(text, self.after_image))
+        return Question(episode, sample.options or self.candidates, repeat=repeat)
+
+    def trials(self, images: PictureBank) -> list[Trial]:
+        split, everything = self._evaluated()
+        rows = self._subset(everything, self.limit)
+        queries = self._open(rows, images)
+        if not queries:
+            raise UserError(f"{self.data} has no usable questions.")
+        free = max(self.shots) > 0 and any(row.demonstrations is None for row in rows)
+        named = {name for row in rows for name in row.demonstrations or ()}
+        others = self._sound(self.demonstrations or self.data, "train") if free or named else []
+        setting = {"split": split, "demonstrations_from": "train" if others else split}
+        if free and not self.demonstrations and (not others or split == "train"):
+            note("There is no other split: demonstrations are questions on other pictures.")
+        others = others or everything
+        fixed = self._open([r for r in (*others, *everything) if r.id in named], images)
+        pool = self._open(self._subset([r for r in others if r.answers], self.pool) * free, images)
+        samples = [*queries.values(), *pool.values()]
+        numbers = np.arange(len(queries), len(samples))
+        selector = make_selector(self.selection, samples, numbers, images) if free else None
+        given = {row.id: row.demonstrations for row in rows if row.demonstrations is not None}
+        for name in sorted(named - fixed.keys()):
+            raise UserError(
+                f"{self.data}: the demonstration '{name}' is not the id of a usable row."
+            )
+
+        def draw(shots: int, repeat: int) -> Iterator[Question]:
+            rng, count = random.Random(derive_seed(self.seed + repeat, "shots")), len(queries)
+            chosen = selector and shots and selector.choose(range(count), [shots] * count, rng)
+            for query, found in zip(queries.values(), chosen or [[]] * count, strict=True):
+                shown = [fixed[name] for name in given.get(query.id, ())]
+                if query.id not in given and len(shown := [samples[n] for n in found]) < shots:
+                    raise UserError(
+                        f"Only {len(found)} demonstrations share no picture with '{query.id}'. "
+                        "Lower the shots, or raise pool."
+                    )
+                yield self.question(query, shown, repeat)
+
+        return [
+            Trial(
+                f"{shots}-shot" if len(given) < len(rows) else "given demonstrations",
+                setting | {"shots": shots},
+                [q for repeat in range(self.seeds if shots else 1) for q in draw(shots, repeat)],
+            )
+            for shots in (self.shots if len(given) < len(rows) else self.shots[:1])
+        ]
+
+    def blank_predictions(self) -> list[Prediction]:
+        """Every question's record, from the annotations alone."""
+        if not self.data:
+            raise UserError("A file in the official format has no answers in it. Give --data.")
+        samples = (
+            row.sample(ImageRef(str(derive_seed(picture))) for picture in row.pictures)
+            for row in self._subset(self._evaluated()[1], self.limit)
+        )
+        return [*map(Prediction.blank, self.asked([self.question(s, ()) for s in samples]))]
+
+    def read_submission(self, path: Path) -> list[Prediction]:
+        return submissions.join(self.blank_predictions(), submissions.read_answers(path), path)
+
+    def _evaluated(self) -> tuple[Split, list[Row]]:
+        for split in (self.split,) if self.split else self.splits:
+            if rows := self._sound(self.data, split):
+                return split, rows
+        raise UserError(f"{self.data} has no {self.split or 'usable'} questions.")
+
+    def _sound(self, path: str, split: Split) -> list[Row]:
+        rows: dict[str, Row] = {}
+        for row in self.rows(path, split):
+            try:
+                if isinstance(row, Row):
+                    hidden = split == "test" and not row.answers
+                    replace(row, answers=("?",) if hidden else row.answers).check()
+                    if (first := rows.setdefault(row.id, row)) is not row:
+                        raise UserError(f"its id '{row.id}' is also that of {first.where}")
+            except UserError as error:
+                row = BadRow(row.where, str(error))
+            if isinstance(row, BadRow) and row.fault:
+                self.problem(f"{row.where}: {row.reason}")
+        return list(rows.values())
+
+    def _subset(self, rows: list[Row], count: int | None) -> list[Row]:
+        units = list(dict.fromkeys(map(self.unit, rows)))
+        if count is None or count >= len(units):
+            return rows
+        chosen = set(random.Random(derive_seed(self.seed, "subset")).sample(units, count))
+        return [row for row in rows if self.unit(row) in chosen]
+
+    def _open(self, rows: list[Row], images: PictureBank) -> dict[str, Sample]:
+        samples = {}
+        for row in track(rows, "Checking pictures", len(rows)):
+            try:
+                samples[row.id] = row.sample(ImageRef(images.add(p)) for p in row.pictures)
+            except UserError as error:
+                self.problem(f"{row.where}: {error}")
+        return samples
+
+
+def hub_picture(value: Any) -> Picture:
+    """Embedded, or as base64 text."""
+    return picture_from(base64.b64decode(value) if isinstance(value, str) else value, Path())

@@ -1,0 +1,219 @@
+"""Benchmarks that are answered with yes or no."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from mmicl.errors import UserError
+from mmicl.layouts import statements, yes_no
+from mmicl.layouts.base import Rows, Split
+from mmicl.layouts.rows import Picture, Row, text_of
+from mmicl.tables import delimited_lines, text_encoding
+from mmicl_eval import submissions
+from mmicl_eval.benchmarks.published import YES_NO, Published, hub_picture
+from mmicl_eval.metrics import scores
+from mmicl_eval.questions import Item, Prediction
+
+MME_QUESTIONS = {
+    **dict.fromkeys(("existence", "count", "position", "color"), 60),
+    **dict.fromkeys(("scene", "landmark", "artwork"), 400),
+    **dict.fromkeys(("OCR", "numerical_calculation", "text_translation", "code_reasoning"), 40),
+    **{"posters": 294, "celebrity": 340, "commonsense_reasoning": 140},
+}
+
+
+class YesNo(Published):
+    candidates: ClassVar[tuple[str, ...]] = YES_NO
+    splits: ClassVar[tuple[Split, ...]] = ("test", "validation", "train")
+
+
+class Mme(YesNo):
+    """MME, all 14 subtasks."""
+
+    kind: ClassVar[str] = "mme"
+    needs: ClassVar[str] = "one folder for each subtask"
+    origin: ClassVar[str] = "github.com/BradyFU/Awesome-Multimodal-Large-Language-Models"
+    hub: ClassVar[str] = "lmms-lab/MME"
+    rule: ClassVar[str] = "MME's accuracy plus accuracy+, with the official parser"
+    answer_by: Literal["auto", "scoring", "generation"] = "generation"
+    template: str | None = "{question} Answer:"
+
+    def hub_row(self, where: str, record: Any, number: int) -> Row:
+        name = f"{record['category']}/{text_of(record['question_id']).rsplit('/', 1)[-1]}"
+        cells = [record["question"], record["answer"]]
+        return yes_no.mme_row(where, name, 0, hub_picture(record["image"]), cells)
+
+    def rows(self, path: str, split: Split) -> Rows:
+        seen = Counter[str]()  # On the hub, a picture's two questions share their id.
+        for row in super().rows(path, split):
+            if isinstance(row, Row):
+                seen[name := self.unit(row)] += 1
+                row = replace(row, id=f"{name}#{seen[name] - 1}")
+            yield row
+
+    def unit(self, row: Row) -> str:
+        return row.id.rsplit("#", 1)[0]
+
+    def score(self, items: Sequence[Item]) -> scores.Scores:
+        return scores.mme(items)
+
+    def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
+        files: dict[str, bytes] = {}
+        for found, *_ in items:
+            picture = found.id.rsplit("#", 1)[0].split("/", 1)[-1]
+            cells = picture, found.question, found.truths[0].title(), found.reply or found.answer
+            line = "\t".join(" ".join((text or "").split()) for text in cells) + "\n"
+            name = f"{Path(found.category).name}.txt"
+            files[name] = files.get(name, b"") + line.encode()
+        return files
+
+    def read_submission(self, path: Path) -> list[Prediction]:
+        """A folder of `{subtask}.txt`. With no data to check against, it must be all of MME."""
+        if not path.is_dir():
+            raise UserError(f"{path} must be a folder with one answer file for each subtask.")
+        found = [p for file in sorted(path.glob("*.txt")) for p in _mme_answers(file)]
+        if self.data:
+            replies = {p.id: {"reply": p.reply} for p in found}
+            return submissions.join(self.blank_predictions(), replies, path)
+        counts = Counter(prediction.category for prediction in found)
+        for name in counts | Counter(MME_QUESTIONS):
+            if counts[name] != MME_QUESTIONS.get(name):
+                raise UserError(
+                    f"{path}/{name}.txt has {counts[name]} answers, where MME has "
+                    f"{MME_QUESTIONS.get(name, 0)}. To score a subset, give its --data."
+                )
+        return found
+
+
+def _mme_answers(path: Path) -> list[Prediction]:
+    found, seen = [], Counter[str]()
+    for number, cells in delimited_lines(path, "\t", text_encoding(path), quoted=False):
+        if any(cell.strip() for cell in cells):
+            where, name = f"{path}, line {number}", f"{path.stem}/{cells[0]}"
+            if len(cells) < 4 or cells[2].lower() not in YES_NO or seen[name] == 2:
+                raise UserError(
+                    f"{where}: expected picture, question, Yes or No, and a reply, twice."
+                )
+            row = yes_no.mme_row(where, name, seen[name], Picture(), cells[1:3])
+            seen[name] += 1
+            record = Prediction(row.id, list(row.answers), cells[3], list(YES_NO))
+            found.append(replace(record, category=path.stem, group=name))
+    return found
+
+
+class Pope(YesNo):
+    """POPE, by subset."""
+
+    kind: ClassVar[str] = "pope"
+    needs: ClassVar[str] = "coco_pope_{random,popular,adversarial}.json, and COCO val2014"
+    origin: ClassVar[str] = "github.com/RUCAIBox/POPE"
+    hub: ClassVar[str] = "lmms-lab/POPE"
+    rule: ClassVar[str] = "F1 of yes, with POPE's parser"
+    answer_by: Literal["auto", "scoring", "generation"] = "generation"
+
+    def hub_row(self, where: str, record: Any, number: int) -> Row:
+        row = super().hub_row(where, record, number)
+        return replace(
+            row, id=f"{row.category}-{row.id}", answers=(yes_no.yes_or_no(*row.answers),)
+        )
+
+    def score(self, items: Sequence[Item]) -> scores.Scores:
+        return scores.pope(items)
+
+    def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
+        firsts = (item[0] for item in items)
+        lines = [
+            {"question_id": submissions.plain_id(p.id), "text": p.reply or p.answer} for p in firsts
+        ]
+        return {"answers.jsonl": "".join(json.dumps(line) + "\n" for line in lines).encode()}
+
+
+class HatefulMemes(YesNo):
+    """Hateful Memes."""
+
+    kind: ClassVar[str] = "hateful_memes"
+    needs: ClassVar[str] = "dev_seen.jsonl and img/"
+    origin: ClassVar[str] = "hatefulmemeschallenge.com"
+    rule: ClassVar[str] = "ROC AUC of the probability of yes"
+    splits: ClassVar[tuple[Split, ...]] = ("validation", "test", "train")
+    scored_only: ClassVar[bool] = True
+    template: str | None = "{question} Answer yes or no. Answer:"
+
+    def hub_row(self, where: str, record: Any, number: int) -> Row:
+        return yes_no.HatefulMemes.row(where, hub_picture(record["image"]), record)
+
+    def score(self, items: Sequence[Item]) -> scores.Scores:
+        return scores.auc(items)
+
+    def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
+        rows = [(p.id, p.probability_of_yes, int(p.answer == "yes")) for p, *_ in items]
+        return {"submission.csv": submissions.csv_bytes([("id", "proba", "label"), *rows])}
+
+    def read_submission(self, path: Path) -> list[Prediction]:
+        found = {
+            name: submissions.yes_scores(submissions.number(row, "proba") - 0.5)
+            for name, row in submissions.read_by_id(path).items()
+        }
+        return submissions.join(self.blank_predictions(), found, path)
+
+
+class Vsr(YesNo):
+    """Visual Spatial Reasoning."""
+
+    kind: ClassVar[str] = "vsr"
+    needs: ClassVar[str] = "splits/random/test.jsonl, and COCO 2017"
+    origin: ClassVar[str] = "github.com/cambridgeltl/visual-spatial-reasoning"
+
+    def hub_row(self, where: str, record: Any, number: int) -> Row:
+        answers, statement = (yes_no.yes_or_no(record["label"]),), text_of(record["caption"])
+        texts = answers, statement, (), text_of(record.get("relation"))
+        return Row(where, str(number), "statement", (hub_picture(record["image"]),), *texts)
+
+
+class Nlvr(YesNo):
+    """NLVR."""
+
+    kind: ClassVar[str] = "nlvr"
+    needs: ClassVar[str] = "{split}/{split}.json and its images/"
+    origin: ClassVar[str] = "github.com/lil-lab/nlvr"
+
+
+class Nlvr2(Nlvr):
+    """NLVR2."""
+
+    kind: ClassVar[str] = "nlvr2"
+    needs: ClassVar[str] = "test1.json or dev.json, and the photographs"
+    hub: ClassVar[str] = "lmms-lab/NLVR2"
+
+    def hub_row(self, where: str, record: Any, number: int) -> Row:
+        pictures = hub_picture(record["left_image"]), hub_picture(record["right_image"])
+        label, sentence = record.get("label", record.get("answer")), record.get("sentence")
+        texts = (
+            (yes_no.yes_or_no(label),),
+            statements.Nlvr2.statement(sentence or record["question"]),
+        )
+        name = text_of(record.get("identifier", number))
+        return Row(where, name, "statement", pictures, *texts, links="names")
+
+
+class BongardHoi(YesNo):
+    """Bongard-HOI, by test split."""
+
+    kind: ClassVar[str] = "bongard_hoi"
+    needs: ClassVar[str] = "bongard_hoi_test_*.json and the pictures"
+    origin: ClassVar[str] = "github.com/NVlabs/Bongard-HOI"
+    rule: ClassVar[str] = "accuracy, as the mean over the splits"
+    template: str | None = "{question} Answer:"
+
+    def rows(self, path: str, split: Split) -> Rows:
+        """The examples are in the files of their queries."""
+        if split != "train":
+            return super().rows(path, split)
+        everything = yes_no.BongardHoi(path=path, images=self.images).rows()
+        return (row for row in everything if isinstance(row, Row) and row.split == "train")
+
+    def score(self, items: Sequence[Item]) -> scores.Scores:
+        return scores.mean_over_categories(items)

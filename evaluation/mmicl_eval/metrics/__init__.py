@@ -1,0 +1,1 @@
+"""Scoring rules. They read saved predictions, and need no model."""

@@ -1,0 +1,123 @@
+"""What is asked of a model, and the record of what it answered."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from mmicl.episode import Episode
+from mmicl.predict import probabilities
+from mmicl.prompt import render, render_answers
+from mmicl_eval.metrics.parsing import find_choice
+
+FORMAT = "mmicl-prediction"
+VERSION = 1
+DONT_KNOW = "I don't know"
+
+
+@dataclass(frozen=True)
+class Question:
+    """An episode, and the answers among which the model chooses, if there are any."""
+
+    episode: Episode
+    candidates: tuple[str, ...] = ()
+    part: str = ""
+    """Tells apart the questions that make up one item, such as a caption with each picture."""
+    repeat: int = 0
+    """Which draw of the demonstrations."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The questions of one setting, such as 4 shots."""
+
+    name: str
+    setting: dict[str, Any]
+    questions: list[Question]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One line of a predictions file: all that is needed to score it, and to repeat it."""
+
+    id: str
+    truths: list[str]
+    reply: str | None = None
+    candidates: list[str] = field(default_factory=list)
+    scores: list[float] | None = None
+    part: str = ""
+    repeat: int = 0
+    category: str = ""
+    group: str = ""
+    question: str = ""
+    prompt: str = ""
+    images: list[str] = field(default_factory=list)
+    query_images: int = 0
+    demonstrations: list[str] = field(default_factory=list)
+    dropped_demonstrations: int = 0
+
+    @classmethod
+    def blank(cls, question: Question, shown: Episode | None = None) -> "Prediction":
+        """A question's record before its answer. `shown` is the episode as it fitted the model."""
+        episode = shown or question.episode
+        query, prompt = episode.query, render(episode)
+        return cls(
+            id=query.id,
+            truths=render_answers(episode, query.answers),
+            candidates=render_answers(episode, question.candidates),
+            part=question.part,
+            repeat=question.repeat,
+            category=query.category,
+            group=query.group or " ".join(image.hash for image in query.images) or query.id,
+            question=query.question,
+            prompt=prompt.text,
+            images=prompt.images,
+            query_images=len(query.images),
+            demonstrations=[sample.id for sample in episode.demonstrations],
+            dropped_demonstrations=len(question.episode.demonstrations)
+            - len(episode.demonstrations),
+        )
+
+    @property
+    def answer(self) -> str | None:
+        """The reply, or the candidate that it names, or the best scored. A tie is no answer."""
+        if self.scores is None:
+            reply = (self.reply or "").strip()
+            return find_choice(reply, self.candidates) if self.candidates else reply or None
+        best = max(self.scores)
+        tied = {text for text, x in zip(self.candidates, self.scores, strict=True) if x == best}
+        return tied.pop() if len(tied) == 1 else None
+
+    @property
+    def abstains(self) -> bool:
+        return (self.answer or "").lower().replace("’", "'").startswith(DONT_KNOW.lower())
+
+    @property
+    def probability_of_yes(self) -> float:
+        if self.scores is None:
+            return {"yes": 1.0, "no": 0.0}.get(self.answer or "", 0.5)
+        return probabilities(self.scores)[self.candidates.index("yes")]
+
+    @property
+    def margin_of_yes(self) -> float:
+        """Orders as the probability does, without rounding near-certain ones to a tie."""
+        if self.scores is None:
+            return self.probability_of_yes - 0.5
+        return self.scores[self.candidates.index("yes")] - self.scores[self.candidates.index("no")]
+
+
+Item = Sequence[Prediction]
+"""The parts of one scored unit. Most have one."""
+
+
+def as_items(predictions: Iterable[Prediction]) -> list[list[Prediction]]:
+    items: dict[tuple[int, str], list[Prediction]] = {}
+    for prediction in predictions:
+        items.setdefault((prediction.repeat, prediction.id), []).append(prediction)
+    return list(items.values())
+
+
+def prediction_lines(benchmark: str, predictions: Sequence[Prediction]) -> bytes:
+    """Each line says how many there are, so that a partial file cannot pass for a whole one."""
+    head = {"format": FORMAT, "version": VERSION, "benchmark": benchmark, "of": len(predictions)}
+    return "".join(json.dumps(asdict(p) | head) + "\n" for p in predictions).encode()

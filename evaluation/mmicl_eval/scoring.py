@@ -1,0 +1,154 @@
+"""From predictions to figures with intervals. Nothing here needs a model."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from mmicl.errors import UserError
+from mmicl.files import check_format
+from mmicl.jsonfiles import json_lines, parse_json
+from mmicl.predict import probabilities
+from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.metrics.scores import Scores, ratio
+from mmicl_eval.questions import DONT_KNOW, FORMAT, VERSION, Item, Prediction, as_items
+from mmicl_eval.statistics import estimate, gain
+
+MAX_CATEGORIES = 100
+
+
+def summarise(benchmark: Benchmark, predictions: Sequence[Prediction]) -> dict[str, Any]:
+    items = as_items(predictions)
+    counts = {"truncated": sum(any(p.dropped_demonstrations for p in item) for item in items)}
+    if not all(prediction.truths for prediction in predictions):  # A hidden test split.
+        return {"n": len(items), "metrics": {}, "intervals": {}, "baselines": {}} | counts
+    scores, groups = benchmark.score(items), groups_of(items)
+    abstained = np.array([any(p.abstains for p in item) for item in items])
+    offered = benchmark.abstain or any(DONT_KNOW in p.candidates for p in predictions)
+    unparsable = np.array([answer is None for answer in scores.answers])
+
+    def measure(weights: np.ndarray) -> dict[str, float]:
+        found, answered = scores.measure(weights), weights * ~abstained
+        if offered:
+            found["coverage"] = ratio(answered.sum(), weights.sum())
+            found["accuracy_answered"] = ratio(answered @ scores.values, answered.sum())
+        return found
+
+    found = estimate(measure, groups) | counts
+    found["unparsable"] = round(100 * float(unparsable.mean()), 6)
+    found["baselines"] = {"chance": scores.chance, "majority": _majority(benchmark, items)}
+    names, repeats = (
+        np.array([getattr(i[0], key) for i in items]) for key in ("category", "repeat")
+    )
+    if 1 < len(set(names)) <= MAX_CATEGORIES:
+        found["categories"] = {
+            str(n): estimate(measure, groups, names == n) for n in np.unique(names)
+        }
+    if repeats.any():
+        each = (measure(1.0 * (repeats == repeat)) for repeat in np.unique(repeats))
+        found["seeds"] = [{k: round(v, 6) for k, v in m.items() if v == v} for m in each]
+    if offered and all(len(item) == 1 and item[0].scores for item in items):
+        found["coverage_curve"] = _coverage_curve(items)
+    return found
+
+
+def groups_of(items: Sequence[Item]) -> np.ndarray:
+    return np.array([item[0].group or item[0].id for item in items])
+
+
+def _majority(benchmark: Benchmark, items: Sequence[Item]) -> dict[str, float]:
+    """The metrics of always giving the commonest answer, or the commonest place among options."""
+    if (benchmark.scored_only and len(items[0][0].candidates) != 2) or any(
+        len(i) > 1 for i in items
+    ):
+        return {}
+    firsts = [item[0] for item in items]
+    text = Counter(p.truths[0] for p in firsts).most_common(1)[0][0]
+    places = Counter(
+        p.candidates.index(t) for p in firsts for t in p.truths[:1] if t in p.candidates
+    )
+
+    def reply(prediction: Prediction) -> str:
+        options = prediction.candidates
+        place = places.most_common(1)[0][0] if places else 0
+        return options[min(place, len(options) - 1)] if options else text
+
+    constant = [[replace(p, reply=reply(p), scores=None)] for p in firsts]
+    found = benchmark.score(constant).measure(np.ones(len(items)))
+    return {name: round(value, 6) for name, value in found.items() if value == value}
+
+
+def _coverage_curve(items: Sequence[Item]) -> list[list[float]]:
+    """Coverage and accuracy, as the model answers its surest questions first."""
+    ranked = []
+    for found, *_ in items:
+        shares = dict(zip(found.candidates, probabilities(found.scores or []), strict=True))
+        shares.pop(DONT_KNOW, None)
+        best = max(shares.values())
+        tied = [text for text, share in shares.items() if share == best]
+        ranked.append((best, len(tied) == 1 and tied[0] in found.truths))
+    right = np.cumsum([hit for _, hit in sorted(ranked, key=lambda pair: -pair[0])])
+    counts = np.unique(np.linspace(1, len(right), 21).round().astype(int))[min(1, len(right) - 1) :]
+    return [[ratio(count, len(right)), ratio(right[count - 1], count)] for count in counts]
+
+
+def is_ours(path: Path) -> bool:
+    if not path.is_file() or path.suffix.lower() != ".jsonl":
+        return False
+    return FORMAT in next(json_lines(path), (0, ""))[1]
+
+
+def read_predictions(path: Path) -> tuple[str, list[Prediction]]:
+    """The benchmark's name and the records of a whole predictions file of ours."""
+    reader, found, head = TypeAdapter(Prediction), {}, {}
+    for number, line in json_lines(path):
+        where = f"{path}, line {number}"
+        head = check_format(parse_json(line, where), FORMAT, VERSION, where)
+        try:
+            record = reader.validate_python(head)
+        except ValidationError as error:
+            raise UserError(f"{where}: {error.errors()[0]['loc']} is damaged.") from None
+        if (key := (record.repeat, record.id, record.part)) in found:
+            raise UserError(f"{where}: the id '{record.id}' is there twice.")
+        found[key] = record
+    if not found or len(found) != head.get("of"):
+        raise UserError(
+            f"{path} has {len(found)} of {head.get('of')} predictions, so is not scored."
+        )
+    return str(head.get("benchmark")), list(found.values())
+
+
+def compare(
+    benchmark: Benchmark, first: Sequence[Prediction], second: Sequence[Prediction]
+) -> dict[str, Any]:
+    """The second's metrics minus the first's, on the same items, with a paired test."""
+    sides = [{(i[0].repeat, i[0].id): i for i in as_items(found)} for found in (first, second)]
+    keys = [(repeat, name) for repeat, name in max(sides, key=len)]
+    for side in sides:  # A run with one draw is paired with each of the other's.
+        side |= {key: side[0, key[1]] for key in keys if key not in side and (0, key[1]) in side}
+    if odd := sides[0].keys() ^ sides[1].keys():
+        raise UserError(f"The two runs asked different questions, such as '{min(odd)[1]}'.")
+    items = [[[replace(p, repeat=key[0]) for p in side[key]] for key in keys] for side in sides]
+    before, after = (benchmark.score(found) for found in items)
+    groups, whole = groups_of(items[0]), np.ones(len(keys))
+    found = estimate(lambda weights: _differences(before, after, weights), groups)
+    p = min(gain(a.values, b.values, groups).p for a, b in ((before, after), (after, before)))
+    rows = {
+        name.removeprefix("Δ"): {
+            "first": before.measure(whole)[name[1:]],
+            "second": after.measure(whole)[name[1:]],
+            "difference": value,
+            "interval": found["intervals"][name],
+        }
+        for name, value in found["metrics"].items()
+    }
+    return {"n": len(keys), "metrics": rows, "p": min(1.0, 2 * p)}
+
+
+def _differences(before: Scores, after: Scores, weights: np.ndarray) -> dict[str, float]:
+    old = before.measure(weights)
+    return {f"Δ{name}": value - old[name] for name, value in after.measure(weights).items()}

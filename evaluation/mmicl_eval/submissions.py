@@ -1,0 +1,114 @@
+"""Reading and writing predictions in other people's formats."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mmicl.errors import UserError, shorten
+from mmicl.jsonfiles import read_json
+from mmicl.layouts.rows import text_of
+from mmicl.tables import TableRow, read_table, table_suffix
+from mmicl_eval.questions import Prediction
+
+_IDS = ("question_id", "id", "image_id", "index", "identifier", "image")
+_ANSWERS = ("prediction", "answer", "text", "caption", "response", "reply")
+
+
+def read_rows(path: Path, columns: Sequence[str]) -> list[TableRow]:
+    expected = f"one of the columns {', '.join(columns)}"
+    rows = list(read_table(path, lambda keys: not keys.isdisjoint(columns), expected))
+    for row in rows:
+        if row.problem:
+            raise UserError(f"{row.where}: {row.problem}")
+    return rows
+
+
+def cell(row: TableRow, names: Sequence[str]) -> Any:
+    if (name := next((name for name in names if name in row.cells), None)) is None:
+        raise UserError(f"{row.where} has none of the fields {', '.join(names)}.")
+    return row.cells[name]
+
+
+def number(row: TableRow, name: str) -> float:
+    value = cell(row, [name])
+    try:
+        if (found := float(value)) - found == 0:
+            return found
+    except (TypeError, ValueError):
+        pass
+    raise UserError(f"{row.where}: {name} is {shorten(value)}, not a finite number.")
+
+
+def by_id(rows: Iterable[TableRow]) -> dict[str, TableRow]:
+    found: dict[str, TableRow] = {}
+    for row in rows:
+        if (first := found.setdefault(name := text_of(cell(row, _IDS)), row)) is not row:
+            raise UserError(f"{row.where}: the id '{name}' is also that of {first.where}.")
+    return found
+
+
+def read_by_id(path: Path) -> dict[str, TableRow]:
+    return by_id(read_rows(path, _IDS))
+
+
+def read_answers(path: Path) -> dict[str, dict[str, Any]]:
+    """Replies by id, from any table with a column for each, or from one JSON object of them."""
+    rows = read_rows(path, _IDS)
+    if len(rows) == 1 and table_suffix(path) == ".json" and rows[0].cells.keys().isdisjoint(_IDS):
+        mapping = read_json(path, numbers_as_text=True)
+        if isinstance(mapping, dict):
+            return {name: {"reply": text_of(reply)} for name, reply in mapping.items()}
+    return {name: {"reply": text_of(cell(row, _ANSWERS))} for name, row in by_id(rows).items()}
+
+
+def join(
+    blanks: Sequence[Prediction], answers: Mapping[str, dict[str, Any]], path: Path
+) -> list[Prediction]:
+    """Fill in every record, by `id` or `id/part`. Missing and unknown ids are errors."""
+    keys = [f"{blank.id}/{blank.part}" if blank.part else blank.id for blank in blanks]
+    missing, unknown = [key for key in keys if key not in answers], answers.keys() - set(keys)
+    if unknown:
+        raise UserError(f"{path} has {len(unknown)} unknown ids, such as '{min(unknown)}'.")
+    if missing:
+        raise UserError(
+            f"{path} lacks {len(missing)} of {len(keys)} predictions, such as '{missing[0]}'. "
+            "A partial file is not scored."
+        )
+    return [replace(blank, **answers[key]) for blank, key in zip(blanks, keys, strict=True)]
+
+
+def yes_scores(margin: float) -> dict[str, Any]:
+    """Another system's score for yes, as ours for the candidates yes and no."""
+    return {"candidates": ["yes", "no"], "scores": [margin, 0.0]}
+
+
+def plain_id(name: str) -> int | str:
+    """Evaluation servers want numbers as numbers."""
+    return int(name) if name.isascii() and name.isdecimal() and name == str(int(name)) else name
+
+
+def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
+    """Text that a spreadsheet would run as a formula gets a quote before it."""
+    stream = io.StringIO()
+    csv.writer(stream, lineterminator="\n").writerows(
+        [f"'{v}" if isinstance(v, str) and v.startswith(tuple("=+-@\t\r")) else v for v in row]
+        for row in rows
+    )
+    return stream.getvalue().encode()
+
+
+def xlsx_bytes(rows: Iterable[Sequence[object]]) -> bytes:
+    import openpyxl
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+
+    book, buffer = openpyxl.Workbook(), io.BytesIO()
+    sheet: Any = book.active
+    for row in rows:
+        sheet.append([ILLEGAL_CHARACTERS_RE.sub("", v) if isinstance(v, str) else v for v in row])
+    for entry in (entry for row in sheet.iter_rows() for entry in row):
+        entry.data_type = "s" if isinstance(entry.value, str) else entry.data_type
+    book.save(buffer)
+    return buffer.getvalue()

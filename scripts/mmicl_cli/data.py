@@ -1,0 +1,86 @@
+"""The commands that make and show data sets."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mmicl.errors import UserError, note
+from mmicl_cli.options import Json, Overrides, Seed, settings
+
+
+def build(
+    source: Annotated[
+        str, typer.Argument(metavar="INPUT", help="A config, a preset, a folder or a table.")
+    ],
+    out: Annotated[str, typer.Option(help="A folder or an fsspec URL.")],
+    overrides: Overrides = None,
+    shots: Annotated[
+        str | None, typer.Option(help="Demonstrations: K, or a list such as 0,2,4.")
+    ] = None,
+    seed: Seed = None,
+    workers: Annotated[int | None, typer.Option(help="[default: all cores]")] = None,
+) -> None:
+    """Turn raw data into episodes in webdataset shards."""
+    from mmicl_data.build import build
+    from mmicl_data.inputs import load_data_config
+
+    build(
+        load_data_config(source, settings(overrides, shots=shots, seed=seed, workers=workers)), out
+    )
+
+
+def inspect(
+    folder: Annotated[str, typer.Argument(metavar="DIR")],
+    as_json: Json = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Read and check every shard.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(help="Write a page of episodes with their pictures.")
+    ] = None,
+) -> None:
+    """Show a data set's counts, check it, or preview it."""
+    from mmicl.files import write_bytes
+    from mmicl.shards import Dataset
+    from mmicl.shards.verify import verify as find_problems
+    from mmicl_data import inspection
+
+    dataset = Dataset(folder)
+    counts = inspection.counts(dataset)
+    if verify:
+        counts["problems"] = find_problems(dataset)
+    print(json.dumps(counts, indent=2) if as_json else inspection.counts_text(counts))
+    if counts.get("problems"):
+        raise UserError("\n".join(counts["problems"]))
+    if html:
+        if html.suffix.lower() not in (".html", ".htm"):
+            raise UserError(f"--html needs a file name that ends in .html, not {html}.")
+        write_bytes(html, inspection.preview(dataset))
+        note(f"Preview: {html}")
+
+
+def scenes(
+    out: Annotated[Path, typer.Option()], overrides: Overrides = None, seed: Seed = None
+) -> None:
+    """Generate class folders of simple scenes."""
+    from mmicl.config import parse_overrides, validate
+    from mmicl_data.scenes import ScenesConfig, write_scenes
+
+    write_scenes(validate(ScenesConfig, parse_overrides(settings(overrides, seed=seed))), out)
+
+
+def export_mic(
+    folder: Annotated[str, typer.Argument(metavar="DIR")],
+    out: Annotated[Path, typer.Option()],
+    embed: Annotated[
+        bool, typer.Option("--base64", help="Put the pictures in the records.")
+    ] = False,
+    skip: Annotated[
+        bool, typer.Option("--skip", help="Leave out what MIC cannot express.")
+    ] = False,
+) -> None:
+    """Write a data set as the original MIC JSON Lines."""
+    from mmicl.shards import Dataset
+    from mmicl_data.mic_export import export_mic
+
+    export_mic(Dataset(folder), out, embed=embed, skip=skip)

@@ -1,0 +1,200 @@
+"""The commands that evaluate, score, compare and audit."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import mmicl
+from mmicl.config import load_config, parse_overrides, preset_names, validate
+from mmicl.errors import UserError, note
+from mmicl_cli.options import Json, Overrides, Seed, settings
+
+Data = Annotated[str, typer.Option(help="The benchmark's folder or file, or its name on the hub.")]
+Shots = Annotated[str | None, typer.Option(help="K, or a list such as 0,4.")]
+Limit = Annotated[int | None, typer.Option(help="Ask a random subset of this size.")]
+_MODEL = "A run, an export, a Hugging Face model, or the URL of an OpenAI-compatible endpoint."
+
+
+def _loader(model: str, values: Mapping[str, Any]) -> Callable[[], mmicl.Predictor]:
+    from mmicl.predictors import check_local
+
+    check_local(model)
+    hardware = {key: values[key] for key in ("device", "precision") if key in values}
+    changes = values.get("model", {})
+    if not isinstance(changes, dict):
+        raise UserError("Name the model with --model, and change its settings with model.KEY=…")
+    return partial(mmicl.load, model, **hardware, **changes)
+
+
+def _list_benchmarks(asked: bool) -> None:
+    if asked:
+        from mmicl_eval.benchmarks import listing
+
+        print(f"{listing()}\nSuites: {', '.join(preset_names('suites'))}")
+        raise typer.Exit
+
+
+def _launcher_ranks() -> dict[str, str]:
+    """Under torchrun, each process takes its own GPU and its share of the questions."""
+    if int(os.environ.get("WORLD_SIZE", "1")) < 2:
+        return {}
+    import torch
+
+    found = {"rank": os.environ["RANK"], "ranks": os.environ["WORLD_SIZE"]}
+    gpu = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
+    return found | ({"device": gpu} if torch.cuda.is_available() else {})
+
+
+def evaluate(
+    benchmark: Annotated[str, typer.Argument(help="A benchmark or a suite: see --list.")],
+    model: Annotated[str, typer.Option(help=_MODEL)],
+    data: Data,
+    out: Annotated[Path, typer.Option()],
+    overrides: Overrides = None,
+    shots: Shots = None,
+    limit: Limit = None,
+    seed: Seed = None,
+    as_json: Json = False,
+    _list: Annotated[
+        bool, typer.Option("--list", callback=_list_benchmarks, is_eager=True, help="List them.")
+    ] = False,
+) -> None:
+    """Evaluate a model: predictions, results.json and report.html."""
+    from mmicl_eval import reports, runner, suites
+    from mmicl_eval.benchmarks import find_benchmark
+
+    values = _launcher_ranks() | parse_overrides(
+        settings(overrides, shots=shots, limit=limit, seed=seed)
+    )
+    load = _loader(model, values)
+    if benchmark in preset_names("suites") or benchmark.endswith((".yaml", ".yml")):
+        suite = load_config(suites.Suite, benchmark, "suites")
+        found = suites.run_suite(suite, Path(data), values, load, out)
+        print(json.dumps(found, indent=2) if as_json else suites.suite_text(found))
+        return
+    chosen = validate(find_benchmark(benchmark), values | {"data": data})
+    if results := runner.evaluate(benchmark, chosen, load, out):
+        results.pop("examples")
+        text = "\n".join(map(reports.trial_text, results["trials"]))
+        print(json.dumps(results, indent=2) if as_json else text)
+        note(f"Report: {out / reports.REPORT}")
+
+
+def _predictions_in(path: Path) -> Path:
+    """An evaluation's folder stands for the predictions of its last setting."""
+    from mmicl_eval import reports
+
+    if (path / reports.RESULTS).is_file():
+        name = reports.read_results(path, "evaluation")["trials"][-1]["name"]
+        return path / "predictions" / f"{name.replace(' ', '-')}.jsonl"
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    return path
+
+
+def score(
+    benchmark: str,
+    predictions: Annotated[Path, typer.Option(help="Ours, or in the official format.")],
+    overrides: Overrides = None,
+    data: Annotated[str, typer.Option(help="The annotations, for an official format.")] = "",
+    as_json: Json = False,
+) -> None:
+    """Compute metrics from saved predictions."""
+    from mmicl_eval import reports, scoring
+    from mmicl_eval.benchmarks import find_benchmark
+
+    chosen = validate(find_benchmark(benchmark), parse_overrides(overrides or []) | {"data": data})
+    if scoring.is_ours(path := _predictions_in(predictions)):
+        name, found = scoring.read_predictions(path)
+        if name != benchmark:
+            raise UserError(f"{path} holds predictions for {name}, not {benchmark}.")
+    else:
+        found = chosen.read_submission(path)
+    results = {"benchmark": benchmark, "rule": chosen.rule} | scoring.summarise(chosen, found)
+    print(json.dumps(results, indent=2) if as_json else reports.trial_text(results))
+
+
+def compare(
+    first: Annotated[Path, typer.Argument(help="An evaluation's folder, or a predictions file.")],
+    second: Path,
+    as_json: Json = False,
+) -> None:
+    """Compare two evaluations of the same questions, with a paired test."""
+    from mmicl_eval import reports, scoring
+    from mmicl_eval.benchmarks import find_benchmark
+
+    (name, before), (other, after) = (
+        scoring.read_predictions(_predictions_in(path)) for path in (first, second)
+    )
+    if name != other:
+        raise UserError(f"{first} is of {name}, and {second} of {other}.")
+    found = scoring.compare(find_benchmark(name)(data=""), before, after)
+    lines = [
+        f"{key:<24}{row['first']:.2f} → {row['second']:.2f}, "
+        f"difference {reports.figure(row['difference'], row['interval'])}"
+        for key, row in found["metrics"].items()
+    ]
+    lines.append(f"{found['n']:,} questions; two-sided paired p = {found['p']:.2g}")
+    print(json.dumps(found, indent=2) if as_json else "\n".join(lines))
+
+
+class AuditKind(StrEnum):
+    shuffle = "shuffle"
+    pid = "pid"
+    demos = "demos"
+    overview = "overview"
+
+
+def audit(
+    kind: AuditKind,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="BENCHMARK [KEY=VALUE]...", help="For overview: shuffle audits."),
+    ] = None,
+    model: Annotated[list[str] | None, typer.Option(help=f"{_MODEL} Several vote.")] = None,
+    data: Data = "",
+    out: Annotated[Path | None, typer.Option()] = None,
+    shots: Shots = None,
+    limit: Limit = None,
+    seed: Seed = None,
+    layer: Annotated[int, typer.Option(help="For pid: the layer of the verdict.")] = 0,
+    known: Annotated[
+        bool, typer.Option("--validate", help="For pid: run rules with a known answer.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Test whether a model uses the image, the text and the demonstrations."""
+    from mmicl_eval import reports
+    from mmicl_eval.audits import runner
+    from mmicl_eval.benchmarks import find_benchmark
+
+    if known and kind == "pid":
+        results = runner.run_validation(out := out or Path("runs/pid-validation"), seed or 0)
+    elif words and out and kind == "overview":
+        results = runner.run_overview([*map(Path, words)], out)
+    elif words and out and model and data:
+        values = parse_overrides(settings(words[1:], shots=shots, limit=limit, seed=seed))
+        benchmark = find_benchmark(words[0])
+        usual = {"shots": 4} if kind == "demos" and not benchmark.text_is_labels else {}
+        chosen = validate(benchmark, usual | values | {"data": data})
+        short = [Path(name).name or name for name in model]
+        names = short if len(set(short)) == len(short) else model
+        models = {name: _loader(path, values) for name, path in zip(names, model, strict=True)}
+        results = runner.run_audit(kind.value, words[0], chosen, models, out, layer)
+    else:
+        raise UserError("Give a benchmark, --model, --data and --out.")
+    print(json.dumps(results, indent=2) if as_json else reports.audit_text(results))
+    note(f"Report: {out / reports.REPORT}")
+
+
+def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write summary.json and report.html from a recipe's finished steps."""
+    from mmicl_eval import reports
+
+    print(f"{reports.report_recipe(folder)}\nReport: {folder / reports.REPORT}")

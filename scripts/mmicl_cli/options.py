@@ -1,0 +1,17 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)
+]
+Seed = Annotated[int | None, typer.Option(help="Seeds every random choice.  [default: 0]")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+
+
+def settings(overrides: list[str] | None, **options: object) -> list[str]:
+    """Options are short forms of settings."""
+    given = [f"{key}={value}" for key, value in options.items() if value is not None]
+    return [*(overrides or []), *given]

@@ -1,0 +1,52 @@
+"""The commands that train."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mmicl_cli.options import Json, Overrides, Seed, settings
+
+
+def run(
+    recipe: Annotated[str, typer.Argument(help="A preset, such as quickstart, or a YAML file.")],
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(help="[default: runs/DATA-seedN]")] = None,
+    data: Annotated[
+        str | None, typer.Option(help="Class folders.  [default: generated scenes]")
+    ] = None,
+    seed: Seed = None,
+) -> None:
+    """Build, train both stages, evaluate and report. Finished steps are skipped."""
+    from mmicl_cli.recipe import run_recipe
+
+    run_recipe(recipe, settings(overrides, data=data, seed=seed), out)
+
+
+def train(
+    config: Annotated[str, typer.Option(help="A YAML file, or a preset's name.")],
+    overrides: Overrides = None,
+    ranks: Annotated[
+        int | None, typer.Option(min=1, help="Processes.  [default: all GPUs]")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print groups, steps and memory; load no weights.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Train one stage on this machine, through the DeepSpeed launcher."""
+    from mmicl.config import load_config
+    from mmicl.training.config import TrainConfig
+    from mmicl.training.job import prepare_job
+    from mmicl.training.launch import launch
+
+    if dry_run:
+        from mmicl.training.dry_run import describe_job, job_text
+
+        chosen = load_config(TrainConfig, config, "train", overrides or [], {"data": "", "out": ""})
+        found = describe_job(chosen, ranks or 1)
+        print(json.dumps(found, indent=2) if as_json else job_text(found))
+        return
+    if not prepare_job(config, overrides or []).report_if_finished():
+        raise typer.Exit(launch(["--config", config, *(overrides or [])], ranks))

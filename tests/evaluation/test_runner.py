@@ -1,0 +1,228 @@
+import io
+import json
+
+import numpy as np
+import openpyxl
+import pytest
+
+from fakes import Fake, configured, evaluated, guess, perfect
+from helpers import question_rows, save_lines, save_table, save_text
+from mmicl.errors import UserError
+from mmicl_eval import asking, submissions
+from mmicl_eval.metrics import scores
+from mmicl_eval.metrics.cider import ptb_tokens
+from mmicl_eval.metrics.parsing import find_choice, mme_answer, pope_answer, vqa_normal
+from mmicl_eval.questions import DONT_KNOW, Prediction
+from mmicl_eval.scoring import read_predictions
+from mmicl_eval.statistics import mean_percent
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    rows = [row | {"options": "a0|a1|a2"} for row in question_rows(30, pictures=15)]
+    rows = [row | {"category": f"<c{n % 2}>"} for n, row in enumerate(rows)]
+    return save_table(tmp_path_factory.mktemp("table") / "t.csv", rows)
+
+
+@pytest.mark.parametrize(
+    ("reply", "candidates", "expected"),
+    [
+        ("Yes, there is no doubt.", ["yes", "no"], "yes"),
+        ("I know nothing of snow.", ["yes", "no"], None),
+        ("I would say no.", ["yes", "no"], "no"),
+        ("Maybe yes, maybe no", ["yes", "no"], None),
+        (" Answer: D", list("ABCD"), "D"),
+        ("The answer is (B), because A is red.", list("ABCD"), "B"),
+        ("A cat is shown, so C.", list("ABCD"), "C"),
+        ("E", list("ABCD"), None),
+        ("option 1: a cup.", ["a key", "a cup"], "a cup"),
+        ("It is dark red.", ["red", "dark red"], "dark red"),
+        ("B. 1", ["2", "1"], "1"),
+        ("10", ["1", "0"], None),
+        ("-1", ["1", "-1"], "-1"),
+        ("None.", ["all", "None"], "None"),
+    ],
+)
+def test_wordy_replies(reply, candidates, expected):
+    assert find_choice(reply, candidates) == expected
+
+
+def test_official_parsers_and_normal_forms():
+    assert [mme_answer(r) for r in ("Yes.", "Not so", "I think yes")] == ["yes", "no", None]
+    assert [pope_answer(r) for r in ("There is not.", "Snow. No more")] == ["no", "yes"]
+    assert vqa_normal("The Two dogs' t-shirt, 3.5. Dont!") == "2 dogs' t shirt 3.5 don't"
+    assert " ".join(ptb_tokens("A man's T-shirt (red), isn't 3.5 ft.")) == (
+        "a man 's t-shirt -lrb- red -rrb- is n't 3.5 ft"
+    )
+
+
+@pytest.mark.parametrize(("matches", "credit"), [(0, 0), (1, 0.3), (2, 0.6), (3, 0.9), (10, 1)])
+def test_soft_accuracy_normalises_even_when_all_references_agree(matches, credit):
+    found = Prediction("q", ["2"] * matches + ["x"] * (10 - matches), reply="Two.")
+    assert scores.soft_accuracy([[found]]).values[0] == pytest.approx(credit)
+
+
+def test_auc_equals_scikit_learns():
+    from sklearn.metrics import roc_auc_score
+
+    truth, margin = np.random.default_rng(0).integers([2, 6], size=(200, 2)).T
+    items = [
+        [Prediction("q", [["no", "yes"][t]], **submissions.yes_scores(float(m + t)))]
+        for t, m in zip(truth, margin, strict=True)
+    ]
+    found = scores.auc(items).measure(np.ones(200))["auc"]
+    assert found == pytest.approx(100 * roc_auc_score(truth, margin + truth))
+
+
+def test_intervals_resample_whole_pictures_and_never_vanish():
+    values = np.repeat(np.arange(20) % 2, 10).astype(float)
+    apart, together = (
+        mean_percent(values, groups)[1] for groups in (range(200), np.arange(200) // 10)
+    )
+    assert apart == pytest.approx([43, 57], abs=1.5) and together == pytest.approx([30, 70], abs=5)
+    assert mean_percent(np.ones(20), range(20))[1] == pytest.approx([83.9, 100], abs=0.1)
+
+
+@pytest.mark.parametrize("selection", ["random", "balanced"])
+def test_a_shot_curve_over_seeds(table, tmp_path, selection):
+    settings = {"shots": [0, 2], "seeds": 3, "selection": selection}
+    none, two = evaluated("table", table, Fake(guess), tmp_path, **settings)["trials"]
+    assert (none["n"], two["n"], len(two["seeds"])) == (30, 90, 3)
+    assert two["metrics"]["accuracy"] == pytest.approx(
+        np.mean([s["accuracy"] for s in two["seeds"]])
+    )
+    assert two["baselines"] == {
+        key: {"accuracy": pytest.approx(100 / 3)} for key in ("chance", "majority")
+    }
+    assert list(two["categories"]) == ["<c0>", "<c1>"]
+    predictions = read_predictions(tmp_path / "predictions" / "2-shot.jsonl")[1]
+    assert all(len(p.demonstrations) == 2 and p.images[-1] not in p.images[:2] for p in predictions)
+    assert len({tuple(p.demonstrations) for p in predictions if p.id == "r0"}) == 3
+
+
+def test_a_run_resumes_and_never_reuses_another_models_answers(table, tmp_path, monkeypatch):
+    def tiring(prompt, candidates):
+        if len(first.asked) > 20:
+            raise KeyboardInterrupt
+        return guess(prompt, candidates)
+
+    monkeypatch.setattr(asking, "CHUNK", 10)
+    first, second = Fake(tiring), Fake(guess)
+    with pytest.raises(KeyboardInterrupt):
+        evaluated("table", table, first, tmp_path / "a")
+    with next(tmp_path.glob("a/answers/*/*.jsonl")).open("a") as stream:
+        stream.write('["half a li')
+    resumed = evaluated("table", table, second, tmp_path / "a")
+    assert len(second.asked) == 10
+    assert resumed["metrics"] == evaluated("table", table, Fake(guess), tmp_path / "b")["metrics"]
+    with pytest.raises(UserError, match="model was 'fake', is now 'other'"):
+        evaluated("table", table, Fake(guess, "other"), tmp_path / "a")
+    with pytest.raises(UserError, match="template was the default"):
+        evaluated("table", table, second, tmp_path / "a", template="{question} {options}")
+
+
+def test_ranks_share_a_run(table, tmp_path):
+    models = [Fake(guess), Fake(guess)]
+    assert evaluated("table", table, models[1], tmp_path / "a", ranks=2, rank=1) is None
+    shared = evaluated("table", table, models[0], tmp_path / "a", ranks=2, rank=0)
+    assert [len(model.asked) for model in models] == [15, 15]
+    assert shared["trials"] == evaluated("table", table, Fake(guess), tmp_path / "b")["trials"]
+
+
+def test_long_prompts_lose_whole_demonstrations_and_the_result_says_so(table, tmp_path):
+    model = Fake(guess, most_images=3)
+    assert evaluated("table", table, model, tmp_path, shots=4)["trials"][0]["truncated"] == 30
+    assert {len(prompt.images) for prompt in model.asked} == {3}
+
+
+def test_calibration_removes_a_constant_bias(table, tmp_path):
+    class Biased(Fake):
+        def score_prompts(self, prompts, candidates, images):
+            return [
+                [row[0] + 5, *row[1:]] for row in super().score_prompts(prompts, candidates, images)
+            ]
+
+    knows = perfect(configured("table", table)).rule
+    model = Biased(lambda prompt, row: None if "N/A" in prompt.text else knows(prompt, row))
+    found = [
+        evaluated("table", table, model, tmp_path / str(on), calibrate=on) for on in (False, True)
+    ]
+    assert [round(results["metrics"]["accuracy"]) for results in found] == [33, 100]
+
+
+@pytest.mark.parametrize("answer_by", ["scoring", "generation"])
+def test_abstaining_is_reported_as_coverage(table, tmp_path, answer_by):
+    knows = perfect(configured("table", table, abstain=True)).rule
+    model = Fake(lambda prompt, row: DONT_KNOW if "Q2" in prompt.text else knows(prompt, row))
+    trial = evaluated("table", table, model, tmp_path, abstain=True, answer_by=answer_by)["trials"][
+        0
+    ]
+    expected = {"accuracy": 190 / 3, "coverage": 190 / 3, "accuracy_answered": 100}
+    assert (trial["metrics"], trial["unparsable"]) == (pytest.approx(expected), 0)
+
+
+def test_replies_are_counted_when_unparsable_and_stay_text(table, tmp_path):
+    model = Fake(lambda *_: "<script>=1")
+    assert (
+        evaluated("table", table, model, tmp_path, answer_by="generation")["trials"][0][
+            "unparsable"
+        ]
+        == 100
+    )
+    page = (tmp_path / "report.html").read_text()
+    assert "&lt;script&gt;=1" in page and "<script" not in page and "<c0>" not in page
+    assert page.count("data:image/jpeg") == 30
+    sheet = openpyxl.load_workbook(io.BytesIO(submissions.xlsx_bytes([["=1+1"]]))).active
+    assert (sheet["A1"].data_type, submissions.csv_bytes([["=1", -1]])) == ("s", b"'=1,-1\n")
+
+
+def test_compare_is_paired(cli, table, tmp_path):
+    evaluated("table", table, Fake(lambda _, row: row[0]), tmp_path / "a")
+    evaluated("table", table, perfect(configured("table", table)), tmp_path / "b")
+    found = json.loads(cli("compare", tmp_path / "a", tmp_path / "b", "--json").out)
+    row = found["metrics"]["accuracy"]
+    assert (
+        row["difference"] == pytest.approx(200 / 3) and row["interval"][0] > 0 and found["p"] < 0.01
+    )
+    assert "difference 0.00 (0.00 to 0.00)" in cli("compare", tmp_path / "a", tmp_path / "a").out
+    evaluated("table", table, Fake(guess), tmp_path / "c", limit=5)
+    assert "different questions" in cli("compare", tmp_path / "a", tmp_path / "c", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda lines: lines[1:], "lacks 1 of 30"),
+        (lambda lines: [*lines, lines[0]], "is also that of"),
+        (lambda lines: [*lines, {"id": "zz", "answer": "a"}], "unknown ids, such as 'zz'"),
+        (lambda lines: [{"id": "r0"}, *lines[1:]], "line 1 has none of the fields"),
+    ],
+)
+def test_bad_prediction_files(cli, table, tmp_path, change, message):
+    path = save_lines(
+        tmp_path / "p.jsonl", change([{"id": f"r{n}", "answer": "a0"} for n in range(30)])
+    )
+    assert message in cli("score", "table", "--predictions", path, "--data", table, status=2).err
+
+
+def test_our_own_file_scores_with_a_bom_but_not_in_part(cli, table, tmp_path):
+    expected = evaluated("table", table, Fake(guess), tmp_path / "a")["metrics"]
+    lines = (tmp_path / "a/predictions/0-shot.jsonl").read_text().splitlines()
+    path = save_text(tmp_path / "p.jsonl", "\ufeff" + "\r\n\r\n".join(lines))
+    assert (
+        json.loads(cli("score", "table", "--predictions", path, "--json").out)["metrics"]
+        == expected
+    )
+    save_text(path, "\n".join(lines[:-1]))
+    assert "29 of 30" in cli("score", "table", "--predictions", path, status=2).err
+
+
+def test_a_partial_mme_folder_is_not_scored(cli, tmp_path):
+    save_text(tmp_path / "count.txt", "a.jpg\tQ\tYes\tyes\na.jpg\tR\tNo\tno\n")
+    assert "has 2 answers" in cli("score", "mme", "--predictions", tmp_path, status=2).err
+
+
+def test_a_missing_picture_is_named_before_the_model_loads(tmp_path):
+    path = save_table(tmp_path / "t.csv", [{"image": "missing.png", "answer": "x"}])
+    with pytest.raises(UserError, match=r"row 2: picture .*missing\.png does not exist"):
+        evaluated("table", path, None, tmp_path / "out")

@@ -1,0 +1,93 @@
+"""The whole flow with the tiny model, through the commands and the real launcher."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import mmicl
+from helpers import class_folders, digests, image, save_text
+
+
+def command(*words):
+    return subprocess.run(
+        [sys.executable, "-m", "mmicl_cli", *words], capture_output=True, text=True
+    )
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    out = tmp_path_factory.mktemp("smoke") / "run"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CXX", "/bin/false")  # Nothing may need a compiler.
+        ended = command("run", "smoke", "--out", out)
+    assert ended.returncode == 0, ended.stderr
+    return out
+
+
+def test_the_summary_and_report(finished):
+    summary = json.loads((finished / "summary.json").read_text())
+    assert (summary["n"], summary["chance"]) == (60, 0.2)
+    for key in ("", "_stage1", "_shuffled_labels", "_shuffled_images"):
+        low, high = summary["intervals"][f"accuracy{key}"]
+        assert 0 <= low <= summary[f"accuracy{key}"] <= high < 0.6
+    assert set(summary["verdicts"]) == {"shuffle", "demos", "pid"}
+    page = (finished / "report.html").read_text()
+    assert "No evidence that the model learns" in page
+    assert "None of them is among the model" in page and "data:image/jpeg" in page
+
+
+def test_the_output_folder_is_a_model(finished):
+    examples = [(image(1), 7), (image(2), "b")]
+    assert set(mmicl.load(finished).classify([image(3), image(4)], examples)) <= {7, "b"}
+
+
+def test_finished_steps_are_skipped_and_changed_ones_refused(cli, finished):
+    before = digests(finished / "stage1")
+    words = ["train", "--config", "tiny-stage1", f"data={finished / 'captions'}"]
+    words += [f"out={finished / 'stage1'}"]
+    assert "already trained" in cli(*words).err
+    assert "seed was the default, is now 1" in cli(*words, "seed=1", status=2).err
+    assert digests(finished / "stage1") == before
+
+
+@pytest.mark.parametrize(
+    ("classes", "pictures", "words", "message"),
+    [
+        (0, 0, [], "does not exist"),
+        (3, 2, [], "At least 4 are needed"),
+        (5, 1, [], "has 1 picture"),
+        (5, 3, ["stage2.optimiser.lr=1"], "Did you mean 'optimizer'"),
+        (5, 3, ["evaluate.limt=1"], "Did you mean 'limit'"),
+        (5, 3, ["model.assemble.language=/no/such/model"], "cannot be downloaded"),
+    ],
+)
+def test_mistakes_stop_the_run_before_any_work(cli, tmp_path, classes, pictures, words, message):
+    data = class_folders(tmp_path / "data", classes, pictures)
+    assert (
+        message
+        in cli("run", "smoke", "--data", data, "--out", tmp_path / "o", *words, status=2).err
+    )
+    assert not (tmp_path / "o").exists()
+
+
+def test_an_unreadable_picture_is_named(cli, tmp_path):
+    data = class_folders(tmp_path / "data", 5, 3)
+    save_text(data / "kind_4" / "1.png", "junk")
+    assert (
+        "kind_4/1.png" in cli("run", "smoke", "--data", data, "--out", tmp_path / "o", status=2).err
+    )
+
+
+def test_a_folder_of_other_work_is_never_overwritten(cli, tmp_path):
+    save_text(tmp_path / "report.html", "mine")
+    assert "other work" in cli("run", "smoke", "--out", tmp_path, status=2).err
+    assert list(digests(tmp_path)) == ["report.html"]
+
+
+def test_help_and_build_import_no_torch(classes, tmp_path):
+    for words in (["--help"], ["build", classes, "--out", tmp_path]):
+        line = [sys.executable, "-X", "importtime", "-m", "mmicl_cli", *words]
+        log = subprocess.run(line, capture_output=True, text=True, check=True).stderr
+        assert " typer\n" in log and " torch\n" not in log
