@@ -55,7 +55,9 @@ def _start_worker(parent: int) -> None:
 
 
 def _pool(workers: int) -> Iterator[Executor]:
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    # These libraries keep threads, whose locks a forked child would wait on for ever.
+    forkable = sys.platform == "linux" and not {"torch", "av"} & sys.modules.keys()
+    context = multiprocessing.get_context("fork" if forkable else "spawn")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (os.getpid(),))
     try:
         pool.submit(int).result()  # Fork now, while this process is small and holds no lock.

@@ -62,6 +62,11 @@ def test_soft_accuracy_normalises_even_when_all_references_agree(matches, credit
     assert scores.soft_accuracy([[found]]).values[0] == pytest.approx(credit)
 
 
+def test_an_article_can_be_the_answer_but_silence_cannot():
+    items = [[Prediction("q", ["a"] * 10, reply=reply)] for reply in ("A", "")]
+    assert scores.soft_accuracy(items).values.tolist() == [1, 0]
+
+
 def test_auc_equals_scikit_learns():
     from sklearn.metrics import roc_auc_score
 

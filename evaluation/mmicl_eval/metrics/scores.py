@@ -76,7 +76,8 @@ def accuracy(items: Sequence[Item]) -> Scores:
 
 def soft_accuracy(items: Sequence[Item]) -> Scores:
     """VQA's: each reference is left out in turn, and three matches among the rest are enough."""
-    values, answers = [], [vqa_normal(_first_line(item[0])) or None for item in items]
+    values = []
+    answers = [item[0].answer and vqa_normal(_first_line(item[0])) for item in items]
     for item, answer in zip(items, answers, strict=True):
         matches = [vqa_normal(truth) == answer for truth in item[0].truths]
         credits = [min(1, (sum(matches) - own) / 3) for own in matches]
