@@ -1,5 +1,6 @@
 """Self-contained HTML pages. Everything that a template shows is escaped."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,3 +27,8 @@ def prompt_view(prompt: Prompt, images: ImageLoader) -> list[tuple[str, str]]:
         else ("proxy" if isinstance(segment, Proxy) else "text", segment_text(segment))
         for segment in prompt.segments
     ]
+
+
+def markdown_text(value: object) -> str:
+    """Any value as one line that Markdown shows as it is."""
+    return re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", " ".join(str(value).split()))

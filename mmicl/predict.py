@@ -105,7 +105,7 @@ class Predictor(ABC):
         if not examples:
             raise UserError("Give at least one labelled example.")
         bank = ImageBank()
-        labels = {str(label): label for _, label in examples}
+        labels = dict(sorted({str(label): label for _, label in examples}.items()))
         names = list(labels)
 
         def sample(image: ImageInput, *answers: str) -> Sample:

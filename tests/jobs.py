@@ -11,6 +11,7 @@ from mmicl.models.checkpoint import find_checkpoint
 from mmicl.models.loading import read_weights
 from mmicl.training.job import prepare_job
 from mmicl.training.loop import train
+from tiny_models import family_settings
 
 ROOT = Path(__file__).parents[1]
 
@@ -57,3 +58,9 @@ class StopAfter:
     def is_set(self):
         self.left -= 1
         return self.left <= 0
+
+
+def model_words(family, models):
+    given = family_settings(family, models)
+    start = f"model={given.pop('extends')}" if "extends" in given else "model.assemble=null"
+    return [start, *(f"model.{key}={value}" for key, value in given.items())]

@@ -1,11 +1,11 @@
 """The data card: sources, licences, counts, and every dropped row with its reason."""
 
-import re
 from itertools import islice
 
 import yaml
 
 from mmicl.files import Folder
+from mmicl.pages import markdown_text
 from mmicl.shards.format import SPLITS, Manifest
 from mmicl_data.drops import Drops
 
@@ -26,10 +26,7 @@ def summary(manifest: Manifest, folder: Folder) -> str:
 
 def _table(header: list[str], rows: list[list[object]]) -> list[str]:
     def line(cells: list[object] | list[str]) -> str:
-        escaped = (
-            re.sub(r"[\\`*\[\]<>|&]", r"\\\g<0>", " ".join(str(cell).split())) for cell in cells
-        )
-        return f"| {' | '.join(escaped)} |"
+        return f"| {' | '.join(map(markdown_text, cells))} |"
 
     return [line(header), "|---" * len(header) + "|", *map(line, rows), ""]
 

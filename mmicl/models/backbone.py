@@ -76,6 +76,8 @@ class Backbone(nn.Module, ABC):
     """A stock model that turns `inputs_embeds` into logits."""
     text_prefix = "language_model."
     """Of the names of the language model's own weights."""
+    stock_prefix = ""
+    """What weight names have here, and not in the stock model."""
     image_groups: Mapping[str, str]
     """The weight groups of the image path, each as a pattern for names."""
     fresh: tuple[str, ...] = ()

@@ -36,6 +36,7 @@ class Chat(Backbone):
     """The stock model, fed with embeddings. A probe checks that this changes nothing."""
 
     tokens: ChatTokenizer
+    stock_prefix = "language_model."
 
     def __init__(self, config: ModelConfig, stock: Any, base: Base) -> None:
         super().__init__()

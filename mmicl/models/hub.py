@@ -31,8 +31,9 @@ class Base:
 
 
 def fetch_bases(config: ModelConfig, revisions: Mapping[str, str] | None = None) -> dict[str, Base]:
-    """Download what a model starts from. With `revisions`, insist on those versions."""
-    return {name: fetch_base(name, (revisions or {}).get(name)) for name in config.sources()}
+    """Download what a model starts from. `revisions` pins each in turn, even if it has moved."""
+    pinned = iter((revisions or {}).values())
+    return {name: fetch_base(name, next(pinned, None)) for name in config.sources()}
 
 
 def fetch_base(name: str, revision: str | None = None) -> Base:
@@ -69,7 +70,8 @@ def fetch_folder(name: str, revision: str | None = None, patterns: list[str] = _
     try:
         with disable_progress_bars():
             folder = snapshot(offline=True)
-        if _has_every_part(folder) or (patterns == SETTINGS and any(folder.glob("*.json"))):
+        wanted = "config.json" if patterns == SETTINGS else patterns[-1]
+        if _has_every_part(folder, wanted) and wanted != "*":
             return folder
     except (OSError, ValueError):
         pass
@@ -83,10 +85,11 @@ def fetch_folder(name: str, revision: str | None = None, patterns: list[str] = _
         ) from None
 
 
-def _has_every_part(folder: Path) -> bool:
-    if parts := sorted(folder.glob("*-of-*.safetensors")):
+def _has_every_part(folder: Path, pattern: str) -> bool:
+    found = sorted(folder.glob(pattern))
+    if parts := [path for path in found if "-of-" in path.name]:
         return len(parts) == int(parts[0].stem.rsplit("-", 1)[1])
-    return any(folder.glob("*.safetensors"))
+    return bool(found)
 
 
 def _digest(folder: Path) -> str:

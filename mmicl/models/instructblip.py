@@ -20,6 +20,7 @@ from mmicl.models.hub import Base
 from mmicl.models.tokens import PlainTokenizer
 
 QFORMER_TOKENIZER = "qformer_tokenizer"
+_SLOT_TOKENS = ("图", "<visual_embedding>", "<image>")
 _CLS_SEP = [101, 102]
 _CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _TEXT_BRANCH = r"embeddings\.\w+_embeddings|.*\d\.(intermediate|output)\."
@@ -49,11 +50,14 @@ class InstructBlip(Backbone):
         stored_slot = base.read().get("image_token_index") if base else None
         if None not in (stored_slot, config.slot_id) and stored_slot != config.slot_id:
             raise UserError(f"model.slot_id is {config.slot_id}; this model's is {stored_slot}.")
+        marked = [
+            i for text, i in parts.tokenizer.get_added_vocab().items() if text in _SLOT_TOKENS
+        ]
         self.config = config.with_defaults(
             image_size=size,
             image_mean=tuple(pixels.get("image_mean", _CLIP_MEAN)),
             image_std=tuple(pixels.get("image_std", _CLIP_STD)),
-            slot_id=stored_slot or len(parts.tokenizer),
+            slot_id=stored_slot or min(marked, default=len(parts.tokenizer)),
             max_tokens=512,
         )
         causal = not self.language_model.config.is_encoder_decoder

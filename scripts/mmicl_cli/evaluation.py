@@ -13,12 +13,11 @@ import typer
 import mmicl
 from mmicl.config import load_config, parse_overrides, preset_names, validate
 from mmicl.errors import UserError, note
-from mmicl_cli.options import Json, Overrides, Seed, settings
+from mmicl_cli.options import MODEL_HELP, Json, Model, Overrides, Seed, settings
 
 Data = Annotated[str, typer.Option(help="The benchmark's folder or file, or its name on the hub.")]
 Shots = Annotated[str | None, typer.Option(help="K, or a list such as 0,4.")]
 Limit = Annotated[int | None, typer.Option(help="Ask a random subset of this size.")]
-_MODEL = "A run, an export, a Hugging Face model, or the URL of an OpenAI-compatible endpoint."
 
 
 def _loader(model: str, values: Mapping[str, Any]) -> Callable[[], mmicl.Predictor]:
@@ -53,7 +52,7 @@ def _launcher_ranks() -> dict[str, str]:
 
 def evaluate(
     benchmark: Annotated[str, typer.Argument(help="A benchmark or a suite: see --list.")],
-    model: Annotated[str, typer.Option(help=_MODEL)],
+    model: Model,
     data: Data,
     out: Annotated[Path, typer.Option()],
     overrides: Overrides = None,
@@ -157,7 +156,7 @@ def audit(
         list[str] | None,
         typer.Argument(metavar="BENCHMARK [KEY=VALUE]...", help="For overview: shuffle audits."),
     ] = None,
-    model: Annotated[list[str] | None, typer.Option(help=f"{_MODEL} Several vote.")] = None,
+    model: Annotated[list[str] | None, typer.Option(help=f"{MODEL_HELP} Several vote.")] = None,
     data: Data = "",
     out: Annotated[Path | None, typer.Option()] = None,
     shots: Shots = None,

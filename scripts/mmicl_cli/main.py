@@ -7,7 +7,7 @@ import typer
 import mmicl
 from mmicl.errors import exit_on_error
 from mmicl.processes import follow_supervisors
-from mmicl_cli import data, evaluation, training
+from mmicl_cli import data, evaluation, information, release, training
 
 app = typer.Typer(
     help="Teach vision-language models to learn from their context, and show whether they did.",
@@ -26,6 +26,12 @@ app.command()(evaluation.score)
 app.command()(evaluation.compare)
 app.command()(evaluation.audit)
 app.command()(evaluation.report)
+app.command()(release.export)
+app.command("import")(release.import_model)
+app.command()(release.ask)
+app.command()(release.serve)
+app.command()(information.doctor)
+app.command()(information.settings)
 app.command()(data.scenes)
 app.command()(data.export_mic)
 

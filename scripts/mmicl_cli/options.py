@@ -8,6 +8,8 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)
 ]
 Seed = Annotated[int | None, typer.Option(help="Seeds every random choice.  [default: 0]")]
+MODEL_HELP = "A run, an export, a Hugging Face model, or an OpenAI-compatible endpoint's URL."
+Model = Annotated[str, typer.Option(help=MODEL_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
 
 

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import mmicl
 from helpers import built, image, question_rows, save_table
-from jobs import StopAfter, assert_same_run, log_of, run, settings, weights_of
+from jobs import StopAfter, assert_same_run, log_of, model_words, run, settings, weights_of
 from mmicl.errors import TrainingError, UserError
 from mmicl.models import backbone as backbones
 from mmicl.models.checkpoint import find_checkpoint, list_checkpoints, read_info
@@ -23,16 +23,10 @@ from mmicl.training.batches import Division
 from mmicl.training.job import prepare_job
 from mmicl.training.loop import Trainer
 from mmicl.training.plan import BatchPlan
-from tiny_models import FAMILIES, family_settings
+from tiny_models import FAMILIES
 
 T5_ATTENTION = r"language_model\.(en|de)coder\.block\.\d\.layer\.\d\.\w+Attention"
 LORA = ["model.lora.rank=2", "trainable=lora,projection"]
-
-
-def model_words(family, models):
-    given = family_settings(family, models)
-    start = f"model={given.pop('extends')}" if "extends" in given else "model.assemble=null"
-    return [start, *(f"model.{key}={value}" for key, value in given.items())]
 
 
 def changed_by_steps(world, data, out, *more, config="tiny-stage2"):

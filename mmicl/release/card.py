@@ -1,0 +1,97 @@
+"""The model card, written from the run and its results."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from mmicl.errors import UserError
+from mmicl.files import Folder
+from mmicl.models import checkpoint as stored
+from mmicl.models.backbone import Backbone
+from mmicl.models.config import ModelConfig
+from mmicl.models.hub import fetch_folder
+from mmicl.models.instructblip import InstructBlip
+from mmicl.pages import markdown_text
+from mmicl.prompt import Prompt
+from mmicl.training.job import RUN_INFO
+
+_RESULTS = "results.json"
+
+
+def public_name(name: str) -> str:
+    """A hub name as it is, and of a local folder only its own name."""
+    return Path(name).resolve().name if Path(name).is_dir() else name
+
+
+def model_card(
+    backbone: Backbone, source: Path | ModelConfig, form: str, results: Sequence[Path]
+) -> str:
+    config, tokens = backbone.config, backbone.tokens
+    trained = isinstance(source, Path)
+    if isinstance(source, Path) and (source / stored.RECIPE_INFO).is_file():
+        own = [source / "eval", *sorted(source.glob("audit-*"))]
+        results = [*(folder for folder in own if (folder / _RESULTS).is_file()), *results]
+    causal, around = (
+        not backbone.language_model.config.is_encoder_decoder,
+        tokens.prompt_ids(Prompt(())),
+    )
+    values = {
+        "form": form,
+        "bases": [(public_name(name), _licence(name)) for name in config.sources() if trained],
+        "hub_bases": [name for name in config.sources() if not Path(name).is_dir()],
+        "stages": list(_stages(stored.find_checkpoint(source)))[::-1]
+        if isinstance(source, Path)
+        else [],
+        "results": [_results(folder) for folder in results],
+        "config": config,
+        "slots": tokens.slots,
+        "blip": isinstance(backbone, InstructBlip) and backbone.stock_class,
+        "causal": causal,
+        "start": around * causal,
+        "end": around * (not causal),
+        "space": tokens.tokenizer.convert_tokens_to_ids(["▁"] * config.space_before_proxy),
+        "stop_ids": sorted(tokens.stop_ids),
+    }
+    environment = Environment(
+        loader=PackageLoader("mmicl.release", "."), undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.filters["text"] = markdown_text
+    return environment.get_template("card.md.jinja").render(values) + "\n"
+
+
+def _licence(name: str) -> str:
+    """What the base's own card declares."""
+    with suppress(UserError, OSError):
+        text = (fetch_folder(name, patterns=["README.md"]) / "README.md").read_text(
+            errors="replace"
+        )
+        if match := re.search(r"^license: *(\S+)", text, re.MULTILINE):
+            return match[1]
+    return "see its own card"
+
+
+def _stages(checkpoint: Path) -> Iterator[dict[str, Any]]:
+    """A run's record, and then those of the runs that it started from, where they still are."""
+    seen = set()
+    while (run := checkpoint.resolve().parent.parent) not in seen and (run / RUN_INFO).is_file():
+        seen.add(run)
+        record = Folder(run).read_record(RUN_INFO, "mmicl-run")
+        yield record | {"step": stored.read_info(checkpoint).step}
+        try:
+            checkpoint = stored.find_checkpoint(Path(record["config"]["init"] or checkpoint))
+        except UserError:
+            return
+
+
+def _results(folder: Path) -> dict[str, Any]:
+    if not (folder / _RESULTS).is_file():
+        raise UserError(f"{folder} has no {_RESULTS}.")
+    found = Folder(folder).read_record(_RESULTS, "mmicl-results")
+    if "benchmark" not in found:
+        raise UserError(f"{folder} is not one evaluation or audit. Give each run's own folder.")
+    trials = found.get("trials") or [found | {"name": found["trial"]}]
+    return {"verdict_text": ""} | found | {"trials": trials}

@@ -1,0 +1,189 @@
+"""Writing a model as a folder that others can load. An export checks itself before it is named."""
+
+import gc
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from safetensors.torch import save_file
+
+from mmicl.errors import TrainingError, UserError
+from mmicl.files import PARTIAL, to_json
+from mmicl.models import checkpoint as stored
+from mmicl.models import weights
+from mmicl.models.chat_tokens import probe_picture
+from mmicl.models.config import ModelConfig
+from mmicl.models.features import FeatureStore
+from mmicl.models.hardware import choose_device, choose_dtype
+from mmicl.models.hub import fetch_base
+from mmicl.models.loading import LoadedModel, build_model, load_model
+from mmicl.models.lora import merge_lora, peft_config
+from mmicl.prompt import Prompt, declare, join_text
+from mmicl.release.card import model_card, public_name
+
+Form = Literal["full", "small", "adapter"]
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
+"""On log-probabilities, between the trained model and its export."""
+_LARGEST_SETTINGS_FILE = 1 << 20
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """A folder that gets its name only once it is whole."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists. Nothing was changed. Choose another folder.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(PARTIAL, f".{out.name}.", out.parent) as work:
+        (folder := Path(work, "folder")).mkdir()
+        yield folder
+        folder.rename(out)
+
+
+def export(
+    source: Path | ModelConfig,
+    out: Path,
+    form: Form = "full",
+    precision: str = "auto",
+    results: Sequence[Path] = (),
+) -> float:
+    """Export a run, or a pretrained model. Returns how far the reloaded model's scores are off."""
+    checkpoint = stored.find_checkpoint(source) if isinstance(source, Path) else None
+    info = stored.read_info(checkpoint) if checkpoint else None
+    config = (
+        source if isinstance(source, ModelConfig) else stored.read_info(checkpoint or source).model
+    )
+    base = fetch_base(config.pretrained) if config.pretrained and not checkpoint else None
+    if precision == "auto":  # Trained weights are saved in fp32, and this loses none of them.
+        precision = "bf16" if base and "bfloat16" in base.read().values() else "fp32"
+    dtype = choose_dtype(precision, torch.device("cpu"))
+    if form != "full" and not checkpoint:
+        raise UserError(f"The {form} form is for a training run.")
+
+    def load() -> LoadedModel:
+        gc.collect()  # One copy of the model is in memory at a time.
+        return load_model(checkpoint, dtype) if checkpoint else build_model(config, dtype)
+
+    with new_folder(out) as folder:
+        model, trained = load(), info or (base and stored.read_export(base.folder))
+        card = model_card(model.backbone, source, form, results)
+        (folder / "README.md").write_text(card, encoding="utf-8")
+        if checkpoint and info and form != "full":
+            _write_small(checkpoint, info, folder)
+            if form == "adapter":
+                _write_adapter(model, folder)
+        else:
+            _write_full(model, trained or None, folder, dtype)
+        _drop_local_paths(folder)
+        del model
+        expected = _scores(load(), dtype)
+        gc.collect()
+        if form == "full":
+            found = _scores(build_model(ModelConfig(pretrained=str(folder)), dtype), dtype)
+        else:
+            found = _scores(load_model(folder, dtype, config), dtype)
+        if not (gap := float((found - expected).abs().max())) <= TOLERANCE[dtype]:
+            raise TrainingError(f"The export's scores are off by {gap:.3g}, so it was not kept.")
+    return gap
+
+
+def _write_full(
+    model: LoadedModel,
+    trained: stored.CheckpointInfo | stored.ExportInfo | None,
+    folder: Path,
+    dtype: torch.dtype,
+) -> None:
+    merge_lora(model.backbone)
+    weights.cast(model.backbone, torch.device("cpu"), dtype).save_stock(folder)
+    origin = {"pretrained", "assemble", "lora"}
+    settings = model.backbone.config.model_dump(mode="json", exclude=origin, exclude_defaults=True)
+    facts = trained.model_dump(include={"trained_classes", "made_up_labels"}) if trained else {}
+    record = stored.ExportInfo(settings=settings, **facts)
+    (folder / stored.EXPORT_INFO).write_bytes(to_json(record.model_dump()))
+
+
+def _write_small(checkpoint: Path, info: stored.CheckpointInfo, folder: Path) -> None:
+    shutil.copyfile(checkpoint / stored.WEIGHTS, folder / stored.WEIGHTS)
+    record = info.model_dump()
+    record["revisions"] = {public_name(name): found for name, found in info.revisions.items()}
+    for section in (record["model"], record["model"]["assemble"] or {}):
+        for key in section.keys() & {"pretrained", "vision", "language"}:
+            section[key] = section[key] and public_name(section[key])
+    (folder / stored.INFO).write_bytes(to_json(record))
+
+
+def _write_adapter(model: LoadedModel, folder: Path) -> None:
+    """The files that `peft.PeftModel.from_pretrained` reads over the stock base."""
+    backbone, groups = model.backbone, model.backbone.parameter_groups()
+    config, others = backbone.config, model.own_weights.keys() - set(groups["lora"])
+    if not config.lora or not config.pretrained or others - set(groups.get("projection", ())):
+        raise UserError(
+            "An adapter holds LoRA and the projection, over a pretrained base. Use --form small."
+        )
+    tensors = {
+        name.removeprefix(backbone.stock_prefix).replace(".default.", "."): tensor
+        for name, tensor in model.own_weights.items()
+    }
+    settings = peft_config(
+        config.lora, sorted({n.split(".lora_")[0] for n in tensors if ".lora_" in n})
+    )
+    whole = {name.rsplit(".", 1)[0] for name in tensors if ".lora_" not in name}
+    settings.modules_to_save = sorted(whole) or None
+    settings.base_model_name_or_path = public_name(config.pretrained)
+    settings.save_pretrained(folder)
+    named = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
+    save_file(named, folder / "adapter_model.safetensors")
+
+
+def _drop_local_paths(folder: Path) -> None:
+    """transformers notes in its settings files where it loaded them from."""
+
+    def cleaned(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {
+            key: cleaned(item)
+            for key, item in value.items()
+            if not (isinstance(item, str) and item and key.endswith(("name_or_path", "_file")))
+            or key == "base_model_name_or_path"
+        }
+
+    for path in folder.rglob("*config.json"):
+        if path.stat().st_size < _LARGEST_SETTINGS_FILE:
+            path.write_bytes(to_json(cleaned(json.loads(path.read_bytes()))))
+
+
+@torch.no_grad()
+def _scores(model: LoadedModel, dtype: torch.dtype) -> torch.Tensor:
+    """From raw text and pictures to the log-probabilities of some tokens and of a phrase."""
+    backbone, device = model.backbone, choose_device()
+    features = FeatureStore(backbone.freeze([], device, dtype))
+    weights.cast(backbone, device, dtype).eval()
+    segments = [*declare(0, "90"), " is a fig. ", *declare(1, "60"), " is a"]
+    prompt, tokens = Prompt(join_text(segments)), backbone.tokens
+    inputs = features.inputs([prompt], tokens, lambda width: probe_picture(int(width), 70))
+    answers = [[token] for token in range(100, 164)] + [tokens.answer_ids("red fig")]
+    return torch.as_tensor(backbone(inputs, [answers]).cpu())
+
+
+def push(folder: Path, repository: str, *, public: bool = False) -> str:
+    """Upload an export with the user's own Hugging Face login. Returns its address."""
+    from huggingface_hub import HfApi
+
+    try:
+        api = HfApi()
+        address = api.create_repo(repository, private=not public, exist_ok=True)
+        api.upload_folder(
+            repo_id=address.repo_id, folder_path=folder, commit_message="Add the model"
+        )
+    except Exception as error:  # The hub's client raises the errors of several HTTP libraries.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise UserError(
+            f"{folder} is whole, but could not be pushed: {cause} Log in with `hf auth login`, "
+            f"and then run `hf upload {repository} {folder}`."
+        ) from None
+    return str(address)

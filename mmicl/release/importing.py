@@ -1,0 +1,106 @@
+"""Turning the original MMICL, InstructBLIP and BLIP-2 checkpoints into an export."""
+
+import pickle
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from mmicl.config import validate
+from mmicl.errors import UserError, note
+from mmicl.files import PARTIAL, to_json
+from mmicl.models.checkpoint import EXPORT_INFO
+from mmicl.models.config import ModelConfig
+from mmicl.models.hub import SETTINGS, Base, fetch_folder
+from mmicl.models.instructblip import QFORMER_TOKENIZER
+from mmicl.release.export import export, new_folder
+
+_WORDS = "qformer.embeddings.word_embeddings.weight"
+_SALESFORCE_WORDS = 30523
+_REDUNDANT = re.compile(r".*\.(position_ids|inv_freq|(en|de)coder\.embed_tokens\.weight)")
+
+
+def import_model(
+    source: str, out: Path, tokenizer: str | None, settings: Mapping[str, Any]
+) -> float:
+    """`tokenizer` names the model whose tokenizer and image settings `source` lacks."""
+    folder = fetch_folder(source, patterns=[*SETTINGS, "*.safetensors"])
+    if not any(folder.glob("*.safetensors")):
+        folder = fetch_folder(source, patterns=[*SETTINGS, "*.bin"])
+    config = Base(folder, "").read()
+    if config.get("model_type") not in ("instructblip", "blip-2"):
+        raise UserError(
+            f"{source} is not an InstructBLIP or BLIP-2 checkpoint, by its config.json."
+        )
+    with new_folder(out) as target, tempfile.TemporaryDirectory(PARTIAL, dir=target.parent) as name:
+        work = Path(name)
+        for origin in [
+            folder,
+            *([fetch_folder(tokenizer, patterns=SETTINGS)] if tokenizer else []),
+        ]:
+            _copy_settings(origin, work)
+        rows = _convert_weights(folder, work).get(_WORDS, [0])[0]
+        qformer = config.setdefault("qformer_config", {})
+        grown = rows > min(qformer.get("vocab_size", rows), _SALESFORCE_WORDS)
+        qformer |= {"vocab_size": rows} if rows else {}
+        config.get("text_config", {}).pop("max_sequence_length", None)
+        (work / "config.json").write_bytes(to_json(config))
+        usual = {}
+        if config["model_type"] == "instructblip" and not (folder / EXPORT_INFO).exists():
+            # Only MMICL's training grew the Q-Former's word table.
+            usual = {"qformer_text": "empty" if grown else "instruction"}
+            note(f"Importing with qformer_text={(usual | dict(settings))['qformer_text']}.")
+        model = validate(ModelConfig, usual | dict(settings) | {"pretrained": name})
+        try:
+            return export(model, target)
+        except UserError as error:
+            raise UserError(str(error).replace(name, source)) from None
+
+
+def _copy_settings(origin: Path, work: Path) -> None:
+    for pattern in (*SETTINGS, f"{QFORMER_TOKENIZER}/*"):
+        for path in origin.glob(pattern):
+            if path.is_file() and not path.name.endswith(".index.json"):
+                (work / path.relative_to(origin)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, work / path.relative_to(origin))
+
+
+def _convert_weights(folder: Path, work: Path) -> dict[str, torch.Size]:
+    """One shard at a time. Returns the tensors' shapes."""
+    single = "model.safetensors" if any(folder.glob("*.safetensors")) else "pytorch_model.bin"
+    index = Base(folder, "").read(f"{single}.index.json").get("weight_map", {"": single})
+    shards, places, shapes = sorted(set(index.values())), {}, {}
+    for shard in shards:
+        if Path(shard).name != shard or not (folder / shard).is_file():
+            raise UserError(f"{folder} lacks its shard {shard}.")
+    for number, shard in enumerate(shards):
+        tensors = {n: t for n, t in _read(folder / shard).items() if not _REDUNDANT.fullmatch(n)}
+        save_file(
+            {n: t.contiguous().clone() for n, t in tensors.items()}, work / f"{number}.safetensors"
+        )
+        places |= dict.fromkeys(tensors, f"{number}.safetensors")
+        shapes |= {name: tensor.shape for name, tensor in tensors.items()}
+    (work / "model.safetensors.index.json").write_bytes(
+        to_json({"metadata": {}, "weight_map": places})
+    )
+    return shapes
+
+
+def _read(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        found = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise UserError(f"{path} holds more than tensors, so it is not loaded.") from None
+    except (OSError, RuntimeError, EOFError, SafetensorError) as error:
+        raise UserError(f"{path} is damaged: {error!s:.200}") from None
+    if not isinstance(found, dict) or not all(map(torch.is_tensor, found.values())):
+        raise UserError(f"{path} is not a table of named tensors.")
+    return found

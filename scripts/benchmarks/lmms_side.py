@@ -1,0 +1,56 @@
+"""lmms-eval's side of `evaluating.py`. It runs in an environment with lmms-eval and torchvision.
+
+Only its model's `generate_until` is timed, so its task loading and scoring cost it nothing.
+"""
+
+import csv
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from lmms_eval.api.instance import Instance
+from lmms_eval.models.chat.huggingface import Huggingface
+from PIL import Image
+
+
+def messages(row: dict[str, str]) -> list[dict[str, Any]]:
+    picture = {"type": "image", "url": Image.open(row["image"]).convert("RGB")}
+    return [{"role": "user", "content": [picture, {"type": "text", "text": f" {row['question']}"}]}]
+
+
+def main(table: Path, name: str, batch_size: str) -> None:
+    with table.open() as stream:
+        rows = list(csv.DictReader(stream))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = Huggingface(name, device=device, device_map=device, batch_size=batch_size)
+    if device == "cpu":  # It always loads bf16, which most CPUs only emulate.
+        model.model.float()
+    processor = model.processor
+    processor.image_processor.do_image_splitting, processor.tokenizer.padding_side = False, "left"
+
+    class OnePicturePerPrompt:
+        """It hands over a flat list of pictures, and empty lists that this processor refuses."""
+
+        apply_chat_template, batch_decode = processor.apply_chat_template, processor.batch_decode
+
+        def __call__(self, text: Any, images: Any, videos: Any, audios: Any, **more: Any) -> Any:
+            return processor(text=text, images=[[picture] for picture in images], **more)
+
+    model.processor, model.task_dict = OnePicturePerPrompt(), {"table": {"test": rows}}
+    place = {"task": "table", "doc_id": 0, "repeats": 1}
+    requests = [
+        Instance(
+            "generate_until", ("", messages, {"max_new_tokens": 16}, n, "table", "test"), 0, place
+        )
+        for n in range(len(rows))
+    ]
+    began = time.perf_counter()
+    replies = [reply.text.strip() for reply in model.generate_until(requests)]
+    print(json.dumps({"seconds": time.perf_counter() - began, "replies": replies}))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *sys.argv[2:])
