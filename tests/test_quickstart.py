@@ -1,6 +1,8 @@
 """The whole flow with the tiny model, through the commands and the real launcher."""
 
 import json
+import re
+import shlex
 import subprocess
 import sys
 
@@ -8,6 +10,7 @@ import pytest
 
 import mmicl
 from helpers import class_folders, digests, image, save_text
+from jobs import ROOT
 
 
 def command(*words):
@@ -18,7 +21,7 @@ def command(*words):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    out = tmp_path_factory.mktemp("smoke") / "run"
+    out = tmp_path_factory.mktemp("smoke") / "runs" / "smoke"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CXX", "/bin/false")  # Nothing may need a compiler.
         ended = command("run", "smoke", "--out", out)
@@ -91,3 +94,13 @@ def test_help_and_build_import_no_torch(classes, tmp_path):
         line = [sys.executable, "-X", "importtime", "-m", "mmicl_cli", *words]
         log = subprocess.run(line, capture_output=True, text=True, check=True).stderr
         assert " typer\n" in log and " torch\n" not in log
+
+
+def test_the_manuals_commands_run_as_written(cli, finished, monkeypatch):
+    monkeypatch.chdir(finished.parents[1])
+    pages = ("quickstart", "data", "training", "evaluating", "auditing", "releasing")
+    text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
+    lines = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).splitlines()
+    assert len(lines) > 15
+    for line in lines:
+        cli(*shlex.split(line)[1:])

@@ -1,4 +1,4 @@
-"""Generated scenes in class folders, for trying the whole flow without any data."""
+"""Generated scenes in class folders, with a table of questions, for trying the whole flow."""
 
 import math
 import random
@@ -44,13 +44,19 @@ class ScenesConfig(Section):
 def write_scenes(config: ScenesConfig, out: Path) -> None:
     kinds = list(product(_PATTERNS, _COLOURS, _SHAPES))
     random.Random(0).shuffle(kinds)
-    folder = Folder(out)
+    folder, lines = Folder(out), ["image,question,answer,options,category"]
     with folder.claim("folder of scenes", config.model_dump()):
         for kind, number in product(kinds[: config.classes], range(config.pictures)):
             name = f"{'_'.join(kind)}/{number:04}.jpg"
             if not folder.exists(name):
                 scene = _draw(*kind, random.Random(derive_seed(config.seed, name)))
                 folder.write(name, encode_image(scene, lossless=False)[0])
+            _, colour, shape = kind
+            lines += [
+                f"{name},What colour is the shape?,{colour},{'|'.join(_COLOURS)},colour",
+                f"{name},Which shape is it?,{shape},{'|'.join(_SHAPES)},shape",
+            ]
+        folder.write("questions.csv", "\n".join([*lines, ""]).encode())
 
 
 def _draw(pattern: str, colour: str, shape: str, rng: random.Random) -> Image.Image:

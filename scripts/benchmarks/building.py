@@ -90,7 +90,8 @@ def scale(count: int, work: Path) -> None:
     found = measure([sys.executable, __file__, table, "--side", "ours", "--out", work / "out"])
     size = size_of(work / "out") / 1e9
     print(
-        f"{count:>10,} episodes{found['seconds']:>8.1f} s{size:>7.2f} GB{found['peak_gb']:>6.2f} GB peak"
+        f"{count:>10,} episodes{found['seconds']:>8.1f} s{size:>7.2f} GB"
+        f"{found['peak_gb']:>6.2f} GB peak"
     )
 
 

@@ -21,7 +21,8 @@ def solvers() -> None:
             found[solver] = decompose(table, solver=solver).synergy, time.perf_counter() - began
         (ours, quick), (theirs, slow) = found.values()
         print(
-            f"{name}: {quick:.3f} s against {slow:.2f} s, {slow / quick:.0f}×; {abs(ours - theirs):.0e} bits apart"
+            f"{name}: {quick:.3f} s against {slow:.2f} s, {slow / quick:.0f}×; "
+            f"{abs(ours - theirs):.0e} bits apart"
         )
 
 
@@ -35,7 +36,8 @@ def verdicts() -> None:
         sided["symmetric"] += sum(verdict in ("x1", "x2") for verdict in rest)
         print(dimensions, [round(found.share2, 3) for found in weighted], rest, flush=True)
     print(
-        f"X2 for {sided['weighted']} of 24 weighted rules; a side for {sided['symmetric']} of 24 others."
+        f"X2 for {sided['weighted']} of 24 weighted rules; "
+        f"a side for {sided['symmetric']} of 24 others."
     )
 
 

@@ -87,7 +87,8 @@ def kills(work: Path) -> None:
         len({(find_checkpoint(run) / WEIGHTS).read_bytes() for run in (out, work / "alone")}) == 1
     )
     print(
-        f"{KILLS} kills, {during} during a save. The weights are {'the same' if same else 'DIFFERENT'}."
+        f"{KILLS} kills, {during} during a save. "
+        f"The weights are {'the same' if same else 'DIFFERENT'}."
     )
 
 

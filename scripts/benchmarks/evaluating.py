@@ -50,9 +50,7 @@ def compare(given: argparse.Namespace, work: Path) -> None:
     def report(title: str, sides: dict[str, dict[str, Any]]) -> None:
         ours, theirs = (found["replies"] for found in sides.values())
         show(title, sides, len(ours), "questions")
-        print(
-            f"{sum(a == b for a, b in zip(ours, theirs, strict=True))} of {len(ours)} answers are equal."
-        )
+        print(f"{sum(a == b for a, b in zip(ours, theirs, strict=True))} answers are equal.")
 
     pictures = photographs(given.data, given.photographs)
     for each in (5, 1):

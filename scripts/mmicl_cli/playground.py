@@ -111,7 +111,8 @@ def _page(model: Predictor, uploads: str) -> Any:
                     )
                     if model.made_up_labels:
                         gr.Markdown(
-                            "This model was tuned on made-up labels, so each of yours appears in the prompt as a word of its own."
+                            "This model was tuned on made-up labels, so each of yours appears in "
+                            "the prompt as a word of its own."
                         )
                 with gr.Column():
                     shown = outputs("examples")

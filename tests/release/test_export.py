@@ -142,7 +142,7 @@ def test_a_wrong_export_is_caught_and_leaves_nothing(cli, world, data, tmp_path,
 
 @pytest.fixture
 def original(models, tmp_path):
-    """A small checkpoint laid out as MMICL's: `.bin` shards, a grown Q-Former table, no tokenizer."""
+    """Laid out as MMICL's: `.bin` shards, a grown Q-Former table, no tokenizer."""
     stock = hf.AutoModelForImageTextToText.from_pretrained(saved_model("instructblip", models))
     state, words = stock.state_dict(), "qformer.embeddings.word_embeddings.weight"
     state[words] = torch.cat([state[words], torch.zeros(21, 32)])

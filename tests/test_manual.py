@@ -1,0 +1,32 @@
+import json
+import re
+
+from helpers import built, save_image, save_text
+from jobs import ROOT
+
+
+def test_the_settings_page_is_current(cli):
+    assert cli("settings").out == (ROOT / "docs" / "settings.md").read_text()
+
+
+def test_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page}: {target}"
+
+
+def test_a_source_and_a_benchmark_from_another_package(cli, trained, tmp_path, monkeypatch):
+    page = (ROOT / "docs" / "extending.md").read_text()
+    points, code = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    save_text(tmp_path / "my_package.py", code)
+    save_text(tmp_path / "mine-1.dist-info/METADATA", "Name: mine\nVersion: 1\n")
+    save_text(
+        tmp_path / "mine-1.dist-info/entry_points.txt", re.sub(r'project[\w.-]+|"', "", points)
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in "ab":
+        data = save_text(tmp_path / "in" / f"{name}.txt", "3.10").parent
+        save_image(data / f"{name}.png")
+    assert built(data, tmp_path / "set", "kind=receipts").count("train") == 2
+    words = "--model", trained, "--data", data, "--out", tmp_path / "out", "--json"
+    assert json.loads(cli("eval", "receipts", *words).out)["trials"][0]["n"] == 2

@@ -1,0 +1,67 @@
+"""The public names, and a stored sample of each format. Add to these; never change them."""
+
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+
+import mmicl
+import mmicl.layouts
+import mmicl_eval.benchmarks
+import mmicl_eval.pid
+from helpers import image
+from mmicl.prompt import render
+from mmicl.shards import Dataset
+from mmicl.shards.verify import verify
+from mmicl_eval.reports import read_results
+
+STORED = Path(__file__).with_name("stored") / "v1"
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        (mmicl, "Predictor UserError load"),
+        (mmicl.layouts, "Layout Picture Row"),
+        (mmicl_eval.benchmarks, "Benchmark Published"),
+        (mmicl_eval.pid, "Contributions Decomposition contributions decompose"),
+    ],
+)
+def test_public_names(module, names):
+    assert module.__all__ == names.split()
+
+
+@pytest.mark.parametrize(
+    ("function", "parameters"),
+    [
+        (mmicl.load, "path device precision settings"),
+        (mmicl.Predictor.generate, "self prompts max_new_tokens"),
+        (mmicl.Predictor.score, "self prompts candidates"),
+        (mmicl.Predictor.classify, "self images examples"),
+        (mmicl.Predictor.generate_prompts, "self prompts images max_new_tokens"),
+        (mmicl.Predictor.score_prompts, "self prompts candidates images"),
+        (mmicl_eval.pid.decompose, "p tolerance solver"),
+        (mmicl_eval.pid.contributions, "x1 x2 y seed clusters"),
+    ],
+)
+def test_public_parameters(function, parameters):
+    assert list(inspect.signature(function).parameters) == parameters.split()
+
+
+def test_a_stored_data_set_opens():
+    dataset = Dataset(STORED / "data")
+    assert verify(dataset) == []
+    assert [len(render(episode).images) for episode in dataset.episodes("train")] == [2] * 3
+
+
+@pytest.mark.parametrize("name", ["run", "export"])
+def test_a_stored_model_gives_its_scores(name):
+    expected = json.loads((STORED / "scores.json").read_text())
+    found = mmicl.load(STORED / name).score([["What is", image(1)]], [["a0", "a1"]])
+    assert found[0] == pytest.approx(expected, rel=1e-4)
+
+
+def test_stored_predictions_give_their_results(cli):
+    found = json.loads(cli("score", "table", "--predictions", STORED / "eval", "--json").out)
+    assert found["metrics"] == read_results(STORED / "eval")["metrics"]
