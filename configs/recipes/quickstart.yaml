@@ -15,7 +15,7 @@ shapes: {ways: [2, 5, 8], shots: [1, 2], limit: 100}
 audits: {limit: 250}
 with_scenes:
   scenes: {pictures: 8}
-  stage1: {steps: 50}
+  stage1: {steps: 60, batch_size: 16}
   stage2: {steps: 120}
   evaluate: {limit: 300}
   shapes: {limit: 50}

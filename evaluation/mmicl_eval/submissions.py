@@ -80,6 +80,15 @@ def join(
     return [replace(blank, **answers[key]) for blank, key in zip(blanks, keys, strict=True)]
 
 
+def with_numbered_options(found: list[Prediction]) -> list[Prediction]:
+    """Where every choice is a number, and not all are options, they count the options from 0."""
+    chosen = [p for p in found if p.candidates and p.candidates != ["yes", "no"]]
+    replies = [(p.reply or "", p.candidates) for p in chosen]
+    if not all(r.isdecimal() for r, _ in replies) or all(r in texts for r, texts in replies):
+        return found
+    return [replace(p, reply=f"option {p.reply}") if p.candidates else p for p in found]
+
+
 def yes_scores(margin: float) -> dict[str, Any]:
     """Another system's score for yes, as ours for the candidates yes and no."""
     return {"candidates": ["yes", "no"], "scores": [margin, 0.0]}

@@ -26,6 +26,9 @@ from mmicl.models.weights import load_pretrained, load_tokenizer
 
 # How much louder than its query a cross-attention's output starts.
 _PASS_THROUGH_GAIN = 4.0
+# The share of the features' energy that is common to all pictures. Varied photographs have 0.2.
+_ALIKE = 0.5
+_FEWEST_TO_CENTRE = 8
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,23 @@ def _fresh_qformer(plan: Assembly, vision_width: int) -> Any:
             nn.init.eye_(layer.crossattention.output.dense.weight).mul_(_PASS_THROUGH_GAIN)
         layer.output_query.dense.weight.zero_()
     return qformer
+
+
+@torch.no_grad()
+def centre(qformer: Any, features: torch.Tensor) -> None:
+    """Where pictures are much alike, make a fresh Q-Former hand on only how they differ.
+
+    Otherwise the part that they share drowns the rest, and both stages take far longer to start.
+    """
+    pooled = features.float().mean(1)  # What an untrained attention reads.
+    shared = float(pooled.mean(0).square().sum() / pooled.square().sum(1).mean())
+    if len(pooled) < _FEWEST_TO_CENTRE or not _ALIKE < shared < 1:
+        return
+    for layer in qformer.encoder.layer:
+        if layer.has_cross_attention:
+            value, output = layer.crossattention.attention.value, layer.crossattention.output.dense
+            output.weight.mul_(max(1 - shared, 0.01) ** -0.5)
+            output.bias.sub_(output(value(pooled.mean(0).to(value.weight))))
 
 
 @torch.no_grad()

@@ -102,6 +102,9 @@ class Backbone(nn.Module, ABC):
     def save_stock(self, folder: Path) -> None:
         """Write the model, its tokenizer and its image settings, as transformers loads them."""
 
+    def start_from(self, sample: Callable[[], Tensor]) -> None:
+        """Fit random weights to the data, before the first step. `sample` gives frozen features."""
+
     def positions(self, ids: Tensor) -> Tensor:
         """The position of each token of one prompt."""
         return torch.arange(len(ids), device=ids.device)
@@ -150,7 +153,7 @@ class Backbone(nn.Module, ABC):
         visual = self.embed_images(features, ids.new_tensor(order), texts)
         vectors = vectors.masked_scatter((ids == slot).unsqueeze(-1), visual)
         lengths = [len(prompt) for prompt in inputs.prompts]
-        pieces = zip(vectors.split(lengths), ids.split(lengths), strict=True)
+        pieces = zip(torch.split(vectors, lengths), torch.split(ids, lengths), strict=True)
         return [language.Embedded(piece, self.positions(tokens)) for piece, tokens in pieces]
 
     def forward(self, inputs: Inputs, answers: language.Answers) -> Tensor:

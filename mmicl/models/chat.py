@@ -113,7 +113,7 @@ class Chat(Backbone):
         weights.save_pretrained(self.language_model, folder)
         self._processor.save_pretrained(folder)
         video = self._base.read("video_preprocessor_config.json")
-        video = video or self._base.read("processor_config.json").get("video_processor")
+        video = video or self._base.read("processor_config.json").get("video_processor", {})
         if video:
             (folder / "video_preprocessor_config.json").write_bytes(to_json(video))
 

@@ -31,7 +31,8 @@ def load_processor(folder: Path, settings: dict[str, Any]) -> Any:
         stock = PROCESSOR_MAPPING[type(transformers.AutoConfig.from_pretrained(folder))]
         parts = [name for name in stock.get_attributes() if name != "video_processor"]
         members = {"get_attributes": classmethod(lambda _: parts), "video_processor": None}
-        processor = type(stock.__name__, (stock,), members).from_pretrained(folder)
+        stills: Any = type(stock.__name__, (stock,), members)
+        processor = stills.from_pretrained(folder)
     except (OSError, ValueError, KeyError, ImportError, TypeError) as error:
         raise UserError(f"Cannot load the processor in {folder}: {error!s:.300}") from None
     if not getattr(processor, "chat_template", None) or not hasattr(processor, "image_processor"):

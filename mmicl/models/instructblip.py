@@ -1,7 +1,7 @@
 """InstructBLIP from stock transformers modules, with any number of images anywhere in the text."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -114,6 +114,10 @@ class InstructBlip(Backbone):
             encoder_hidden_states=features.to(queries),
         )[0]
         return hidden[:, : queries.shape[1]]
+
+    def start_from(self, sample: Callable[[], Tensor]) -> None:
+        if "qformer" in self.fresh and hasattr(self, "qformer") and self.query_tokens.requires_grad:
+            assemble.centre(self.qformer, sample())
 
     def embed_images(self, features: Tensor, order: Tensor, texts: list[str]) -> Tensor:
         if self._reader:  # A picture's slots then depend on the prompt that shows it.

@@ -85,7 +85,7 @@ class BackbonePredictor(Predictor):
         for rows, inputs in self._batches(prompts, images, [len(ids) for ids in targets]):
             answers = [[targets[row]] for row in rows]
             reading = language.read(model, backbone.embed(inputs), answers, states=True)
-            outputs = reading.answer_states.split([len(targets[row]) for row in rows])
+            outputs = torch.split(reading.answer_states, [len(targets[row]) for row in rows])
             for place, (row, ids) in enumerate(zip(rows, inputs.prompts, strict=True)):
                 layers = [layer[place, : len(ids)] for layer in reading.prompt_states or ()]
                 states, is_slot = torch.stack(layers).float().cpu(), torch.tensor(ids) == slot

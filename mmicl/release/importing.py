@@ -23,7 +23,9 @@ from mmicl.release.export import export, new_folder
 
 _WORDS = "qformer.embeddings.word_embeddings.weight"
 _SALESFORCE_WORDS = 30523
-_REDUNDANT = re.compile(r".*\.(position_ids|inv_freq|(en|de)coder\.embed_tokens\.weight)")
+_REDUNDANT = re.compile(
+    r".*\.(position_ids|inv_freq)|language_model\.(en|de)coder\.embed_tokens\..*"
+)
 
 
 def import_model(
@@ -75,7 +77,7 @@ def _convert_weights(folder: Path, work: Path) -> dict[str, torch.Size]:
     """One shard at a time. Returns the tensors' shapes."""
     single = "model.safetensors" if any(folder.glob("*.safetensors")) else "pytorch_model.bin"
     index = Base(folder, "").read(f"{single}.index.json").get("weight_map", {"": single})
-    shards, places, shapes = sorted(set(index.values())), {}, {}
+    shards, places, shapes = sorted(set(index.values())), dict[str, str](), dict[str, torch.Size]()
     for shard in shards:
         if Path(shard).name != shard or not (folder / shard).is_file():
             raise UserError(f"{folder} lacks its shard {shard}.")

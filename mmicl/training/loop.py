@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from itertools import islice
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from mmicl.training.validation import validate
 from mmicl.training.world import World
 
 _COUNTS = ("target_tokens", "tokens", "padded_tokens", "dropped_demonstrations", "cut_targets")
+_SAMPLED = 64
 
 
 def train(job: Job, world: World, stop: threading.Event | None = None) -> None:
@@ -69,6 +71,8 @@ class Trainer:
             readers=config.readers,
         )
         stack.enter_context(closing(self.batches))
+        if not origin:
+            backbone.start_from(self._first_features)
         self.writer = None
         if world.rank == 0:
             trackers = open_trackers(job, self.start, stack)
@@ -78,6 +82,13 @@ class Trainer:
             self.step(self.start, self.stream(self.start, self.start + 1), lr=0)
             self.engine.restore(model.own_weights, load_file(resumed / OPTIMIZER))
             self._note(f"Resuming after step {self.start}.")
+
+    def _first_features(self) -> torch.Tensor:
+        """Of the first pictures that training will show: the same on every rank."""
+        dataset, steps = self.job.dataset, range(self.job.total_steps)
+        places = islice((place for step in steps for place in self.plan.batch(step)), _SAMPLED)
+        hashes = [image.hash for place in places for image in dataset.episode(*place).query.images]
+        return self.features.get(list(dict.fromkeys(hashes))[:_SAMPLED], dataset.image)
 
     def stream(self, start: int, stop: int) -> Iterator[Fetched]:
         return self.batches.stream(map(self.plan.batch, range(start, stop)))

@@ -61,7 +61,7 @@ def compare(given: argparse.Namespace, work: Path) -> None:
             f"{each} questions to a picture",
             {"mmicl": side("ours", table), "lmms-eval": measure(rival)},
         )
-    rows = [(p, text + BRIEFLY, p.parent.name) for p in pictures[:3] for text in QUESTIONS]
+    rows = [(p, text + BRIEFLY, p.parent.name) for p in pictures[:3] for text in QUESTIONS[:3]]
     table = write_table(work / "shots.csv", rows)
     report("4 shots", {"mmicl": side("ours", table, 4), "plain loop": side("plain", table, 4)})
 

@@ -154,7 +154,7 @@ def for_trl(dataset: Dataset, work: Path) -> Path:
 
 
 def compare(given: argparse.Namespace, work: Path) -> None:
-    count = given.photographs or (6 if given.trl else 48)
+    count = given.photographs or (6 if given.trl else 32)
     build(load_data_config(str(naming_table(given.data, count, work)), ["shots=4"]), work / "data")
     usual = [
         "model=small",

@@ -1,5 +1,7 @@
 """The `mmicl` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -53,5 +55,7 @@ def _options(
 
 def main() -> None:
     follow_supervisors()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack a character.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with exit_on_error():
         app(prog_name="mmicl")

@@ -30,6 +30,7 @@ def table(tmp_path_factory):
         ("Yes, there is no doubt.", ["yes", "no"], "yes"),
         ("I know nothing of snow.", ["yes", "no"], None),
         ("I would say no.", ["yes", "no"], "no"),
+        ("False", ["yes", "no"], "no"),
         ("Maybe yes, maybe no", ["yes", "no"], None),
         (" Answer: D", list("ABCD"), "D"),
         ("The answer is (B), because A is red.", list("ABCD"), "B"),
@@ -208,6 +209,15 @@ def test_bad_prediction_files(cli, table, tmp_path, change, message):
         tmp_path / "p.jsonl", change([{"id": f"r{n}", "answer": "a0"} for n in range(30)])
     )
     assert message in cli("score", "table", "--predictions", path, "--data", table, status=2).err
+
+
+def test_options_may_be_given_by_number_and_questions_chosen_by_category(cli, table, tmp_path):
+    path = save_lines(
+        tmp_path / "p.jsonl", [{"id": f"r{n}", "answer": n % 3} for n in range(1, 30, 2)]
+    )
+    words = "score", "table", "--predictions", path, "--data", table, "--json"
+    assert json.loads(cli(*words, "categories=<c1>").out)["metrics"] == {"accuracy": 100}
+    assert "has no category" in cli(*words, "categories=x", status=2).err
 
 
 def test_our_own_file_scores_with_a_bom_but_not_in_part(cli, table, tmp_path):

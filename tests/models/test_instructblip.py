@@ -148,3 +148,19 @@ def test_a_base_that_lacks_a_weight_is_refused(models, tmp_path):
     stock.save_pretrained(tmp_path)
     with pytest.raises(UserError, match=r"lacks 1 weights, such as language_projection\.bias"):
         build_model(ModelConfig(pretrained=str(tmp_path)), torch.float32)
+
+
+@pytest.mark.parametrize("offset", [0, 5])
+@torch.no_grad()
+def test_a_fresh_qformer_is_centred_only_on_pictures_that_are_alike(models, offset):
+    backbone = frozen(family_config("t5", models), trainable=["qformer"])[0]
+    torch.manual_seed(0)
+    features = torch.randn(32, 1, 32).expand(-1, 17, -1) + offset * torch.randn(32)
+
+    def likeness():
+        found = backbone.query(backbone.qformer, backbone.query_tokens, features, [])[:, 0]
+        return float(torch.cosine_similarity(found[1:], found[:-1]).mean())
+
+    before = likeness()
+    backbone.start_from(lambda: features)
+    assert likeness() < 0.3 < 0.9 < before if offset else likeness() == before

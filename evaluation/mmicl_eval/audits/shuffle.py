@@ -94,7 +94,7 @@ def _vote(outcomes: Sequence[Outcome]) -> np.ndarray:
     values = []
     for row in range(len(outcomes[0].items)):
         given = [(found.scores.answers[row], found.scores.values[row]) for found in outcomes]
-        votes = Counter(answer for answer, _ in given if answer is not None)
+        votes = Counter[str | None](answer for answer, _ in given if answer is not None)
         most = max(votes.values(), default=0)
         values.append(np.mean([value for answer, value in given if votes[answer] == most]))
     return np.array(values)

@@ -5,12 +5,12 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
-from mmicl.config import validate
+from mmicl.config import as_list, suggest, validate
 from mmicl.episode import Episode, ImageRef, Sample, Template
 from mmicl.errors import UserError, note
 from mmicl.files import derive_seed
@@ -55,6 +55,10 @@ class Published(Benchmark):
     """More settings of the reader, such as `layout.columns.answer=label` or `layout.subset=en`."""
     split: Split | None = None
     """Default: the one that papers report, if the data has it."""
+    categories: Annotated[list[str], BeforeValidator(as_list)] = []
+    """Ask only the questions of these."""
+    pictured: bool = False
+    """Ask only the questions that have a picture."""
     template: str | None = None
     """The wording of one example, with `{question}` and `{options}`."""
     after_image: str = "."
@@ -111,7 +115,7 @@ class Published(Benchmark):
 
     def trials(self, images: PictureBank) -> list[Trial]:
         split, everything = self._evaluated()
-        rows = self._subset(everything, self.limit)
+        rows = self._chosen(everything)
         queries = self._open(rows, images)
         if not queries:
             raise UserError(f"{self.data} has no usable questions.")
@@ -160,12 +164,13 @@ class Published(Benchmark):
             raise UserError("A file in the official format has no answers in it. Give --data.")
         samples = (
             row.sample(ImageRef(str(derive_seed(picture))) for picture in row.pictures)
-            for row in self._subset(self._evaluated()[1], self.limit)
+            for row in self._chosen(self._evaluated()[1])
         )
         return [*map(Prediction.blank, self.asked([self.question(s, ()) for s in samples]))]
 
     def read_submission(self, path: Path) -> list[Prediction]:
-        return submissions.join(self.blank_predictions(), submissions.read_answers(path), path)
+        found = submissions.join(self.blank_predictions(), submissions.read_answers(path), path)
+        return submissions.with_numbered_options(found)
 
     def _evaluated(self) -> tuple[Split, list[Row]]:
         for split in (self.split,) if self.split else self.splits:
@@ -187,6 +192,14 @@ class Published(Benchmark):
             if isinstance(row, BadRow) and row.fault:
                 self.problem(f"{row.where}: {row.reason}")
         return list(rows.values())
+
+    def _chosen(self, rows: list[Row]) -> list[Row]:
+        known = {row.category for row in rows}
+        for name in sorted(set(self.categories) - known):
+            raise UserError(f"{self.data} has no category '{name}'. {suggest(name, known)}")
+        wanted = set(self.categories) or known
+        rows = [r for r in rows if r.category in wanted and (r.pictures or not self.pictured)]
+        return self._subset(rows, self.limit)
 
     def _subset(self, rows: list[Row], count: int | None) -> list[Row]:
         units = list(dict.fromkeys(map(self.unit, rows)))

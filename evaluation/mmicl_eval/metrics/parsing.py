@@ -7,6 +7,7 @@ from functools import lru_cache
 
 LETTERS = string.ascii_uppercase
 _LEAD = re.compile(r"^\W*(?:(?:the )?(?:correct |final )?answer(?: is)?\W+)?", re.IGNORECASE)
+_TRUTH_VALUES = {"true": "yes", "1": "yes", "false": "no", "0": "no"}
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`!'
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten"
 _NUMBERS = {word: str(n) for n, word in enumerate(_NUMBER_WORDS.split())} | {"none": "0"}
@@ -31,6 +32,8 @@ def find_choice(reply: str, candidates: Sequence[str]) -> str | None:
     if reply in candidates:
         return reply
     text = _LEAD.sub("", reply.strip(), count=1)
+    if list(candidates[:2]) == ["yes", "no"]:
+        text = _TRUTH_VALUES.get(text.lower().rstrip("."), text)
     for candidate in candidates:
         if candidate.lower().rstrip(".") in (text.lower().rstrip("."), reply.lower().rstrip(".")):
             return candidate

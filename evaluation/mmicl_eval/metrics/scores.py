@@ -162,7 +162,7 @@ def auc(items: Sequence[Item]) -> Scores:
 
     def measure(weights: np.ndarray) -> Metrics:
         yes, no = np.bincount(level, weights * truth), np.bincount(level, weights * ~truth)
-        area = ratio(yes @ (np.cumsum(no) - no / 2), yes.sum() * no.sum())
+        area = ratio(float(yes @ (np.cumsum(no) - no / 2)), yes.sum() * no.sum())
         return {"auc": area} | base.measure(weights)
 
     return Scores(base.values, base.answers, measure, base.chances, {"auc": 50.0} | base.chance)

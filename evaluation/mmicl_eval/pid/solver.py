@@ -58,7 +58,7 @@ def decompose(p: ArrayLike, *, tolerance: float = 5e-5, solver: str = "fast") ->
     given1, given2 = _conditional(table.sum(1)), _conditional(table.sum(0))
     redundancy = _conditional(table.sum((0, 1))) - given1 - given2 + best
     parts = redundancy, given2 - best, given1 - best, best - _conditional(table)
-    return Decomposition(*(max(float(part), 0.0) for part in parts), error)
+    return Decomposition(*(max(float(part), 0.0) for part in (*parts, error)))
 
 
 def _checked(p: ArrayLike) -> np.ndarray:
@@ -73,7 +73,7 @@ def _checked(p: ArrayLike) -> np.ndarray:
 
 def _conditional(joint: np.ndarray) -> float:
     """The entropy of the last axis given the others, in bits."""
-    return float(entr(joint).sum() - entr(joint.sum(-1)).sum()) / np.log(2)
+    return float((entr(joint).sum() - entr(joint.sum(-1)).sum()) / np.log(2))
 
 
 def _solve(p: np.ndarray, tolerance: float) -> tuple[float, float]:
