@@ -1,6 +1,6 @@
 """Training under strain: kill -9 at random moments, a long run, and slow storage.
 
-python scripts/benchmarks/enduring.py CLASS_FOLDERS
+python scripts/benchmarks/enduring.py CLASS_FOLDERS [kills] [memory] [latency]
 """
 
 import json
@@ -28,7 +28,7 @@ ONE_RANK = {
     "MASTER_ADDR": "127.0.0.1",
     "MASTER_PORT": "0",
 }
-KILLS, DELAY = 10, 0.02
+KILLS, DELAY, EPISODES = 10, 0.02, 20_000
 
 
 class SlowFiles(LocalFileSystem):  # type: ignore[misc]
@@ -92,26 +92,30 @@ def kills(work: Path) -> None:
     )
 
 
-def main(folder: Path, work: Path) -> None:
-    table = naming_table(folder, None, work)
+def memory(work: Path) -> None:
     for times in (1, 10):
-        build(
-            load_data_config(str(table), ["shots=1", f"episodes={20_000 * times}"]),
-            work / str(times),
-        )
-    kills(work)
-    for times in (1, 10):
-        log = finished(
-            work / f"long-{times}", f"data={work / str(times)}", "steps=1200", "batch_size=2"
-        )
+        settings = f"data={work / str(times)}", "steps=1200", "batch_size=2"
+        log = finished(work / f"long-{times}", *settings)
         peaks = [log[step - 1]["peak_memory_gb"] for step in (100, 600, 1200)]
-        print(f"{20_000 * times:,} episodes: peak GB after 100, 600 and 1,200 steps: {peaks}")
-    small = "model=small", "batch_size=16", "steps=12"
-    log = finished(work / "slow", f"data=slow://{work / '1'}", *small)
+        print(f"{EPISODES * times:,} episodes: peak GB after 100, 600 and 1,200 steps: {peaks}")
+
+
+def latency(work: Path) -> None:
+    """With the small model and a cold cache, so that every picture is read too."""
+    settings = f"data=slow://{work / '1'}", "model=small", "batch_size=16", "steps=16"
+    log = finished(work / "slow", *settings)
     share = sum(step["data_wait_seconds"] for step in log) / sum(step["seconds"] for step in log)
-    print(
-        f"With {DELAY * 1000:.0f} ms on every read, steps wait for data {share:.1%} of their time."
-    )
+    print(f"With {DELAY * 1000:.0f} ms on every read, steps wait {share:.1%} of their time.")
+
+
+def main(folder: Path, work: Path, parts: list[str]) -> None:
+    table = naming_table(folder, None, work)
+    for times in (1, 10) if not parts or "memory" in parts else (1,):
+        settings = ["shots=1", f"episodes={EPISODES * times}"]
+        build(load_data_config(str(table), settings), work / str(times))
+    for part in (kills, memory, latency):
+        if not parts or part.__name__ in parts:
+            part(work)
 
 
 if __name__ == "__main__":
@@ -122,4 +126,4 @@ if __name__ == "__main__":
         train()
     else:
         with tempfile.TemporaryDirectory() as name:
-            main(Path(sys.argv[1]), Path(name))
+            main(Path(sys.argv[1]), Path(name), sys.argv[2:])
