@@ -86,7 +86,7 @@ class ChatFormat:
             {"type": "image"} if isinstance(s, Image) else _text(self.escape(str(s)))
             for s in join_text(s for s in prompt.segments if not isinstance(s, Proxy))
         ]
-        turns = [{"role": "user", "content": content}]
+        turns = [{"role": "user", "content": content or [_text("")]}]
         return str(self.processor.apply_chat_template(turns, add_generation_prompt=True))
 
     def needs_start(self, text: str) -> bool:

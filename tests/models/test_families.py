@@ -141,7 +141,7 @@ def test_a_model_that_embeddings_do_not_reproduce_is_evaluated_but_not_trained(m
 def test_smolvlm_equals_its_own_processor_and_forward():
     name, prompts = "HuggingFaceTB/SmolVLM-256M-Instruct", [["What is in", image(1), "?"]]
     ours, stock = mmicl.load(name), mmicl.load(name, family="stock")
-    assert ours.backbone.tokens.slots == 64
+    assert ours.backbone.tokens.slots == 64 and ours.fits(Prompt(()))
     assert ours.score(prompts, [["A cat."]])[0] == pytest.approx(
         stock.score(prompts, [["A cat."]])[0], abs=1e-3
     )
