@@ -13,7 +13,7 @@ mmicl_setup() {
       "$python" -m venv "$venv"
     fi
     echo "Installing into $venv" >&2
-    "$venv/bin/python" -m pip install --quiet ${extras:+--no-compile} --constraint "$root/constraints.txt" \
+    "$venv/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" \
       --editable "$root${extras:+[$extras]}" >&2
     touch "$stamp-$extras"
   fi
