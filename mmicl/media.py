@@ -123,7 +123,9 @@ def stored_form(data: bytes, name: object, *, check: bool = True) -> tuple[bytes
             and image.getexif().get(_ORIENTATION, 1) in (0, 1)
         )
         if not plain:
-            return encode_image(to_rgb(image), lossless=image.format not in ("JPEG", "MPO"))
+            # CMYK is mostly print artwork, whose sharp colours a second JPEG would smear.
+            photograph = image.format in ("JPEG", "MPO") and image.mode != "CMYK"
+            return encode_image(to_rgb(image), lossless=not photograph)
         if check:
             image.draft("L", (1, 1))  # A JPEG is then read to its end at an eighth of the size.
             image.load()
