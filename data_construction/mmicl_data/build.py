@@ -55,12 +55,7 @@ def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
         identity = config.settings() | _contents(catalog, findings, splits, templates) | encoders
         stack.enter_context(folder.claim(KIND, identity))
         store = Store(folder, config, catalog, findings, executor)
-        episodes = {
-            name: store.episodes(planner, fmt.SPLITS.index(name), rows, templates)
-            for name, rows in queries.items()
-            if len(rows)
-        }
-        media = store.media()
+        episodes, media = store.write(planner, queries, templates)
         manifest = fmt.Manifest(
             fingerprint=fingerprint(
                 [file.sha256 for files in (*episodes.values(), media) for file in files]

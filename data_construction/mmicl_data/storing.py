@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from mmicl_data.config import DataConfig
 from mmicl_data.executors import Executor
 from mmicl_data.pictures import Findings
 from mmicl_data.planning import Plan, Planner, pick_template
+
+_Task = Callable[[], list[StoredFile]]
 
 
 @dataclass(frozen=True)
@@ -106,13 +108,35 @@ class Store:
         expected = {name: self._expected[name] for name in names if name in self._expected}
         return _Shard(self._folder, dict.fromkeys(names, count), expected)
 
-    def episodes(
+    def write(
+        self, planner: Planner, queries: dict[str, np.ndarray], templates: Templates
+    ) -> tuple[dict[str, list[StoredFile]], list[StoredFile]]:
+        """The episode shards of each split, and the media shards. Both kinds share the workers."""
+        size = self._config.shard_episodes
+        owners = [split for split, rows in queries.items() for _ in range(0, len(rows), size)]
+
+        def tasks() -> Iterator[_Task]:
+            for split, rows in queries.items():
+                yield from self._episode_tasks(planner, fmt.SPLITS.index(split), rows, templates)
+            yield from self._media_tasks()
+
+        results, episodes = self._executor.run(tasks()), dict[str, list[StoredFile]]()
+        for split in track(owners, "Writing episode shards", len(owners)):
+            shard, index = next(results)
+            episodes.setdefault(split, []).append(shard)
+            self.indexes.append(index)
+        numbers, groups = self._media_groups
+        media = [shard for (shard,) in track(results, "Writing media shards", len(groups))]
+        self._write_media_index(numbers, groups)
+        return episodes, media
+
+    def _episode_tasks(
         self, planner: Planner, split: int, queries: np.ndarray, templates: Templates
-    ) -> list[StoredFile]:
+    ) -> Iterator[_Task]:
         size, split_name = self._config.shard_episodes, fmt.SPLITS[split]
         starts = range(0, len(queries), size)
 
-        def task(number: int, first: int) -> Callable[[], list[StoredFile]]:
+        def task(number: int, first: int) -> _Task:
             rng = random.Random(derive_seed(self._config.seed, "episodes", split, number))
             plans = planner.plan(queries[first : first + size], split, rng)
             rows = sorted({row for plan in plans for row in (plan.query, *plan.demonstrations)})
@@ -124,10 +148,7 @@ class Store:
             write = partial(writer.write_episodes, self._folder, name, episodes)
             return partial(self._shard(len(plans), name, fmt.index_name(name)).ensure, write)
 
-        results = self._executor.run(task(number, first) for number, first in enumerate(starts))
-        written = list(track(results, f"Writing {split_name} shards", len(starts)))
-        self.indexes += [index for _, index in written]
-        return [shard for shard, _ in written]
+        return (task(number, first) for number, first in enumerate(starts))
 
     def _rows(self, rows: list[int]) -> dict[int, tuple[str, bytes, list[str | ImageRef]]]:
         catalog, found = self._catalog, {}
@@ -139,16 +160,21 @@ class Store:
             found[row] = catalog.sources[source], catalog.texts[row], images
         return found
 
-    def media(self) -> list[StoredFile]:
-        """Each distinct picture that some episode shows, once. Call it after `episodes`."""
+    @cached_property
+    def _media_groups(self) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Each distinct picture that some episode shows, and those of each shard. Plan first."""
         catalog, findings = self._catalog, self._findings
         numbers = np.unique(catalog.picture_numbers[self._used[catalog.owners]])
         numbers = numbers[np.sort(np.unique(findings.hashes[numbers], return_index=True)[1])]
         room = writer.member_bytes(findings.sizes[numbers])
         bins = (np.cumsum(room) - room) // math.ceil(self._config.shard_megabytes * (1 << 20))
         groups = np.split(numbers, np.flatnonzero(np.diff(bins)) + 1) if len(numbers) else []
+        return numbers, groups
 
-        def task(shard: int, group: np.ndarray) -> Callable[[], list[StoredFile]]:
+    def _media_tasks(self) -> Iterator[_Task]:
+        catalog, findings = self._catalog, self._findings
+
+        def task(shard: int, group: np.ndarray) -> _Task:
             name = fmt.media_shard_name(shard)
             pictures = [(catalog.pictures[n], findings.hash(n)) for n in group.tolist()]
             return partial(
@@ -156,10 +182,7 @@ class Store:
                 partial(_write_media, self._folder, name, pictures),
             )
 
-        results = self._executor.run(task(shard, group) for shard, group in enumerate(groups))
-        shards = [shard for (shard,) in track(results, "Writing media shards", len(groups))]
-        self._write_media_index(numbers, groups)
-        return shards
+        return (task(shard, group) for shard, group in enumerate(self._media_groups[1]))
 
     def _write_media_index(self, numbers: np.ndarray, groups: list[np.ndarray]) -> None:
         index, start = np.zeros(len(numbers), fmt.MEDIA_INDEX_TYPE), 0
