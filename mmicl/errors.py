@@ -25,6 +25,11 @@ def shorten(value: object, width: int = 60) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
+def first_line(error: BaseException) -> str:
+    """The start of a library's error, for a message of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
 @contextmanager
 def exit_on_error() -> Iterator[None]:
     """Turn expected failures into one message and an exit status."""

@@ -6,7 +6,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -56,6 +56,10 @@ def write_bytes(path: Path, data: bytes, *, durable: bool = True) -> None:
 def to_json(value: Any) -> bytes:
     """The bytes of a JSON file meant for people too."""
     return (json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode()
+
+
+def to_json_lines(records: Iterable[Any]) -> bytes:
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
 def check_format(record: Any, kind: str, newest: int, where: object) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import IO, Any, cast
 import ijson
 import numpy as np
 
-from mmicl.errors import UserError
+from mmicl.errors import UserError, first_line
 
 MAX_DEPTH = 32
 MAX_LINE_BYTES = 256 << 20
@@ -96,9 +96,7 @@ def json_items(path: Path, key: str = "", *, pairs: bool = False) -> Iterator[An
             else:
                 yield from ijson.items(checked, f"{key}.item".lstrip("."), use_float=True)
         except (ijson.JSONError, UnicodeError) as error:
-            raise UserError(
-                f"{path} is not valid UTF-8 JSON: {str(error).splitlines()[0]}"
-            ) from None
+            raise UserError(f"{path} is not valid UTF-8 JSON: {first_line(error)}") from None
 
 
 class _DepthChecked:

@@ -1,16 +1,25 @@
-"""Child processes that end with the command that started them."""
+"""Child processes that end with the command that started them, and their environment."""
 
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 _SUPERVISORS = "MMICL_SUPERVISORS"
+
+
+def name_accelerator() -> None:
+    """Where a machine has no accelerator's device file, spare DeepSpeed its search and warning."""
+    signs = ("nvidia*", "kfd", "dxg", "dri", "accel", "davinci*")
+    if sys.platform != "linux" or not any(any(Path("/dev").glob(sign)) for sign in signs):
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 
 def run_child(command: Sequence[str], env: Mapping[str, str] | None = None) -> int:

@@ -12,9 +12,9 @@ import mmicl_eval.benchmarks
 import mmicl_eval.pid
 from helpers import image
 from mmicl.prompt import render
+from mmicl.results import read_results
 from mmicl.shards import Dataset
 from mmicl.shards.verify import verify
-from mmicl_eval.reports import read_results
 
 STORED = Path(__file__).with_name("stored") / "v1"
 

@@ -14,7 +14,7 @@ from PIL import Image
 import mmicl
 from mmicl.episode import Episode, ImageRef
 from mmicl.errors import UserError
-from mmicl.files import fingerprint
+from mmicl.files import fingerprint, to_json_lines
 from mmicl.layouts.pictures import PictureBank
 from mmicl.layouts.rows import Picture
 from mmicl.media import encode_image
@@ -53,7 +53,7 @@ class Asker:
         blanks, requests = [], []
         for question in self._benchmark.asked(questions):
             episode, prompt = truncate(question.episode, self.predictor.fits)
-            blanks.append(blank := Prediction.blank(question, episode))
+            blanks.append(blank := Prediction.blank(question, (episode, prompt)))
             scored = tuple(blank.candidates) if self._is_scored(blank) else ()
             prompts = (
                 [prompt, render(self._content_free(episode))]
@@ -115,8 +115,8 @@ class Asker:
         with Progress(title, len(requests), len(requests) - len(missing)) as progress:
             for start in range(0, len(missing), CHUNK):
                 found = self._answer(missing[start : start + CHUNK])
-                with self._path.open("a") as stream:
-                    stream.writelines(json.dumps(entry) + "\n" for entry in found.items())
+                with self._path.open("ab") as stream:
+                    stream.write(to_json_lines(found.items()))
                 self._saved |= found
                 progress.advance(len(found))
 

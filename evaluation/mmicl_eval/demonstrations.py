@@ -1,10 +1,12 @@
 """Choosing a benchmark's demonstrations, with the selectors and the guard that building uses."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from mmicl.episode import Sample
+from mmicl.errors import UserError
 from mmicl.files import derive_seed
 from mmicl.media import ImageLoader
 from mmicl.models.embedding import Embedder
@@ -19,7 +21,39 @@ from mmicl.selection import (
 )
 
 
-def make_selector(
+class Chooser:
+    """Gives each query the demonstrations that `fixed` has for its id, or else some of the pool."""
+
+    def __init__(
+        self,
+        config: SelectionConfig | None,
+        queries: Sequence[Sample],
+        pool: Sequence[Sample],
+        fixed: Mapping[str, list[Sample]],
+        images: ImageLoader,
+    ) -> None:
+        self._queries, self._samples, self._fixed = queries, [*queries, *pool], fixed
+        numbers = np.arange(len(queries), len(self._samples))
+        self._selector = config and _make_selector(config, self._samples, numbers, images)
+
+    def __call__(self, shots: int, seed: int) -> list[list[Sample]]:
+        rng, count = random.Random(derive_seed(seed, "shots")), len(self._queries)
+        drawn: list[list[int]] = [[]] * count
+        if self._selector and shots:
+            drawn = self._selector.choose(range(count), [shots] * count, rng)
+        for query, found in zip(self._queries, drawn, strict=True):
+            if query.id not in self._fixed and len(found) < shots:
+                raise UserError(
+                    f"Only {len(found)} demonstrations share no picture with '{query.id}'. "
+                    "Lower the shots, or raise pool."
+                )
+        return [
+            self._fixed.get(query.id, [self._samples[number] for number in found])
+            for query, found in zip(self._queries, drawn, strict=True)
+        ]
+
+
+def _make_selector(
     config: SelectionConfig, samples: Sequence[Sample], pool: np.ndarray, images: ImageLoader
 ) -> Selector:
     """`samples` holds queries and demonstrations alike; `pool` numbers the latter."""

@@ -3,10 +3,13 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+
+from mmicl.files import write_bytes
 
 Results = Mapping[str, Any]
 _BLUE, _GREY = "#2f6fba", "#a9b3c1"
@@ -24,14 +27,19 @@ def label(name: str) -> str:
     return name.replace("_", " ").replace("$", r"\$")[:60]
 
 
-def encode(figure: Figure, suffix: str = "png") -> bytes:
+def _encode(figure: Figure, suffix: str = "png") -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format=suffix, dpi=110)
     return buffer.getvalue()
 
 
+def save(figure: Figure, out: Path, name: str) -> None:
+    for suffix in ("png", "pdf"):
+        write_bytes(out / "plots" / f"{name}.{suffix}", _encode(figure, suffix))
+
+
 def uri(figure: Figure) -> str:
-    return "data:image/png;base64," + base64.b64encode(encode(figure)).decode("ascii")
+    return "data:image/png;base64," + base64.b64encode(_encode(figure)).decode("ascii")
 
 
 def _canvas(height: float, columns: int = 1) -> tuple[Figure, Any]:
@@ -134,6 +142,28 @@ def by_model(models: Mapping[str, Results]) -> Figure:
     axes.set_xticks(places, [label(n) + size for (n, _), size in zip(ordered, sizes, strict=True)])
     axes.set_ylabel("score (%)")
     figure.legend(frameon=False, loc="outside upper center", ncols=4)
+    return figure
+
+
+def arms(means: Mapping[str, Results]) -> Figure:
+    """For each table, how each arm differs from the first. Ticks mark single seeds."""
+    first, *_ = names = list(next(iter(means.values()))["arms"])
+    figure, row = _canvas(1.3 + 0.33 * len(names), len(means))
+    for axes, (title, table) in zip(row, means.items(), strict=True):
+        reference = table["arms"][first]["score"]
+        for place, found in enumerate(table["arms"].values()):
+            difference = found["difference"] or {"points": 0, "interval": (0, 0)}
+            errors = _errors([difference["points"]], [difference["interval"]])
+            axes.errorbar(difference["points"], place, xerr=errors, fmt="o", color=_BLUE, ms=4)
+            if len(seeds := np.array(found["seeds"])) > 1:
+                axes.plot(seeds - reference, [place + 0.3] * len(seeds), "|", color=_COLOURS[1])
+        axes.axvline(0, color="black", linewidth=0.6)
+        axes.set_yticks(range(len(names)), [label(name) * (axes is row[0]) for name in names])
+        axes.set(title=f"{label(title)}: {reference:.0f}%", ylim=(len(names) - 0.4, -0.6))
+    figure.supxlabel(
+        f"points from {label(first)}, with paired 95% intervals; ticks are single seeds",
+        size="medium",
+    )
     return figure
 
 

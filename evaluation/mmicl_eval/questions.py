@@ -1,13 +1,13 @@
 """What is asked of a model, and the record of what it answered."""
 
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mmicl.episode import Episode
+from mmicl.files import to_json_lines
 from mmicl.predict import probabilities
-from mmicl.prompt import render, render_answers
+from mmicl.prompt import Prompt, render, render_answers
 from mmicl_eval.metrics.parsing import find_choice
 
 FORMAT = "mmicl-prediction"
@@ -57,10 +57,12 @@ class Prediction:
     dropped_demonstrations: int = 0
 
     @classmethod
-    def blank(cls, question: Question, shown: Episode | None = None) -> "Prediction":
-        """A question's record before its answer. `shown` is the episode as it fitted the model."""
-        episode = shown or question.episode
-        query, prompt = episode.query, render(episode)
+    def blank(
+        cls, question: Question, fitted: tuple[Episode, Prompt] | None = None
+    ) -> "Prediction":
+        """A question's record before its answer. `fitted` is what `truncate` left of it."""
+        episode, prompt = fitted or (question.episode, render(question.episode))
+        query = episode.query
         return cls(
             id=query.id,
             truths=render_answers(episode, query.answers),
@@ -120,4 +122,4 @@ def as_items(predictions: Iterable[Prediction]) -> list[list[Prediction]]:
 def prediction_lines(benchmark: str, predictions: Sequence[Prediction]) -> bytes:
     """Each line says how many there are, so that a partial file cannot pass for a whole one."""
     head = {"format": FORMAT, "version": VERSION, "benchmark": benchmark, "of": len(predictions)}
-    return "".join(json.dumps(asdict(p) | head) + "\n" for p in predictions).encode()
+    return to_json_lines(asdict(prediction) | head for prediction in predictions)

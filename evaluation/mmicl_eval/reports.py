@@ -7,14 +7,12 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from mmicl.errors import UserError
-from mmicl.files import Folder, to_json, write_bytes
+from mmicl.files import to_json, write_bytes
 from mmicl.pages import render_page
+from mmicl.results import RESULTS, read_results
 from mmicl.training.job import METRICS
 from mmicl_eval import plots
 
-RESULTS = "results.json"
-RESULTS_FORMAT = "mmicl-results"
 REPORT = "report.html"
 SUMMARY = "summary.json"
 AUDITS = ("shuffle", "demos", "pid")
@@ -26,15 +24,6 @@ _SUMMARY_LABELS = {
     "accuracy_stage1": "Stage I alone",
     "accuracy_nearest_neighbour": "Nearest neighbour on frozen features",
 }
-
-
-def read_results(folder: Path, kind: str | None = None) -> dict[str, Any]:
-    if not (folder / RESULTS).is_file():
-        raise UserError(f"{folder / RESULTS} does not exist. Let its command finish first.")
-    results = Folder(folder).read_record(RESULTS, RESULTS_FORMAT)
-    if kind not in (None, results["kind"]):
-        raise UserError(f"{folder} holds results of the kind {results['kind']}, not {kind}.")
-    return results
 
 
 def figure(value: float, interval: Sequence[float]) -> str:

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+import mmicl
 from mmicl.errors import UserError, note
 from mmicl.files import Folder, fingerprint, to_json, write_bytes
 from mmicl.layouts.pictures import PictureBank
 from mmicl.pages import prompt_view
 from mmicl.predict import Predictor
 from mmicl.prompt import truncate
+from mmicl.results import RESULTS, read_results, results_head
 from mmicl_eval import reports
 from mmicl_eval.asking import Asker
 from mmicl_eval.baselines import nearest_neighbour
@@ -35,10 +38,7 @@ def asked_identity(name: str, benchmark: Benchmark, trials: Sequence[Trial]) -> 
 
 def header(name: str, benchmark: Benchmark, kind: str) -> dict[str, Any]:
     """What every `results.json` starts with."""
-    return {
-        "format": reports.RESULTS_FORMAT,
-        "version": 1,
-        "kind": kind,
+    return results_head(kind) | {
         "benchmark": name,
         "rule": benchmark.rule,
         "settings": benchmark.settings(),
@@ -55,15 +55,41 @@ def _claimed(out: Path, identity: dict[str, Any], benchmark: Benchmark) -> Itera
         yield
 
 
-def evaluate(name: str, benchmark: Benchmark, load: Loader, out: Path) -> dict[str, Any] | None:
-    """Run a benchmark, or carry on with it. The data is checked before `load` is called."""
+@dataclass(frozen=True)
+class Checked:
+    """An evaluation whose data has been read and found sound."""
+
+    name: str
+    benchmark: Benchmark
+    trials: list[Trial]
+    images: PictureBank
+    out: Path
+
+
+def check(name: str, benchmark: Benchmark, out: Path) -> Checked:
     if benchmark.rank >= benchmark.ranks:
         raise UserError(f"rank={benchmark.rank} needs ranks={benchmark.rank + 1} or more.")
     Folder(out).check_owner(KIND)
-    trials = benchmark.trials(images := PictureBank())
+    return Checked(name, benchmark, benchmark.trials(images := PictureBank()), images, out)
+
+
+def evaluate(
+    name: str, benchmark: Benchmark, load: Loader, out: Path, weights: str = ""
+) -> dict[str, Any] | None:
+    """Run a benchmark, or carry on with it. The data is checked before `load` is called."""
+    return run(check(name, benchmark, out), load, weights)
+
+
+def run(checked: Checked, load: Loader, weights: str = "") -> dict[str, Any] | None:
+    """With `weights`, a digest of the model's, a finished evaluation needs no model loaded."""
+    name, benchmark, trials = checked.name, checked.benchmark, checked.trials
+    images, out, asked = checked.images, checked.out, asked_identity(name, benchmark, trials)
+    how = benchmark.model_dump(include={"model", "device", "precision"})
+    work = weights and fingerprint([weights, asked, how, mmicl.__version__])
+    if work and (out / RESULTS).is_file() and (saved := read_results(out)).get("work") == work:
+        return saved
     predictor = load()
-    identity = asked_identity(name, benchmark, trials) | {"model": predictor.fingerprint}
-    with _claimed(out, identity, benchmark):
+    with _claimed(out, asked | {"model": predictor.fingerprint}, benchmark):
         asker = Asker(predictor, benchmark, images, out)
         answered = [asker.predict(trial.questions, trial.name) for trial in trials]
         if None in answered:  # Another rank may have finished meanwhile.
@@ -73,7 +99,7 @@ def evaluate(name: str, benchmark: Benchmark, load: Loader, out: Path) -> dict[s
             return None
         scored = []
         for trial, predictions in zip(trials, filter(None, answered), strict=True):
-            _save(name, benchmark, predictions, out, trial.name.replace(" ", "-"))
+            _save(name, benchmark, predictions, out, trial.name)
             found = {"name": trial.name, **trial.setting} | summarise(benchmark, predictions)
             if benchmark.text_is_labels:
                 found |= _class_facts(trial, predictions, predictor, images)
@@ -83,17 +109,27 @@ def evaluate(name: str, benchmark: Benchmark, load: Loader, out: Path) -> dict[s
             "intervals": scored[-1]["intervals"],
             "trials": scored,
             "model": predictor.fingerprint,
+            "work": work,
             "examples": _examples(benchmark, trials[-1], predictions, predictor, images),
         }
-        write_bytes(out / reports.RESULTS, to_json(results))
         write_bytes(out / reports.REPORT, reports.evaluation_page(results))
+        write_bytes(out / RESULTS, to_json(results))
     return results
 
 
+def _predictions_file(out: Path, trial: str) -> Path:
+    return out / "predictions" / f"{trial.replace(' ', '-')}.jsonl"
+
+
+def last_predictions(out: Path) -> Path:
+    """The file of a finished evaluation's last setting."""
+    return _predictions_file(out, read_results(out, "evaluation")["trials"][-1]["name"])
+
+
 def _save(name: str, benchmark: Benchmark, found: list[Prediction], out: Path, trial: str) -> None:
-    write_bytes(out / "predictions" / f"{trial}.jsonl", prediction_lines(name, found))
+    write_bytes(path := _predictions_file(out, trial), prediction_lines(name, found))
     for file, data in benchmark.submission(as_items(p for p in found if not p.repeat)).items():
-        write_bytes(out / "submission" / trial / file, data)
+        write_bytes(out / "submission" / path.stem / file, data)
 
 
 def _class_facts(

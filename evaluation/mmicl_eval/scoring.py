@@ -38,7 +38,8 @@ def summarise(benchmark: Benchmark, predictions: Sequence[Prediction]) -> dict[s
             found["accuracy_answered"] = ratio(answered @ scores.values, answered.sum())
         return found
 
-    found = estimate(measure, groups) | counts
+    shares = {**scores.shares, "coverage": True, "accuracy_answered": ~abstained}
+    found = estimate(measure, groups, shares) | counts
     found["unparsable"] = round(100 * float(unparsable.mean()), 6)
     found["baselines"] = {"chance": scores.chance, "majority": _majority(benchmark, items)}
     names, repeats = (
@@ -46,7 +47,7 @@ def summarise(benchmark: Benchmark, predictions: Sequence[Prediction]) -> dict[s
     )
     if 1 < len(set(names)) <= MAX_CATEGORIES:
         found["categories"] = {
-            str(n): estimate(measure, groups, names == n) for n in np.unique(names)
+            str(n): estimate(measure, groups, shares, names == n) for n in np.unique(names)
         }
     if repeats.any():
         each = (measure(1.0 * (repeats == repeat)) for repeat in np.unique(repeats))
@@ -135,7 +136,7 @@ def compare(
     items = [[[replace(p, repeat=key[0]) for p in side[key]] for key in keys] for side in sides]
     before, after = (benchmark.score(found) for found in items)
     groups, whole = groups_of(items[0]), np.ones(len(keys))
-    found = estimate(lambda weights: _differences(before, after, weights), groups)
+    found = estimate(lambda weights: _differences(before, after, weights), groups, {})
     p = min(gain(a.values, b.values, groups).p for a, b in ((before, after), (after, before)))
     rows = {
         name.removeprefix("Δ"): {

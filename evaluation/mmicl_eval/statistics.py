@@ -10,12 +10,15 @@ import numpy as np
 
 RESAMPLES = 1000
 _Z = 1.959964
-_SHARES = ("accuracy", "text", "image", "group", "coverage")
 Measure = Callable[[np.ndarray], Mapping[str, float]]
 Groups = Sequence[str] | np.ndarray
+Shares = Mapping[str, np.ndarray | bool]
+"""The metrics that are a percentage of some items, each with a mask of those items."""
 
 
-def estimate(measure: Measure, groups: Groups, among: np.ndarray | None = None) -> dict[str, Any]:
+def estimate(
+    measure: Measure, groups: Groups, shares: Shares, among: np.ndarray | None = None
+) -> dict[str, Any]:
     """`metrics`, and percentile bootstrap `intervals`, over the items that `among` marks.
 
     A share's interval is never narrower than Wilson's: alone, the bootstrap gives no width at all
@@ -36,8 +39,9 @@ def estimate(measure: Measure, groups: Groups, among: np.ndarray | None = None) 
     for name, value in point.items():
         with warnings.catch_warnings(action="ignore"):
             low, high = np.nanquantile([found[name] for found in resampled], [0.025, 0.975])
-        if name in _SHARES:
-            floor = _wilson(value / 100, len(rows) if low < high else len(names))
+        if name in shares:
+            counted = members[np.broadcast_to(shares[name], len(groups))[rows]]
+            floor = _wilson(value / 100, len(counted) if low < high else len(set(counted)))
             low, high = min(low, 100 * floor[0]), max(high, 100 * floor[1])
         intervals[name] = [round(float(low), 6), round(float(high), 6)]
     metrics = {name: round(float(value), 6) for name, value in point.items()}
@@ -50,11 +54,15 @@ def _wilson(share: float, count: int) -> tuple[float, float]:
     return max((centre - spread) / scale, 0), min((centre + spread) / scale, 1)
 
 
-def mean_percent(values: np.ndarray, groups: Groups) -> tuple[float, list[float]]:
-    """The mean credit in percent, and its interval."""
-    name = "accuracy" if values.max() <= 1 and values.min() >= 0 else "mean"
-    found = estimate(lambda weights: {name: 100 * weights @ values / weights.sum()}, groups)
-    return found["metrics"][name], found["intervals"][name]
+def mean_percent(
+    values: np.ndarray, groups: Groups, counts: np.ndarray | float = 1.0
+) -> tuple[float, list[float]]:
+    """The mean credit in percent, and its interval. `counts` says how much each item counts."""
+    shares = {"mean": True} if values.max() <= 1 and values.min() >= 0 else {}
+    found = estimate(
+        lambda weights: {"mean": 100 * np.average(values, weights=weights * counts)}, groups, shares
+    )
+    return found["metrics"]["mean"], found["intervals"]["mean"]
 
 
 @dataclass(frozen=True)

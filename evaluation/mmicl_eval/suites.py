@@ -5,14 +5,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from mmicl.config import Section, merge, validate
+from mmicl.config import Section, merge, suggest, validate
 from mmicl.errors import UserError, note
 from mmicl.files import Folder, to_json, write_bytes
-from mmicl.layouts.pictures import PictureBank
 from mmicl.pages import render_page
-from mmicl_eval import reports
-from mmicl_eval.benchmarks import find_benchmark
-from mmicl_eval.runner import Loader, evaluate
+from mmicl.results import RESULTS, results_head
+from mmicl_eval import reports, runner
+from mmicl_eval.benchmarks import Benchmark, find_benchmark
+from mmicl_eval.runner import Loader
 
 
 class Line(Section):
@@ -34,53 +34,71 @@ class Suite(Section):
     """Each run's settings. `benchmark` and `data`, a folder under --data, default to its name."""
     tables: dict[str, Table] = {}
 
+    def settings(self, run: str, root: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """All of one run's. `changes` are for every run, but for those under `runs`."""
+        shared = {key: value for key, value in changes.items() if key != "runs"}
+        own = merge({"benchmark": run, "data": run} | (self.runs[run] or {}), shared)
+        own = merge(own, changes.get("runs", {}).get(run) or {})
+        return own | {key: str(root / own[key]) for key in ("data", "images") if own.get(key)}
+
+    def benchmarks(
+        self, root: Path, changes: Mapping[str, Any]
+    ) -> dict[str, tuple[str, Benchmark]]:
+        """By run. `runs.NAME=null` takes one out."""
+        if not isinstance(each := changes.get("runs", {}), dict) or not all(
+            isinstance(value, dict | None) for value in each.values()
+        ):
+            raise UserError("Change one run of a suite with runs.NAME.KEY=…, or runs.NAME=null.")
+        for run in sorted(each.keys() - self.runs.keys()):
+            raise UserError(f"The suite has no run '{run}'. {suggest(run, self.runs)}")
+        found = {}
+        for run, given in self.runs.items():
+            if given is not None and each.get(run, {}) is not None:
+                settings = self.settings(run, root, changes)
+                name = settings.pop("benchmark")
+                found[run] = name, validate(find_benchmark(name), settings, run)
+        return found
+
 
 def run_suite(
-    suite: Suite, root: Path, changes: Mapping[str, Any], load: Loader, out: Path
+    suite: Suite, root: Path, changes: Mapping[str, Any], load: Loader, out: Path, weights: str = ""
 ) -> dict[str, Any]:
     """Runs whose data is absent are passed over, and shown as not run."""
     chosen = {}
-    for run, given in suite.runs.items():
-        settings = merge({"benchmark": run, "data": run} | (given or {}), changes)
-        paths = {key: str(root / settings[key]) for key in ("data", "images") if key in settings}
-        if given is not None and Path(paths["data"]).exists():
-            name = settings.pop("benchmark")
-            chosen[run] = name, validate(find_benchmark(name), settings | paths, run)
+    for run, (name, benchmark) in suite.benchmarks(root, changes).items():
+        if Path(benchmark.data).exists():
+            chosen[run] = runner.check(name, benchmark, out / Path(run).name)
         else:
-            note(f"Not run: {run}, as {paths['data']} is absent.")
+            note(f"Not run: {run}, as {benchmark.data} is absent.")
     if not chosen:
         raise UserError(f"{root} holds none of this suite's data. See mmicl eval --list.")
-    for _, benchmark in chosen.values():
-        benchmark.trials(PictureBank())
     load = cache(load)
     with Folder(out).claim("suite", {}):
-        found = {run: evaluate(*pair, load, out / Path(run).name) for run, pair in chosen.items()}
+        found = {run: runner.run(checked, load, weights) for run, checked in chosen.items()}
         tables = {
             title: {
                 "models": table.models,
                 "lines": [
                     {"name": name, "ours": _figure(line, found.get(line.run))}
-                    | {"published": line.published}
+                    | {"run": Path(line.run).name, "published": line.published}
                     for name, line in table.lines.items()
                 ],
             }
             for title, table in suite.tables.items()
         }
-        results = {
-            "format": reports.RESULTS_FORMAT,
-            "version": 1,
-            "kind": "suite",
-            "tables": tables,
-        }
+        results = results_head("suite") | {"tables": tables}
         results["metrics"] = {
             f"{run}/{name}": value
             for run, result in found.items()
             for name, value in (result["metrics"] if result else {}).items()
         }
-        write_bytes(out / reports.RESULTS, to_json(results))
-        page = render_page("mmicl_eval", "suite.html", {"title": "Evaluation suite"} | results)
-        write_bytes(out / reports.REPORT, page)
+        write_bytes(out / RESULTS, to_json(results))
+        write_bytes(out / reports.REPORT, suite_page(results))
     return results
+
+
+def suite_page(results: Mapping[str, Any]) -> bytes:
+    return render_page("mmicl_eval", "suite.html", {"title": "Evaluation suite", **results})
 
 
 def _figure(line: Line, results: Mapping[str, Any] | None) -> list[Any] | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mmicl.errors import UserError
+from mmicl.errors import UserError, first_line
 from mmicl.layouts.base import Rows, split_in_name
 from mmicl.layouts.table import Columns
 from mmicl.tables import keyed_rows
@@ -39,7 +39,7 @@ class Datasets(Columns):
             else:
                 loaded = datasets.load_dataset(self.path, self.subset, revision=self.revision)
         except Exception as error:  # It raises the errors of Arrow, HTTP libraries and its own.
-            cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            cause = first_line(error)
             raise UserError(f"The data set {self.path} cannot be loaded: {cause}") from None
         return dict(loaded) if isinstance(loaded, dict) else {str(loaded.split or "train"): loaded}
 

@@ -22,6 +22,7 @@ from mmicl.models.weights import named_weights
 
 _LANGUAGE_GROUPS = {
     "attention_query": r".*\.(q|q_proj)\.weight",
+    "self_attention_query": r".*\.(SelfAttention\.q|q_proj)\.weight",
     "attention_key": r".*\.(k|k_proj)\.weight",
     "attention_value": r".*\.(v|v_proj)\.weight",
     "embeddings": r".*\.(shared|embed_tokens)\.weight",

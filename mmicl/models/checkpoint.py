@@ -94,6 +94,12 @@ def is_ours(path: Path) -> bool:
     return best or (any(sign.exists() for sign in signs) and not (path / EXPORT_INFO).exists())
 
 
+def read_recipe(out: Path) -> dict[str, Any]:
+    if not (out / RECIPE_INFO).is_file():
+        raise UserError(f"{out} is not the output of mmicl run.")
+    return Folder(out).read_record(RECIPE_INFO, RECIPE_FORMAT)
+
+
 def find_checkpoint(path: Path) -> Path:
     """The checkpoint that a path stands for: itself, a run's last, or a recipe's last stage's.
 
@@ -104,7 +110,7 @@ def find_checkpoint(path: Path) -> Path:
             return best
         raise UserError(f"{path.parent} has no validated checkpoint. Set validation.every=N.")
     if (path / RECIPE_INFO).is_file():
-        path = path / Folder(path).read_record(RECIPE_INFO, RECIPE_FORMAT)["model"]
+        path = path / read_recipe(path)["model"]
     if (path / INFO).is_file():
         return path
     if not (found := list_checkpoints(path)):

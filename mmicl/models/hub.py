@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmicl.errors import UserError
+from mmicl.errors import UserError, first_line
 from mmicl.files import cache_root, fingerprint, write_bytes
 from mmicl.jsonfiles import read_json
 from mmicl.models.config import ModelConfig
@@ -78,7 +78,7 @@ def fetch_folder(name: str, revision: str | None = None, patterns: list[str] = _
     try:
         return snapshot(offline=False)
     except Exception as error:  # The hub's client raises the errors of several HTTP libraries.
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        cause = first_line(error)
         raise UserError(
             f"The model {name} is not a folder here and cannot be downloaded: {cause} "
             "Check the name and the network, or give a local folder."

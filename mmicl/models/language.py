@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from mmicl.models import t5
+
 Answers = list[list[list[int]]]
 """For each prompt, its answers, each as token ids."""
 _PADDING = -1
@@ -45,11 +47,6 @@ def _stack(rows: Sequence[Tensor], value: float = 0, side: str = "right") -> Ten
     return pad_sequence(list(rows), batch_first=True, padding_value=value, padding_side=side)
 
 
-def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    blocked = torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
-    return blocked.unsqueeze(1)
-
-
 def _axes_first(positions: Tensor) -> Tensor:
     return positions if positions.dim() == 2 else positions.permute(2, 0, 1)
 
@@ -68,51 +65,69 @@ def read(
     *,
     states: bool = False,
 ) -> Reading:
-    """Score all of a prompt's answers in one pass over it. `rows` packs a decoder's prompts."""
+    """Score all of a prompt's answers in one pass over it.
+
+    `rows` packs a decoder's prompts. With any `rows`, T5's all lie end to end.
+    """
     if not all(row and all(row) for row in answers):
         raise ValueError("a prompt has no target tokens")
-    if model.config.is_encoder_decoder:
-        arguments, sources = _for_encoder_decoder(model, prompts, answers)
-    else:
+    device, layers = prompts[0].vectors.device, None
+    if not model.config.is_encoder_decoder:
         rows = rows or [[index] for index in range(len(prompts))]
         arguments, sources = _for_decoder(model, prompts, answers, rows)
-    device, chosen = prompts[0].vectors.device, []
+        chosen, logits, layers = _stock_pass(model, arguments, sources, states)
+    else:
+        fed, visible, sources = _answers_in_a_row(model, answers, device)
+        if rows and not states:
+            hidden = t5.decoder_states(model, [prompt.vectors for prompt in prompts], fed, visible)
+            logits = model.get_output_embeddings()(chosen := hidden[sources[0], sources[1]])
+        else:
+            vectors, mask = _unpadded(prompts)
+            arguments = {"inputs_embeds": vectors, "attention_mask": mask, "decoder_input_ids": fed}
+            if any(len(row) > 1 for row in answers):
+                arguments["decoder_attention_mask"] = t5.additive(visible, vectors.dtype)
+            chosen, logits, layers = _stock_pass(model, arguments, sources, states)
+    targets = [(p, a, t) for p, row in enumerate(answers) for a, ids in enumerate(row) for t in ids]
+    prompt, answer, token = torch.tensor(targets, device=device).T
+    losses = torch.nn.functional.cross_entropy(logits.float(), token, reduction="none")
+    totals = losses.new_zeros(len(answers), max(map(len, answers)))
+    return Reading(totals.index_put((prompt, answer), -losses, accumulate=True), chosen, layers)
+
+
+def _stock_pass(
+    model: Any, arguments: dict[str, Any], sources: Tensor, states: bool
+) -> tuple[Tensor, Tensor, Sequence[Tensor] | None]:
+    """The vocabulary's logits are computed only at `sources`: [row and column, targets]."""
+    chosen = []
 
     def select(_head: Any, inputs: tuple[Tensor, ...]) -> Tensor:
-        """The vocabulary's logits are computed only where there is a target."""
-        row, column = torch.tensor(sources, device=device).T
-        chosen.append(inputs[0][row, column])
+        chosen.append(inputs[0][sources[0], sources[1]])
         return chosen[0].unsqueeze(0)
 
     with model.get_output_embeddings().register_forward_pre_hook(select):
         output = model(**arguments, use_cache=False, output_hidden_states=states)
-    targets = [(p, a, t) for p, row in enumerate(answers) for a, ids in enumerate(row) for t in ids]
-    prompt, answer, token = torch.tensor(targets, device=device).T
-    losses = torch.nn.functional.cross_entropy(output.logits[0].float(), token, reduction="none")
-    totals = losses.new_zeros(len(answers), max(map(len, answers)))
     layers = output.get("encoder_hidden_states") or output.get("hidden_states")
-    return Reading(totals.index_put((prompt, answer), -losses, accumulate=True), chosen[0], layers)
+    return chosen[0], output.logits[0], layers
 
 
-def _for_encoder_decoder(
-    model: Any, prompts: Sequence[Embedded], answers: Answers
-) -> tuple[dict[str, Any], list[tuple[int, int]]]:
-    """Answers lie end to end. T5's positions are relative, so each scores as it would alone."""
-    vectors, mask = _unpadded(prompts)
+def _answers_in_a_row(
+    model: Any, answers: Answers, device: torch.device
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The ids fed to T5's decoder, which of them each sees, and the places that are no padding.
+
+    Positions are relative, so each answer scores as it would alone.
+    """
     start = model.config.decoder_start_token_id
-    fed = [mask.new_tensor([t for ids in row for t in (start, *ids[:-1])]) for row in answers]
-    arguments = {"inputs_embeds": vectors, "attention_mask": mask, "decoder_input_ids": _stack(fed)}
-    if any(len(row) > 1 for row in answers):
-        owners = [[n for n, ids in enumerate(row) for _ in ids] for row in answers]
-        owner = _stack([mask.new_tensor(row) for row in owners], _PADDING)
-        visible = (owner.unsqueeze(2) == owner.unsqueeze(1)).tril()
-        arguments["decoder_attention_mask"] = _additive(visible, vectors.dtype)
-    return arguments, [(row, column) for row, ids in enumerate(fed) for column in range(len(ids))]
+    fed = _stack([torch.tensor([t for ids in row for t in (start, *ids[:-1])]) for row in answers])
+    owners = [[number for number, ids in enumerate(row) for _ in ids] for row in answers]
+    owner = _stack([torch.tensor(row) for row in owners], _PADDING)
+    visible = (owner.unsqueeze(2) == owner.unsqueeze(1)).tril()
+    return fed.to(device), visible.to(device), (owner != _PADDING).nonzero().T.to(device)
 
 
 def _for_decoder(
     model: Any, prompts: Sequence[Embedded], answers: Answers, rows: list[list[int]]
-) -> tuple[dict[str, Any], list[tuple[int, int]]]:
+) -> tuple[dict[str, Any], Tensor]:
     """A prompt is followed by all its answers. A token sees its own prompt and its own answer."""
     fed = [[token for ids in row for token in ids[:-1]] for row in answers]
     whole = prompts[0].positions.new_tensor(list(chain(*fed)))
@@ -139,13 +154,13 @@ def _for_decoder(
     if len(rows) < len(prompts) or any(len(row) > 1 for row in answers):
         same_prompt = owner.unsqueeze(2) == owner.unsqueeze(1)
         same_answer = (answer.unsqueeze(2) == answer.unsqueeze(1)) | (answer == 0).unsqueeze(1)
-        mask = _additive((same_prompt & same_answer).tril(), vectors[0].dtype)
+        mask = t5.additive((same_prompt & same_answer).tril(), vectors[0].dtype)
     arguments = {
         "inputs_embeds": _stack(vectors),
         "position_ids": _axes_first(_stack(positions)),
         "attention_mask": mask,
     }
-    return arguments, list(chain(*sources))
+    return arguments, whole.new_tensor(list(chain(*sources))).T
 
 
 def generate(

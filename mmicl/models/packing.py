@@ -1,9 +1,17 @@
-"""Sharing the rows of a batch among sequences, for decoder-only models."""
+"""Sharing the rows of a batch among sequences."""
 
 from collections.abc import Sequence
+from typing import Any
 
 # Attention over this many times the model's width in tokens costs as much as the rest of a layer.
 _ATTENTION_PARITY = 4
+
+
+def rows_for(config: Any, lengths: Sequence[int]) -> list[list[int]]:
+    """The sequences of each row, for a language model. T5 takes all in one."""
+    if config.is_encoder_decoder:
+        return [list(range(len(lengths)))]
+    return pack(lengths, config.get_text_config().hidden_size)
 
 
 def pack(lengths: Sequence[int], width: int) -> list[list[int]]:

@@ -15,6 +15,7 @@ from transformers.activations import NewGELUActivation
 
 from mmicl.errors import UserError
 from mmicl.files import fingerprint, to_json, write_bytes
+from mmicl.processes import name_accelerator
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -89,6 +90,7 @@ def _skeleton(model_class: Any, folder: Path, changes: dict[str, Any]) -> Any:
 
 def save_pretrained(model: Any, folder: Path) -> None:
     """Write a stock model in shards, with a config that tells the truth about its output head."""
+    name_accelerator()  # Saving imports DeepSpeed.
     with quietly():
         model.save_pretrained(folder, max_shard_size="2GB")
     config = json.loads((folder / "config.json").read_bytes())

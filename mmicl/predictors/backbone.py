@@ -1,6 +1,7 @@
 """The `Predictor` for every family that can train: cached features, and batches by length."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -17,6 +18,7 @@ from mmicl.models.features import FeatureStore
 from mmicl.models.hub import fetch_folder
 from mmicl.models.loading import build_model, load_model
 from mmicl.models.lora import merge_lora
+from mmicl.models.packing import rows_for
 from mmicl.predict import Predictor, Representations
 from mmicl.prompt import Prompt
 
@@ -70,9 +72,11 @@ class BackbonePredictor(Predictor):
         self, prompts: Sequence[Prompt], candidates: Sequence[Sequence[str]], images: ImageLoader
     ) -> list[list[float]]:
         answers = [[self.backbone.tokens.answer_ids(text) for text in row] for row in candidates]
-        scores = {}
-        for rows, inputs in self._batches(prompts, images, [sum(map(len, a)) for a in answers]):
-            values = self.backbone(inputs, [answers[row] for row in rows])
+        scores, extra = {}, [sum(map(len, row)) for row in answers]
+        for rows, inputs in self._batches(prompts, images, extra):
+            lengths = [len(ids) + extra[row] for ids, row in zip(inputs.prompts, rows, strict=True)]
+            packed = replace(inputs, rows=rows_for(self.backbone.language_model.config, lengths))
+            values = self.backbone(packed, [answers[row] for row in rows])
             for row, found in zip(rows, values.tolist(), strict=True):
                 scores[row] = found[: len(answers[row])]
         return [scores[row] for row in range(len(prompts))]

@@ -17,9 +17,8 @@ from mmicl.models.hub import fetch_folder
 from mmicl.models.instructblip import InstructBlip
 from mmicl.pages import markdown_text
 from mmicl.prompt import Prompt
+from mmicl.results import RESULTS, read_results
 from mmicl.training.job import RUN_INFO
-
-_RESULTS = "results.json"
 
 
 def public_name(name: str) -> str:
@@ -34,7 +33,7 @@ def model_card(
     trained = isinstance(source, Path)
     if isinstance(source, Path) and (source / stored.RECIPE_INFO).is_file():
         own = [source / "eval", *sorted(source.glob("audit-*"))]
-        results = [*(folder for folder in own if (folder / _RESULTS).is_file()), *results]
+        results = [*(folder for folder in own if (folder / RESULTS).is_file()), *results]
     causal, around = (
         not backbone.language_model.config.is_encoder_decoder,
         tokens.prompt_ids(Prompt(())),
@@ -88,9 +87,7 @@ def _stages(checkpoint: Path) -> Iterator[dict[str, Any]]:
 
 
 def _results(folder: Path) -> dict[str, Any]:
-    if not (folder / _RESULTS).is_file():
-        raise UserError(f"{folder} has no {_RESULTS}.")
-    found = Folder(folder).read_record(_RESULTS, "mmicl-results")
+    found = read_results(folder)
     if "benchmark" not in found:
         raise UserError(f"{folder} is not one evaluation or audit. Give each run's own folder.")
     trials = found.get("trials") or [found | {"name": found["trial"]}]

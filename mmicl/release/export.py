@@ -1,6 +1,5 @@
 """Writing a model as a folder that others can load. An export checks itself before it is named."""
 
-import gc
 import json
 import shutil
 import tempfile
@@ -12,7 +11,7 @@ from typing import Any, Literal
 import torch
 from safetensors.torch import save_file
 
-from mmicl.errors import TrainingError, UserError
+from mmicl.errors import TrainingError, UserError, first_line
 from mmicl.files import PARTIAL, to_json
 from mmicl.models import checkpoint as stored
 from mmicl.models import weights
@@ -24,6 +23,7 @@ from mmicl.models.hub import fetch_base
 from mmicl.models.loading import LoadedModel, build_model, load_model
 from mmicl.models.lora import merge_lora, peft_config
 from mmicl.prompt import Prompt, declare, join_text
+from mmicl.release import memory
 from mmicl.release.card import model_card, public_name
 
 Form = Literal["full", "small", "adapter"]
@@ -64,12 +64,9 @@ def export(
     if form != "full" and not checkpoint:
         raise UserError(f"The {form} form is for a training run.")
 
-    def load() -> LoadedModel:
-        gc.collect()  # One copy of the model is in memory at a time.
-        return load_model(checkpoint, dtype) if checkpoint else build_model(config, dtype)
-
     with new_folder(out) as folder:
-        model, trained = load(), info or (base and stored.read_export(base.folder))
+        model = _loaded(checkpoint, config, dtype)
+        trained = info or (base and stored.read_export(base.folder))
         card = model_card(model.backbone, source, form, results)
         (folder / "README.md").write_text(card, encoding="utf-8")
         if checkpoint and info and form != "full":
@@ -80,15 +77,23 @@ def export(
             _write_full(model, trained or None, folder, dtype)
         _drop_local_paths(folder)
         del model
-        expected = _scores(load(), dtype)
-        gc.collect()
+        expected = _scores(_loaded(checkpoint, config, dtype), dtype)
         if form == "full":
-            found = _scores(build_model(ModelConfig(pretrained=str(folder)), dtype), dtype)
+            found = _scores(_loaded(None, ModelConfig(pretrained=str(folder)), dtype), dtype)
         else:
-            found = _scores(load_model(folder, dtype, config), dtype)
+            found = _scores(_loaded(folder, config, dtype), dtype)
         if not (gap := float((found - expected).abs().max())) <= TOLERANCE[dtype]:
             raise TrainingError(f"The export's scores are off by {gap:.3g}, so it was not kept.")
     return gap
+
+
+def _loaded(checkpoint: Path | None, config: ModelConfig, dtype: torch.dtype) -> LoadedModel:
+    """One copy of the model is in memory at a time."""
+    memory.give_back()
+    model = load_model(checkpoint, None, config) if checkpoint else build_model(config, None)
+    memory.convert(model.backbone, dtype)
+    memory.give_back()
+    return model
 
 
 def _write_full(
@@ -181,7 +186,7 @@ def push(folder: Path, repository: str, *, public: bool = False) -> str:
             repo_id=address.repo_id, folder_path=folder, commit_message="Add the model"
         )
     except Exception as error:  # The hub's client raises the errors of several HTTP libraries.
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        cause = first_line(error)
         raise UserError(
             f"{folder} is whole, but could not be pushed: {cause} Log in with `hf auth login`, "
             f"and then run `hf upload {repository} {folder}`."

@@ -11,7 +11,7 @@ from mmicl.errors import UserError
 from mmicl.models.backbone import Backbone, Inputs
 from mmicl.models.features import FeatureStore, Partial, distinct_images
 from mmicl.models.language import Answers
-from mmicl.models.packing import pack
+from mmicl.models.packing import rows_for
 from mmicl.prompt import Prompt, render_answers, truncate
 from mmicl.shards import Dataset
 
@@ -75,9 +75,8 @@ class Batches:
         readers: int = 1,
     ) -> None:
         self._dataset, self._features, self._division = dataset, features, division
-        self._tokens, config = backbone.tokens, backbone.language_model.config
-        self._causal = not config.is_encoder_decoder
-        self._packed, self._width = packed and self._causal, config.get_text_config().hidden_size
+        self._tokens, self._language = backbone.tokens, backbone.language_model.config
+        self._packed, self._causal = packed, not self._language.is_encoder_decoder
         self._readers = ThreadPoolExecutor(readers)
         self._loader = ThreadPoolExecutor(1)  # Tokenizers must stay on one thread.
 
@@ -125,7 +124,7 @@ class Batches:
 
     def _arrange(self, examples: list[_Example], counts: Counter[str]) -> list[list[int]] | None:
         lengths = [len(e.ids) + self._causal * (len(e.answers[0]) - 1) for e in examples]
-        rows = pack(lengths, self._width) if self._packed else None
+        rows = rows_for(self._language, lengths) if self._packed else None
         filled = [sum(lengths[index] for index in row) for row in rows] if rows else lengths
         counts.update(tokens=sum(filled), padded_tokens=max(filled) * len(filled))
         return rows

@@ -53,7 +53,7 @@ class TrainConfig(Section):
     """A run or checkpoint to start from, such as Stage I's."""
     trainable: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
     """Weight groups: qformer, projection, attention_query, attention_key, attention_value,
-    embeddings, lora."""
+    embeddings, lora, and self_attention_query, all that the original code trained of T5."""
     steps: int | None = Field(None, ge=1)
     """Updates to make. Overrides `epochs`."""
     epochs: float = Field(1, gt=0)
@@ -68,7 +68,7 @@ class TrainConfig(Section):
     """A preset, a DeepSpeed JSON file, or its keys."""
     cache: CacheConfig = CacheConfig()
     pack: bool = True
-    """For decoder-only models: let episodes share a row, where that saves work."""
+    """Let episodes share a row, where that saves work. `compile` turns it off for T5."""
     gradient_checkpointing: bool = False
     compile: bool | str = Field(False, union_mode="left_to_right")
     """`torch.compile` the language model's layers: `true`, or a backend's name."""
@@ -121,6 +121,8 @@ class TrainConfig(Section):
     def _check_together(self) -> "TrainConfig":
         if unknown := sorted(set(self.optimizer.lr_scale) - set(self.trainable)):
             raise ValueError(f"optimizer.lr_scale names '{unknown[0]}', which is not in trainable")
+        if {"attention_query", "self_attention_query"} <= set(self.trainable):
+            raise ValueError("attention_query includes self_attention_query: name only one")
         if self.model.lora and "lora" not in self.trainable and not self.init:
             raise ValueError("model.lora is set, so trainable must include lora")
         if self.precision == "bf16" and not self.zero_stage:

@@ -4,16 +4,8 @@ import os
 import socket
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from mmicl.processes import run_child
-
-
-def name_accelerator() -> None:
-    """Where a machine has no accelerator's device file, spare DeepSpeed its search and warning."""
-    signs = ("nvidia*", "kfd", "dxg", "dri", "accel", "davinci*")
-    if sys.platform != "linux" or not any(any(Path("/dev").glob(sign)) for sign in signs):
-        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+from mmicl.processes import name_accelerator, run_child
 
 
 def launch(arguments: Sequence[str], ranks: int | None = None) -> int:

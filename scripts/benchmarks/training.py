@@ -19,10 +19,10 @@ from typing import Any
 
 from measuring import measure, naming_table, show
 
+from mmicl.processes import name_accelerator
 from mmicl.prompt import Image, Proxy, join_text, render
 from mmicl.shards import Dataset
 from mmicl.training.job import Job, prepare_job
-from mmicl.training.launch import name_accelerator
 from mmicl_data.build import build
 from mmicl_data.inputs import load_data_config
 

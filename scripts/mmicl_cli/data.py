@@ -69,6 +69,19 @@ def scenes(
     write_scenes(validate(ScenesConfig, parse_overrides(settings(overrides, seed=seed))), out)
 
 
+def tasks(
+    data: Annotated[Path, typer.Argument(help="Holds the folders that the settings name.")],
+    out: Annotated[Path, typer.Option()],
+    overrides: Overrides = None,
+    seed: Seed = None,
+) -> None:
+    """Generate questions on references, relations and rules, with exact answers."""
+    from mmicl.config import parse_overrides, validate
+    from mmicl_data.tasks.writing import TasksConfig, write_tasks
+
+    write_tasks(validate(TasksConfig, parse_overrides(settings(overrides, seed=seed))), data, out)
+
+
 def export_mic(
     folder: Annotated[str, typer.Argument(metavar="DIR")],
     out: Annotated[Path, typer.Option()],

@@ -31,6 +31,16 @@ def _loader(model: str, values: Mapping[str, Any]) -> Callable[[], mmicl.Predict
     return partial(mmicl.load, model, **hardware, **changes)
 
 
+def _weights_digest(model: str) -> str:
+    """What stands for a local checkpoint without loading it. Other models have nothing."""
+    from mmicl.files import fingerprint
+    from mmicl.models.checkpoint import read_info
+    from mmicl.predictors import check_local
+
+    checkpoint = check_local(model)
+    return fingerprint(read_info(checkpoint).model_dump()) if checkpoint else ""
+
+
 def _list_benchmarks(asked: bool) -> None:
     if asked:
         from mmicl_eval.benchmarks import listing
@@ -71,14 +81,14 @@ def evaluate(
     values = _launcher_ranks() | parse_overrides(
         settings(overrides, shots=shots, limit=limit, seed=seed)
     )
-    load = _loader(model, values)
+    load, weights = _loader(model, values), _weights_digest(model)
     if benchmark in preset_names("suites") or benchmark.endswith((".yaml", ".yml")):
         suite = load_config(suites.Suite, benchmark, "suites")
-        found = suites.run_suite(suite, Path(data), values, load, out)
+        found = suites.run_suite(suite, Path(data), values, load, out, weights)
         print(json.dumps(found, indent=2) if as_json else suites.suite_text(found))
         return
     chosen = validate(find_benchmark(benchmark), values | {"data": data})
-    if results := runner.evaluate(benchmark, chosen, load, out):
+    if results := runner.evaluate(benchmark, chosen, load, out, weights):
         results.pop("examples")
         text = "\n".join(map(reports.trial_text, results["trials"]))
         print(json.dumps(results, indent=2) if as_json else text)
@@ -87,11 +97,11 @@ def evaluate(
 
 def _predictions_in(path: Path) -> Path:
     """An evaluation's folder stands for the predictions of its last setting."""
-    from mmicl_eval import reports
+    from mmicl.results import RESULTS
+    from mmicl_eval.runner import last_predictions
 
-    if (path / reports.RESULTS).is_file():
-        name = reports.read_results(path, "evaluation")["trials"][-1]["name"]
-        return path / "predictions" / f"{name.replace(' ', '-')}.jsonl"
+    if (path / RESULTS).is_file():
+        return last_predictions(path)
     if not path.exists():
         raise UserError(f"{path} does not exist.")
     return path
@@ -193,7 +203,10 @@ def audit(
 
 
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Write summary.json and report.html from a recipe's finished steps."""
-    from mmicl_eval import reports
+    """Write the summary and report.html from a recipe's finished steps."""
+    from mmicl.models.checkpoint import read_recipe
+    from mmicl_eval import arms, reports
 
-    print(f"{reports.report_recipe(folder)}\nReport: {folder / reports.REPORT}")
+    named = read_recipe(folder).get("arms")
+    text = arms.report_arms(folder, named) if named else reports.report_recipe(folder)
+    print(f"{text}\nReport: {folder / reports.REPORT}")

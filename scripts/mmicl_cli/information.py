@@ -95,9 +95,12 @@ def reference() -> str:
     from mmicl.layouts import Layout
     from mmicl.predictors.endpoint import EndpointConfig
     from mmicl.training.config import TrainConfig
-    from mmicl_cli.recipe import Recipe
+    from mmicl_cli.recipes.base import Recipe
+    from mmicl_cli.recipes.quickstart import Quickstart
+    from mmicl_cli.recipes.study import Study
     from mmicl_data.config import DataConfig, SourceConfig
     from mmicl_data.scenes import ScenesConfig
+    from mmicl_data.tasks.writing import TasksConfig
     from mmicl_eval.benchmarks import BUILT_IN, Benchmark, Published
 
     def own(kinds: dict[str, Any], base: Any) -> list[str]:
@@ -110,6 +113,8 @@ def reference() -> str:
 
     tables = {
         "mmicl run": [*_rows(Recipe)],
+        "A recipe like quickstart": [*_rows(Quickstart, known=Recipe)],
+        "A recipe with arms": [*_rows(Study, known=Recipe)],
         "mmicl build": [*_rows(DataConfig)],
         "Each source": [*_rows(SourceConfig), *_rows(Layout)],
         "Some layouts": own(LAYOUTS, Layout),
@@ -119,6 +124,7 @@ def reference() -> str:
         "Some benchmarks": own(BUILT_IN, Published),
         "An endpoint": [*_rows(EndpointConfig, "model.")],
         "mmicl scenes": [*_rows(ScenesConfig)],
+        "mmicl tasks": [*_rows(TasksConfig)],
     }
     lines = [
         "# Settings",

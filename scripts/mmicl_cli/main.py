@@ -35,6 +35,7 @@ app.command()(release.serve)
 app.command()(information.doctor)
 app.command()(information.settings)
 app.command()(data.scenes)
+app.command()(data.tasks)
 app.command()(data.export_mic)
 
 

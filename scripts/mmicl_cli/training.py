@@ -14,14 +14,17 @@ def run(
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="[default: runs/DATA-seedN]")] = None,
     data: Annotated[
-        str | None, typer.Option(help="Class folders.  [default: generated scenes]")
+        str | None, typer.Option(help="For quickstart: class folders.  [default: generated scenes]")
     ] = None,
     seed: Seed = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the commands and what each stage needs.")
+    ] = False,
 ) -> None:
     """Build, train both stages, evaluate and report. Finished steps are skipped."""
-    from mmicl_cli.recipe import run_recipe
+    from mmicl_cli.recipes.running import run_recipe
 
-    run_recipe(recipe, settings(overrides, data=data, seed=seed), out)
+    run_recipe(recipe, settings(overrides, data=data, seed=seed), out, dry_run=dry_run)
 
 
 def train(

@@ -193,7 +193,7 @@ def nextqa(root):
 
 
 SAME_LAYOUT = {"winoground_mmicl": "winoground", "okvqa": "vqav2"}
-NAMES = [name for name in BUILT_IN if name not in ("fewshot", "table")]
+NAMES = [name for name in BUILT_IN if not name.startswith(("fewshot", "table", "generated"))]
 BEST = {"mme": 600, "coco": 1000, "flickr30k": 1000}
 
 

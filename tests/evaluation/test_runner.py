@@ -13,7 +13,7 @@ from mmicl_eval.metrics import scores
 from mmicl_eval.metrics.cider import ptb_tokens
 from mmicl_eval.metrics.parsing import find_choice, mme_answer, pope_answer, vqa_normal
 from mmicl_eval.questions import DONT_KNOW, Prediction
-from mmicl_eval.scoring import read_predictions
+from mmicl_eval.scoring import read_predictions, summarise
 from mmicl_eval.statistics import mean_percent
 
 
@@ -241,3 +241,10 @@ def test_a_missing_picture_is_named_before_the_model_loads(tmp_path):
     path = save_table(tmp_path / "t.csv", [{"image": "missing.png", "answer": "x"}])
     with pytest.raises(UserError, match=r"row 2: picture .*missing\.png does not exist"):
         evaluated("table", path, None, tmp_path / "out")
+
+
+def test_a_share_of_some_questions_is_no_surer_than_their_number_allows():
+    found = [Prediction(str(n), ["a"], "a", query_images=int(n < 4)) for n in range(40)]
+    intervals = summarise(configured("scienceqa", ""), found)["intervals"]
+    lowest = [intervals[name][0] for name in ("accuracy", "with_image", "without_image")]
+    assert lowest == pytest.approx([100 * n / (n + 1.96**2) for n in (40, 4, 36)], abs=0.01)

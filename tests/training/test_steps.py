@@ -50,6 +50,12 @@ def test_stage_2_changes_the_projection_and_every_query_and_value(world, data, t
     assert len(changed) == 2 + 2 * 6
 
 
+def test_the_originals_training_changes_only_self_attentions_queries(world, data, tmp_path):
+    changed, names = changed_by_steps(world, data, tmp_path, "trainable=self_attention_query")
+    assert changed == {name for name in names if name.endswith("SelfAttention.q.weight")}
+    assert len(changed) == 4
+
+
 def test_stage_1_changes_the_qformer_and_the_projection(world, data, tmp_path):
     changed, names = changed_by_steps(world, data, tmp_path, config="tiny-stage1")
     wanted = {n for n in names if n.startswith(("query_tokens", "qformer", "language_projection"))}
@@ -69,6 +75,8 @@ def test_lora_changes_only_its_adapters_and_the_projection(world, data, tmp_path
     "more",
     [
         ["micro_batch_size=1"],
+        ["pack=false"],
+        ["compile=eager"],
         ["cache.enabled=false", "readers=1"],
         ["deepspeed=zero0", "micro_batch_size=3"],
         ["deepspeed=zero2", "micro_batch_size=3"],

@@ -7,6 +7,7 @@ from typing import Any
 from mmicl.errors import UserError
 from mmicl.files import Folder, to_json, write_bytes
 from mmicl.pages import render_page
+from mmicl.results import RESULTS, read_results, results_head
 from mmicl_eval import plots, reports
 from mmicl_eval.audits import demos, information, shuffle
 from mmicl_eval.audits.conditions import Audit
@@ -48,28 +49,23 @@ def run_audit(
 
 def run_validation(out: Path, seed: int) -> dict[str, Any]:
     with Folder(out).claim("PID validation", {"seed": seed}):
-        return _write(_head("pid_validation") | {"rules": validate(seed)}, out)
+        return _write(results_head("pid_validation") | {"rules": validate(seed)}, out)
 
 
 def run_overview(folders: Sequence[Path], out: Path) -> dict[str, Any]:
     """Finished shuffle audits side by side."""
-    found = {folder.resolve().name: reports.read_results(folder, "shuffle") for folder in folders}
+    found = {folder.resolve().name: read_results(folder, "shuffle") for folder in folders}
     keys = ("benchmark", "n", "metrics", "intervals", "chance", "verdict")
     with Folder(out).claim("overview", {}):
         audits = {name: {key: audit[key] for key in keys} for name, audit in found.items()}
-        return _write(_head("overview") | {"audits": audits}, out)
-
-
-def _head(kind: str) -> dict[str, Any]:
-    return {"format": reports.RESULTS_FORMAT, "version": 1, "kind": kind}
+        return _write(results_head("overview") | {"audits": audits}, out)
 
 
 def _write(results: dict[str, Any], out: Path) -> dict[str, Any]:
-    write_bytes(out / reports.RESULTS, to_json(results))
+    write_bytes(out / RESULTS, to_json(results))
     figures = plots.audit_figures(results)
     for name, figure in figures.items():
-        for suffix in ("png", "pdf"):
-            write_bytes(out / "plots" / f"{name}.{suffix}", plots.encode(figure, suffix))
+        plots.save(figure, out, name)
     title = ": ".join(filter(None, (_TITLES[results["kind"]], results.get("benchmark"))))
     values = {"title": title, "audits": [reports.audit_view(results, figures)]}
     write_bytes(out / reports.REPORT, render_page("mmicl_eval", "audit.html", values))

@@ -1,6 +1,5 @@
 """The shuffle audit: what a model scores with another sample's image, question, or both."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 
 from mmicl.episode import escape_mentions
 from mmicl.errors import UserError
-from mmicl.files import write_bytes
+from mmicl.files import to_json_lines, write_bytes
 from mmicl_eval.asking import Asker
 from mmicl_eval.audits import changes
 from mmicl_eval.audits.conditions import ALPHA, MIN_GROUPS, Audit, Outcome, figures, paired
@@ -149,6 +148,6 @@ def _export(audit: Audit, ids: set[str], folder: Path) -> int:
             write_bytes(folder / name, data, durable=False)
         record |= {"question": text(query.question), "answer": [*map(text, query.answers)]}
         record |= {"options": [*map(text, candidates)], "category": query.category}
-        lines[query.id] = json.dumps(record | {"group": query.group}) + "\n"
-    write_bytes(folder / "questions.jsonl", "".join(lines.values()).encode())
+        lines[query.id] = record | {"group": query.group}
+    write_bytes(folder / "questions.jsonl", to_json_lines(lines.values()))
     return len(lines)

@@ -7,7 +7,7 @@ from importlib.metadata import entry_points
 
 from mmicl.config import suggest
 from mmicl.errors import UserError
-from mmicl_eval.benchmarks import choices, fewshot, matching, open_answers, yes_no
+from mmicl_eval.benchmarks import choices, fewshot, generated, matching, open_answers, yes_no
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.benchmarks.published import Published
 
@@ -40,6 +40,9 @@ BUILT_IN: dict[str, type[Benchmark]] = {
     "puzzlevqa": choices.PuzzleVqa,
     "video_qa": open_answers.VideoQa,
     "nextqa": choices.NextQa,
+    "generated_pairs": generated.Pairs,
+    "generated_matrices": generated.Matrices,
+    "generated_checks": generated.Checks,
 }
 
 
@@ -59,8 +62,8 @@ def listing() -> str:
     for name, kind in all_benchmarks().items():
         hub = f"; or --data {form}" if (form := getattr(kind, "hub", "")) else ""
         lines += [
-            f"{name:<18}{(kind.__doc__ or '').splitlines()[0]}",
-            f"{'':<18}Needs {kind.needs}.",
+            f"{name:<20}{(kind.__doc__ or '').splitlines()[0]}",
+            f"{'':<20}Needs {kind.needs}.",
         ]
-        lines += [f"{'':<18}From {kind.origin}{hub}"] * bool(kind.origin)
+        lines += [f"{'':<20}From {kind.origin}{hub}"] * bool(kind.origin)
     return "\n".join(lines)

@@ -1,6 +1,5 @@
 """A benchmark: its settings, its questions, its way of asking and its scoring rule."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from mmicl.config import Section
 from mmicl.episode import Sample
 from mmicl.errors import UserError, note
 from mmicl.fewshot import Shots
+from mmicl.files import to_json_lines
 from mmicl.layouts.pictures import PictureBank
 from mmicl_eval.metrics import scores
 from mmicl_eval.metrics.parsing import LETTERS
@@ -83,8 +83,8 @@ class Benchmark(Section, ABC):
     def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
         """Files in the benchmark's official format, by name."""
         answers = zip(items, self.answers_of(items), strict=True)
-        lines = (json.dumps({"id": item[0].id, "answer": text}) + "\n" for item, text in answers)
-        return {"answers.jsonl": "".join(lines).encode()}
+        lines = ({"id": item[0].id, "answer": text} for item, text in answers)
+        return {"answers.jsonl": to_json_lines(lines)}
 
     def read_submission(self, path: Path) -> list[Prediction]:
         """Predictions from a file in the official format."""

@@ -168,11 +168,7 @@ class VisDial(Choices):
     splits: ClassVar[tuple[Split, ...]] = ("validation", "train")
     scored_only: ClassVar[bool] = True
     template: str | None = "{question} Answer:"
-
-    def question(self, sample: Sample, shown: Sequence[Sample], repeat: int = 0) -> Question:
-        """The options are ranked, but not shown."""
-        query, *hidden = (replace(s, options=()) for s in (sample, *shown))
-        return replace(super().question(query, hidden, repeat), candidates=sample.options)
+    show_options: bool = False
 
     def score(self, items: Sequence[Item]) -> scores.Scores:
         return scores.reciprocal_rank(items)

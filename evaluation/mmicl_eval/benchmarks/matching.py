@@ -1,6 +1,5 @@
 """Benchmarks that ask about each pairing apart, and compare the probabilities of yes."""
 
-import json
 import random
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import Any, ClassVar
 
 from mmicl.episode import Sample, mention
 from mmicl.errors import UserError
+from mmicl.files import to_json_lines
 from mmicl.layouts import Layout, choices, winoground
 from mmicl.layouts.base import Split
 from mmicl.layouts.rows import Row
@@ -53,7 +53,7 @@ class Matching(Published):
             {"id": submissions.plain_id(item[0].id)} | {p.part: p.margin_of_yes for p in item}
             for item in items
         )
-        return {"scores.jsonl": "".join(json.dumps(line) + "\n" for line in lines).encode()}
+        return {"scores.jsonl": to_json_lines(lines)}
 
 
 class Winoground(Matching):

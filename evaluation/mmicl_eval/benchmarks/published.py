@@ -2,12 +2,11 @@
 
 import base64
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-import numpy as np
 from pydantic import BeforeValidator, Field, field_validator
 
 from mmicl.config import as_list, suggest, validate
@@ -25,7 +24,7 @@ from mmicl.prompt import parse_template
 from mmicl.selection import SelectionConfig
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.base import Benchmark
-from mmicl_eval.demonstrations import make_selector
+from mmicl_eval.demonstrations import Chooser
 from mmicl_eval.questions import Prediction, Question, Trial
 
 YES_NO = ("yes", "no")
@@ -62,6 +61,8 @@ class Published(Benchmark):
     template: str | None = None
     """The wording of one example, with `{question}` and `{options}`."""
     after_image: str = "."
+    show_options: bool = True
+    """Off, the options are scored, but the prompt does not list them."""
     demonstrations: str | None = None
     """Other data of the same layout to draw them from. Default: the training split, or, where
     there is none, the other pictures' questions."""
@@ -108,55 +109,59 @@ class Published(Benchmark):
         return row.id
 
     def question(self, sample: Sample, shown: Sequence[Sample], repeat: int = 0) -> Question:
+        candidates = sample.options or self.candidates
+        if not self.show_options:
+            sample, *shown = (replace(each, options=()) for each in (sample, *shown))
         task = "multiple_choice" if sample.options else sample.task
-        text = self.template or _WORDINGS.get(task, _WORDINGS["vqa"])
-        episode = Episode(sample, tuple(shown), Template(text, self.after_image))
-        return Question(episode, sample.options or self.candidates, repeat=repeat)
+        usual = _WORDINGS.get(task if self.show_options else "vqa", _WORDINGS["vqa"])
+        episode = Episode(sample, tuple(shown), Template(self.template or usual, self.after_image))
+        return Question(episode, candidates, repeat=repeat)
 
     def trials(self, images: PictureBank) -> list[Trial]:
         split, everything = self._evaluated()
         rows = self._chosen(everything)
-        queries = self._open(rows, images)
+        queries = [*self._open(rows, images).values()]
         if not queries:
             raise UserError(f"{self.data} has no usable questions.")
-        free = max(self.shots) > 0 and any(row.demonstrations is None for row in rows)
-        named = {name for row in rows for name in row.demonstrations or ()}
-        others = self._sound(self.demonstrations or self.data, "train") if free or named else []
-        setting = {"split": split, "demonstrations_from": "train" if others else split}
-        if free and not self.demonstrations and (not others or split == "train"):
-            note("There is no other split: demonstrations are questions on other pictures.")
-        others = others or everything
-        fixed = self._open([r for r in (*others, *everything) if r.id in named], images)
-        pool = self._open(self._subset([r for r in others if r.answers], self.pool) * free, images)
-        samples = [*queries.values(), *pool.values()]
-        numbers = np.arange(len(queries), len(samples))
-        selector = make_selector(self.selection, samples, numbers, images) if free else None
         given = {row.id: row.demonstrations for row in rows if row.demonstrations is not None}
-        for name in sorted(named - fixed.keys()):
+        some_free = len(given) < len(rows)
+        draws = some_free and max(self.shots) > 0
+        wanted = draws or any(given.values())
+        others = self._sound(self.demonstrations or self.data, "train") if wanted else []
+        if draws and not self.demonstrations and (not others or split == "train"):
+            note("There is no other split: demonstrations are questions on other pictures.")
+        fixed = self._named(given, [*others, *everything], images)
+        answered = [row for row in others or everything if row.answers] if draws else []
+        pool = [*self._open(self._subset(answered, self.pool), images).values()]
+        choose = Chooser(self.selection if draws else None, queries, pool, fixed, images)
+        return [
+            Trial(
+                f"{shots}-shot" if some_free else "given demonstrations",
+                {
+                    "split": split,
+                    "demonstrations_from": "train" if others else split,
+                    "shots": shots,
+                },
+                [
+                    self.question(query, shown, repeat)
+                    for repeat in range(self.seeds if shots else 1)
+                    for query, shown in zip(queries, choose(shots, self.seed + repeat), strict=True)
+                ],
+            )
+            for shots in (self.shots if some_free else self.shots[:1])
+        ]
+
+    def _named(
+        self, given: Mapping[str, Sequence[str]], rows: list[Row], images: PictureBank
+    ) -> dict[str, list[Sample]]:
+        """The demonstrations of the questions that name their own."""
+        named = {name for names in given.values() for name in names}
+        found = self._open([row for row in rows if row.id in named], images)
+        for name in sorted(named - found.keys()):
             raise UserError(
                 f"{self.data}: the demonstration '{name}' is not the id of a usable row."
             )
-
-        def draw(shots: int, repeat: int) -> Iterator[Question]:
-            rng, count = random.Random(derive_seed(self.seed + repeat, "shots")), len(queries)
-            chosen = selector and shots and selector.choose(range(count), [shots] * count, rng)
-            for query, found in zip(queries.values(), chosen or [[]] * count, strict=True):
-                shown = [fixed[name] for name in given.get(query.id, ())]
-                if query.id not in given and len(shown := [samples[n] for n in found]) < shots:
-                    raise UserError(
-                        f"Only {len(found)} demonstrations share no picture with '{query.id}'. "
-                        "Lower the shots, or raise pool."
-                    )
-                yield self.question(query, shown, repeat)
-
-        return [
-            Trial(
-                f"{shots}-shot" if len(given) < len(rows) else "given demonstrations",
-                setting | {"shots": shots},
-                [q for repeat in range(self.seeds if shots else 1) for q in draw(shots, repeat)],
-            )
-            for shots in (self.shots if len(given) < len(rows) else self.shots[:1])
-        ]
+        return {query: [found[name] for name in names] for query, names in given.items()}
 
     def blank_predictions(self) -> list[Prediction]:
         """Every question's record, from the annotations alone."""

@@ -1,6 +1,5 @@
 """Benchmarks that are answered with yes or no."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from mmicl.errors import UserError
+from mmicl.files import to_json_lines
 from mmicl.layouts import statements, yes_no
 from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.rows import Picture, Row, text_of
@@ -128,7 +128,7 @@ class Pope(YesNo):
         lines = [
             {"question_id": submissions.plain_id(p.id), "text": p.reply or p.answer} for p in firsts
         ]
-        return {"answers.jsonl": "".join(json.dumps(line) + "\n" for line in lines).encode()}
+        return {"answers.jsonl": to_json_lines(lines)}
 
 
 class HatefulMemes(YesNo):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from mmicl.errors import UserError
 from mmicl_eval.metrics.cider import cider as cider_scores
 from mmicl_eval.metrics.parsing import mme_answer, pope_answer, squad_words, vqa_normal
 from mmicl_eval.questions import Item, Prediction
+from mmicl_eval.statistics import Shares
 
 Metrics = dict[str, float]
 Values = Sequence[float] | np.ndarray
@@ -27,6 +28,7 @@ class Scores:
     chances: np.ndarray | None = None
     """Each item's expected credit for a guess."""
     chance: Metrics = field(default_factory=dict)
+    shares: Shares = field(default_factory=lambda: {"accuracy": True})
 
 
 Scorer = Callable[[Sequence[Item]], Scores]
@@ -152,7 +154,7 @@ def pope(items: Sequence[Item]) -> Scores:
 
     share = float(truth.mean())
     chance = {"f1": ratio(share, share + 0.5), "accuracy": 50.0}
-    return Scores(base.values, base.answers, measure, base.chances, chance)
+    return replace(base, measure=measure, chance=chance, shares={"accuracy": True, "yes": True})
 
 
 def auc(items: Sequence[Item]) -> Scores:
@@ -199,7 +201,8 @@ def winoground(items: Sequence[Item]) -> Scores:
     answers: list[str | None] = [f"text {t}, image {i}" for t, i in zip(text, image, strict=True)]
     measure = _means(group=text & image, text=text, image=image)
     chance = {"group": 100 / 6, "text": 25.0, "image": 25.0}
-    return Scores((text & image) * 1.0, answers, measure, np.full(len(items), 1 / 6), chance)
+    guesses, shares = np.full(len(items), 1 / 6), dict.fromkeys(chance, True)
+    return Scores((text & image) * 1.0, answers, measure, guesses, chance, shares)
 
 
 def with_gap(items: Sequence[Item], needs_image: set[str] | None) -> Scores:
@@ -219,7 +222,10 @@ def with_gap(items: Sequence[Item], needs_image: set[str] | None) -> Scores:
             found[gap] = found[outside] - found[inside]
         return found
 
-    return Scores(base.values, base.answers, measure, base.chances, base.chance)
+    shares = dict(base.shares)
+    for inside, outside, _, chosen in splits:
+        shares |= {inside: chosen, outside: ~chosen}
+    return replace(base, measure=measure, shares=shares)
 
 
 def mean_over_categories(items: Sequence[Item]) -> Scores:
@@ -230,4 +236,4 @@ def mean_over_categories(items: Sequence[Item]) -> Scores:
         totals = np.bincount(category, weights)
         return base.measure(weights / np.maximum(totals, 1)[category])
 
-    return Scores(base.values, base.answers, measure, base.chances, base.chance)
+    return replace(base, measure=measure)

@@ -1,0 +1,9 @@
+# The MMICL paper at its published size, from raw data to its tables. --data holds the folders that
+# the presets `mic` and `paper` name. As in the paper's scripts, InstructBLIP is Stage I.
+model: instructblip-xl
+ranks: 6
+episodes: {config: mic, episodes: 580000}
+stage2: {config: xl-stage2}
+evaluate: {config: paper}
+arms:
+  full: {}

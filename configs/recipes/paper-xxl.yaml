@@ -1,0 +1,3 @@
+extends: paper-xl
+model: instructblip-xxl
+stage2: {config: xxl-stage2}

@@ -1,0 +1,1 @@
+"""Generated questions with exact answers, on references, relations and rules shown in context."""

@@ -1,0 +1,177 @@
+"""The folder of tasks: tables to train on, and held-out sets in the benchmarks' own layouts."""
+
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+
+from pydantic import Field
+
+from mmicl.config import Section
+from mmicl.errors import UserError
+from mmicl.files import Folder, derive_seed, fingerprint, to_json_lines, write_bytes
+from mmicl.layouts.class_folders import ClassSplit, class_names, read_class_folders
+from mmicl.media import encode_image, load_image
+from mmicl.shards.format import SPLITS
+from mmicl_data.drawing import Figure, draw
+from mmicl_data.tasks import photographs
+from mmicl_data.tasks.figures import Figures
+from mmicl_data.tasks.wording import Asking, Record
+
+# An eighth of a training class's photographs go to validation, and another to the test.
+_PARTS = 8
+_FEWEST_CLASSES = 12
+Classes = Mapping[str, Sequence[Path]]
+
+
+class TasksConfig(Section):
+    photographs: str = "caltech101"
+    """Class folders of photographs, under the data folder: 12 classes of 8 pictures, or more."""
+    characters: str | None = "omniglot"
+    """More class folders, for made-up labels."""
+    coco: str | None = "coco_mini"
+    """COCO, or a part of it in its layout, for crops."""
+    class_split: ClassSplit = ClassSplit()
+    train: int = Field(2000, ge=20)
+    """Training questions of each task."""
+    held_out: int = Field(200, ge=4)
+    """Validation questions of each task, and as many for the test."""
+    seed: int = 0
+
+
+def write_tasks(config: TasksConfig, data: Path, out: Path) -> None:
+    """The data's own pictures are linked to, not copied."""
+    classes = {"photographs": _read(data / config.photographs)}
+    if config.characters:
+        classes["characters"] = _read(data / config.characters)
+    if config.coco and not (data / config.coco / "annotations").is_dir():
+        raise UserError(f"{data / config.coco} has no annotations folder. coco=null leaves it out.")
+    by_split = {split: _of_split(config, classes, split) for split in SPLITS}
+    with Folder(out).claim("folder of tasks", config.model_dump() | {"data": fingerprint(classes)}):
+        if config.coco:
+            _link(out / "train" / "coco", data / config.coco)
+        for number, split in enumerate(SPLITS):
+            writer, own = _Writer(config, out / split), dict(by_split[split])
+            known = own["photographs"]
+            if split == "train":
+                own["photographs"] = known = _part(known, range(2, _PARTS))
+            else:  # A name means nothing for a class that training never showed.
+                known = _part(by_split["train"]["photographs"], [number - 1])
+            linked = {name: writer.link(name, found) for name, found in own.items()}
+            named = linked["photographs"] if split == "train" else writer.link("known", known)
+            writer.write(linked["photographs"], named)
+
+
+def _read(folder: Path) -> Classes:
+    classes = read_class_folders(folder.absolute())
+    name, paths = min(classes.items(), key=lambda item: len(item[1]))
+    if len(classes) < _FEWEST_CLASSES or len(paths) < _PARTS:
+        raise UserError(
+            f"{folder} has {len(classes)} classes, and '{name}' has {len(paths)} pictures. "
+            f"The tasks need {_FEWEST_CLASSES} classes of {_PARTS} pictures."
+        )
+    return classes
+
+
+def _of_split(config: TasksConfig, sets: Mapping[str, Classes], split: str) -> dict[str, Classes]:
+    found: dict[str, Classes] = {}
+    for title, classes in sets.items():
+        splits = config.class_split.assign(classes)
+        found[title] = {name: paths for name, paths in classes.items() if splits[name] == split}
+        if len(found[title]) < 2:
+            raise UserError(f"class_split leaves the {title} fewer than 2 {split} classes.")
+    return found
+
+
+def _part(classes: Classes, parts: Sequence[int]) -> Classes:
+    return {
+        name: [path for place, path in enumerate(paths) if place % _PARTS in parts]
+        for name, paths in classes.items()
+    }
+
+
+def _link(link: Path, target: Path) -> None:
+    if not link.is_symlink():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(target.absolute())
+
+
+class _Writer:
+    """One split's folder."""
+
+    def __init__(self, config: TasksConfig, folder: Path) -> None:
+        self._folder, self._seed, self._split = folder, config.seed, folder.name
+        self._count = config.train if self._split == "train" else config.held_out
+        self._ask = Asking(self._split, random.Random(derive_seed(config.seed, self._split)))
+        self._figures = Figures(self._ask, self._paint)
+
+    def link(self, title: str, classes: Classes) -> photographs.Classes:
+        names, linked = class_names(classes), {}
+        for name, paths in classes.items():
+            linked[names[name]] = [f"{title}/{name}/{n}{p.suffix}" for n, p in enumerate(paths)]
+            for link, path in zip(linked[names[name]], paths, strict=True):
+                _link(self._folder / link, path)
+        return linked
+
+    def write(self, own: photographs.Classes, named: photographs.Classes) -> None:
+        """`named` holds the classes whose names training teaches."""
+        ask, figures = self._ask, self._figures
+        self._each("which_photograph", lambda: photographs.which(ask, named))
+        self._each("which_figure", figures.which)
+        self._each("same", lambda: photographs.same(ask, own))
+        self._each("odd", lambda: photographs.odd(ask, own))
+        self._each("frames", figures.frames)
+        self._table("naming", photographs.naming(ask, own))
+        groups = range(self._count // 6 if self._split == "train" else self._count)
+        self._table("rule", chain.from_iterable(figures.rule(str(number)) for number in groups))
+        if self._split == "train":
+            captions = ({"image": p, "answer": name} for name, paths in own.items() for p in paths)
+            self._table("captions", chain(captions, figures.captions()))
+            self._each("matrices", figures.matrix_row)
+            self._table("pairs", (r for _ in range(self._count // 16) for r in figures.pair_rows()))
+            self._table(
+                "checks", (r for _ in range(self._count // 2) for r in figures.check_rows())
+            )
+        else:
+            self._each("which_unseen", lambda: photographs.which(ask, own))
+            self._official_layouts()
+
+    def _official_layouts(self) -> None:
+        """Winoground's, IQ-50's and MME's. An item is several questions, so there are fewer."""
+        pairs = []
+        for number in range(self._count // 4):
+            pair, matrix = self._figures.pair(), self._figures.matrix()
+            pairs.append({"id": number, "collapsed_tag": pair.tag})
+            for side, (picture, caption) in enumerate(
+                zip(pair.pictures, pair.captions, strict=True)
+            ):
+                self._copy(picture, f"pairs/images/{number}_{side}.png")
+                pairs[-1] |= {f"image_{side}": f"{number}_{side}", f"caption_{side}": caption}
+            names = [*(f"query-{n}" for n in "123"), *(f"answer-{letter}" for letter in "abcdef")]
+            for name, picture in zip(names, matrix.panels + matrix.candidates, strict=True):
+                self._copy(picture, f"matrices/exp-{number}/{name}.png")
+            picture, aspect, (true, false) = self._figures.check()
+            self._copy(picture, f"checks/{aspect}/{number}.png")
+            lines = f"{true}\tYes\n{false}\tNo\n"
+            write_bytes(
+                self._folder / f"checks/{aspect}/{number}.txt", lines.encode(), durable=False
+            )
+        self._table("pairs/examples", pairs)
+
+    def _each(self, name: str, make: Callable[[], Record]) -> None:
+        self._table(name, (make() for _ in range(self._count)))
+
+    def _table(self, name: str, rows: Iterable[Record]) -> None:
+        write_bytes(self._folder / f"{name}.jsonl", to_json_lines(rows))
+
+    def _paint(self, figures: Sequence[Figure], variant: int) -> str:
+        seed = derive_seed(self._seed, self._split, figures, variant)
+        name = f"figures/{'_'.join(f'{f.colour}-{f.shape}' for f in figures)}_{seed:x}.jpg"
+        if not (self._folder / name).exists():
+            write_bytes(self._folder / name, draw(figures, seed), durable=False)
+        return name
+
+    def _copy(self, picture: str, name: str) -> None:
+        if not (self._folder / name).exists():
+            data = encode_image(load_image(self._folder / picture), lossless=True)[0]
+            write_bytes(self._folder / name, data, durable=False)

@@ -1,0 +1,33 @@
+"""Keeping an export near one copy of its model in memory. Without Linux's glibc it may take two."""
+
+import ctypes
+import gc
+import mmap
+import sys
+
+import torch
+from torch import nn
+
+_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+_MADV_PAGEOUT = 21
+
+
+def give_back() -> None:
+    """Return the memory of dropped models to the system."""
+    gc.collect()
+    if _LIBC and hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
+
+
+def convert(model: nn.Module, dtype: torch.dtype) -> None:
+    """Cast weights that are mapped from files, letting go of each one's pages once it is read."""
+    for parameter in model.parameters():
+        if (old := parameter.data).dtype != dtype:
+            parameter.data = old.to(dtype)
+            if _LIBC:  # Only advice: a page that is still in use is read again.
+                before = old.data_ptr() % mmap.PAGESIZE
+                pages = (
+                    ctypes.c_void_p(old.data_ptr() - before),
+                    ctypes.c_size_t(before + old.nbytes),
+                )
+                _LIBC.madvise(*pages, _MADV_PAGEOUT)

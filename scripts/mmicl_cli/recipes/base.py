@@ -1,0 +1,77 @@
+"""What all recipes have: settings for each command, and their spelling as its arguments."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from mmicl.config import Section, merge, parse_overrides, resolve, validate
+from mmicl.training.config import TrainConfig
+
+Settings = dict[str, Any]
+Command = list[str]
+
+
+class Recipe(Section, ABC):
+    """Each section holds `key=value` settings for one command."""
+
+    data: str | None = None
+    seed: int = 0
+    model: str | Settings = "small"
+    ranks: int = Field(1, ge=1)
+    captions: Settings = {}
+    """The build for Stage I."""
+    episodes: Settings = {}
+    """The build for Stage II."""
+    stage1: Settings | None = None
+    """`config` names the training config; the other keys change it."""
+    stage2: Settings = {}
+    evaluate: Settings = {}
+
+    def check_data(self) -> None:
+        """Refuse data that a late step would miss. A dry run needs none."""
+
+    @abstractmethod
+    def check(self, out: Path) -> dict[str, TrainConfig]:
+        """Find every mistake in the settings, before any long work. Returns each training's."""
+
+    @abstractmethod
+    def commands(self, out: Path) -> Iterator[Command]: ...
+
+    @abstractmethod
+    def record(self) -> Settings:
+        """What the output folder says of itself: `model` is the run that it stands for."""
+
+    def train(self, stage: str, settings: Settings, given: Settings) -> Command:
+        config, changes = split_config(settings, stage)
+        changes = {"seed": self.seed} | merge(given, changes)
+        return ["train", "--config", config, "--ranks", str(self.ranks), *words(changes)]
+
+    def training(self, stage: str, settings: Settings) -> TrainConfig:
+        """A stage's settings, as far as they are known before the earlier steps have run."""
+        config, changes = split_config(settings, stage)
+        given = parse_overrides(words({"data": "", "out": "", "model": self.model}))
+        values = merge(merge(resolve(config, "train"), given), parse_overrides(words(changes)))
+        return validate(TrainConfig, values, stage)
+
+
+def split_config(settings: Settings, default: str) -> tuple[str, Settings]:
+    """The file or preset that a section names, and its changes to it."""
+    changes = {key: value for key, value in settings.items() if key != "config"}
+    return str(settings.get("config", default)), changes
+
+
+def words(settings: Mapping[str, Any], prefix: str = "") -> list[str]:
+    found = []
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            found += words(value, f"{prefix}{key}.")
+        elif isinstance(value, list) and value and all(isinstance(item, int) for item in value):
+            found.append(f"{prefix}{key}={','.join(map(str, value))}")
+        else:
+            text = value if isinstance(value, str | Path) else json.dumps(value)
+            found.append(f"{prefix}{key}={text}")
+    return found

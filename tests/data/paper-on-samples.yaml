@@ -1,0 +1,28 @@
+# The paper's recipe with the tiny model, for a folder that has some of its data sets.
+extends: paper-xl
+model: tiny
+ranks: 1
+episodes:
+  episodes: 48
+  shots: [0, 1, 2]
+  sources:
+    refcoco: {path: refcoco/with_images.json, images: refcoco}
+    vqav2: {images: vqav2}
+    flickr30k: null
+    diffusiondb: null
+    okvqa: null
+    stvqa: null
+    textvqa: null
+    wikiart: null
+    gqa: null
+    vcr: null
+    nlvr2: null
+    msrvtt: null
+    msrvtt_qa: null
+    miniimagenet: null
+    llava: null
+stage2: {steps: 2, batch_size: 4}
+evaluate:
+  limit: 4
+  runs:
+    vqav2: {images: vqav2}

@@ -1,0 +1,53 @@
+import pytest
+import torch
+import transformers as hf
+
+from mmicl.models import language, t5
+
+SHORT = [[[5]], [[7, 1]], [[9], [4]]]
+LONG = [[[5] * 30, [6, 7]], [[7, 1]], [[9], [4, 3, 2]]]
+
+
+def model_of(kind, **changes):
+    sizes = {"vocab_size": 40, "d_model": 24, "d_kv": 16, "d_ff": 32, "num_layers": 2}
+    settings = sizes | {"num_heads": 3, "decoder_start_token_id": 0, "dropout_rate": 0.0}
+    torch.manual_seed(0)
+    return hf.AutoModelForSeq2SeqLM.from_config(hf.AutoConfig.for_model(kind, **settings | changes))
+
+
+def scores_and_gradients(model, lengths, answers, rows):
+    torch.manual_seed(1)
+    vectors = [torch.randn(length, 24, requires_grad=True) for length in lengths]
+    prompts = [language.Embedded(v, torch.arange(len(v))) for v in vectors]
+    scores = language.read(model, prompts, answers, rows).log_probabilities
+    return scores, torch.autograd.grad(scores.sum(), [*vectors, *model.parameters()])
+
+
+@pytest.mark.parametrize("lengths", [(30, 11, 19), (20, 20, 20)])
+@pytest.mark.parametrize(("answers", "shortcuts"), [(SHORT, 2), (LONG, 0)])
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("t5", {}),
+        ("t5", {"tie_word_embeddings": False, "feed_forward_proj": "gated-gelu"}),
+        ("mt5", {}),
+    ],
+)
+def test_the_packed_pass_equals_the_stock_one(
+    monkeypatch, kind, changes, answers, shortcuts, lengths
+):
+    model, calls, shortcut = model_of(kind, **changes), [], t5._attend_in_place
+    monkeypatch.setattr(t5, "_attend_in_place", lambda *a: calls.append(1) or shortcut(*a))
+    stock = scores_and_gradients(model, lengths, answers, None)
+    assert not calls
+    packed = scores_and_gradients(model, lengths, answers, [[0, 1, 2]])
+    torch.testing.assert_close(packed, stock, rtol=1e-3, atol=2e-4)
+    assert len(calls) == shortcuts
+
+
+def test_dropout_applies_in_training_alone():
+    model = model_of("t5", dropout_rate=0.3)
+    stock = scores_and_gradients(model.eval(), (30, 11, 19), SHORT, None)[0]
+    for training in (False, True):
+        packed = scores_and_gradients(model.train(training), (30, 11, 19), SHORT, [[0, 1, 2]])[0]
+        assert torch.allclose(packed, stock, atol=1e-4) != training

@@ -1,0 +1,148 @@
+"""Recipes with arms, and the comparison of their results."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+import mmicl
+from fakes import Fake, configured, perfect
+from helpers import class_folders, question_rows, save_table
+from mmicl.results import read_results
+from mmicl_cli.recipes import running
+from mmicl_eval.arms import report_arms
+from mmicl_eval.suites import Suite, run_suite
+
+TINY = [
+    "model=tiny",
+    *(f"stage{n}.{change}" for n in (1, 2) for change in ("steps=2", "batch_size=4", "log_to=[]")),
+    *("tasks.train=24", "tasks.held_out=16", "tasks.coco=null", "evaluate.limit=12"),
+    *("episodes.episodes=40", "episodes.sources.crops=null"),
+]
+
+
+@pytest.fixture
+def in_process(cli, world, monkeypatch):
+    """Runs a recipe's commands in this process, which spares each its imports."""
+    from mmicl.training import launch
+    from mmicl.training.job import prepare_job
+    from mmicl.training.loop import train
+
+    def child(command):
+        printed.append(cli(*command[3:]).out)
+
+    printed = []
+    monkeypatch.setattr(running, "run_child", child)
+    monkeypatch.setattr(launch, "launch", lambda a, _: train(prepare_job(a[1], a[2:]), world) or 0)
+    return printed
+
+
+def test_arms_train_are_compared_and_are_skipped_once_finished(
+    cli, in_process, tmp_path, monkeypatch
+):
+    for name in ("caltech101", "omniglot"):
+        class_folders(tmp_path / name, 24, 8)
+    words = ["run", "ablations", "--data", tmp_path, "--out", out := tmp_path / "out", *TINY]
+    words += ["only=full,stage1,none,lora", "arms.full.seeds=1", "arms.none.seeds=1"]
+    cli(*words, "audits=which_photograph")
+    results, page = read_results(out, "arms"), (out / "report.html").read_text()
+    assert list(results["means"]) == ["Reference", "Relations", "In context", "All"]
+    assert list(results["metrics"]) == ["full", "stage1", "none", "lora"]
+    assert results["tasks"]["Relations"]["Odd one out"]["chance"] == 25
+    assert "need the images" in page and "| lora" in in_process[-1]
+    assert len(list((out / "episodes").iterdir())) == 2
+    bare = (out / "arms/none-seed0/test/odd/predictions/0-shot.jsonl").read_text()
+    assert "<image0>" not in bare and "option" not in bare
+    assert mmicl.load(out).fingerprint == mmicl.load(out / "arms/full-seed0/stage2").fingerprint
+    monkeypatch.setattr(mmicl, "load", lambda *_, **__: pytest.fail("A model was loaded."))
+    cli(*words, "audits=[]")
+    assert read_results(out) == results
+
+
+def test_the_papers_recipe_runs_on_real_samples(cli, in_process, samples, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    for name in ("coco_mini", "vqav2", "refcoco", "scienceqa", "iconqa", "raven", "websrc"):
+        (data / name.removesuffix("_mini")).symlink_to(samples / name)
+    recipe = Path(__file__).with_name("data") / "paper-on-samples.yaml"
+    cli("run", recipe, "--data", data, "--out", tmp_path / "out")
+    lines = {line.split("  ")[1]: line for line in in_process[-1].splitlines() if "  " in line}
+    assert " to " in lines["VQAv2, 4 shots"] and "70.56" in lines["VQAv2, 4 shots"]
+    assert "not run" in lines["MME perception"]
+    assert "published" in (tmp_path / "out" / "report.html").read_text()
+
+
+def planned(cli, monkeypatch, *words):
+    monkeypatch.setattr("mmicl.training.dry_run.describe_job", lambda config, ranks: config)
+    monkeypatch.setattr("mmicl.training.dry_run.job_text", lambda config: config.model.pretrained)
+    lines = cli("run", *words, "--dry-run").out.splitlines()
+    return [shlex.split(line)[1:] for line in lines if line.startswith("mmicl ")], lines[-1]
+
+
+def test_arms_share_builds_and_take_equal_steps(cli, monkeypatch):
+    commands, _ = planned(cli, monkeypatch, "ablations")
+    builds = [command for command in commands if command[:2] == ["build", "abilities"]]
+    trainings = [command for command in commands if "small-stage2" in command]
+    assert (len(builds), len(trainings)) == (10, 12)
+    assert len({word for command in trainings for word in command if word[:6] == "steps="}) == 1
+
+
+@pytest.mark.parametrize("size", ["xl", "xxl"])
+def test_the_papers_recipes_go_from_raw_data_to_its_tables(cli, monkeypatch, size):
+    commands, model = planned(cli, monkeypatch, f"paper-{size}")
+    assert [command[0] for command in commands] == ["build", "train", "eval", "report"]
+    assert (commands[0][1], commands[2][1]) == ("mic", "paper")
+    assert model.endswith(f"instructblip-flan-t5-{size}")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["only=ful"], "Did you mean 'full'"),
+        (["arms.lora.stage2.step=1"], "Did you mean 'steps'"),
+        (["arms.none.episodes.declaration=1"], "Did you mean 'declarations'"),
+        (["evaluate.runs.od.limit=1"], "Did you mean 'odd'"),
+        (["evaluate.runs.odd=1"], "runs.NAME.KEY"),
+        (["audits=od"], "Did you mean 'odd'"),
+        (["tasks.trian=30"], "Did you mean 'train'"),
+        (["stage1=null"], "there is no Stage I"),
+        (["data=null"], "Give --data"),
+    ],
+)
+def test_mistakes_stop_it_before_any_work(cli, tmp_path, words, message):
+    given = "run", "ablations", "--out", tmp_path / "out", f"data={tmp_path}", *TINY, *words
+    assert message in cli(*given, status=2).err
+    assert not (tmp_path / "out").exists()
+
+
+def test_tasks_count_equally_and_differences_are_paired(tmp_path):
+    sizes, truths = {"few": 20, "many": 60}, {}
+    for name, size in sizes.items():
+        rows = [row | {"options": "a0|a1|a2"} for row in question_rows(size)]
+        rows = [row | {"question": f"{name} {row['question']}"} for row in rows]
+        truths[name] = perfect(configured("table", save_table(tmp_path / f"{name}.csv", rows)))
+    suite = Suite(
+        runs={name: {"benchmark": "table", "data": f"{name}.csv"} for name in sizes},
+        tables={"Both": {"lines": {name: {"run": name} for name in sizes}}},
+    )
+
+    def knowing(*known):
+        def rule(prompt, candidates):
+            name = "few" if "few" in prompt.text else "many"
+            return truths[name].rule(prompt, candidates) if name in known else None
+
+        folder = "-".join(["knows", *known])
+        run_suite(suite, tmp_path, {}, lambda: Fake(rule, folder), tmp_path / folder)
+        return folder
+
+    arms = {"first": [knowing("many")], "other": [knowing("few"), knowing()]}
+    arms |= {"same": arms["first"], "better": [knowing("few", "many")]}
+    text = report_arms(tmp_path, {n: {"evaluations": e, "paper": "lower"} for n, e in arms.items()})
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["metrics"] == pytest.approx(
+        {"first": 50, "other": 25, "same": 50, "better": 100}
+    )
+    other = results["means"]["All"]["arms"]["other"]
+    assert other["seeds"] == [50, 0] and other["difference"]["points"] == -25
+    ours = [found["ours"] for found in results["directions"].values()]
+    assert ours == ["", "lower", "unclear", "higher"] and "+50.0 (" in text
