@@ -42,7 +42,7 @@ def test_arms_train_are_compared_and_are_skipped_once_finished(
     cli, in_process, tmp_path, monkeypatch
 ):
     for name in ("caltech101", "omniglot"):
-        class_folders(tmp_path / name, 24, 8)
+        class_folders(tmp_path / name, 24, 16)
     words = ["run", "ablations", "--data", tmp_path, "--out", out := tmp_path / "out", *TINY]
     words += ["only=full,stage1,none,lora", "arms.full.seeds=1", "arms.none.seeds=1"]
     cli(*words, "audits=which_photograph")

@@ -34,9 +34,11 @@ arms:
     stage2:
       model: {lora: {rank: 16}}
       trainable: [projection, lora]
-      optimizer: {lr: 1.0e-3, lr_scale: {projection: 2}}
+      optimizer: {lr: 1.0e-3, lr_scale: {projection: 2.4, attention_value: null}}
   query-only:
-    stage2: {trainable: [projection, self_attention_query]}
+    stage2:
+      trainable: [projection, self_attention_query]
+      optimizer: {lr_scale: {attention_value: null}}
   retrieved:
     episodes: {selection: rices}
     evaluate: {runs: {naming: {selection: rices}}}

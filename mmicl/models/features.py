@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,8 +65,11 @@ class FeatureStore:
     def get(self, hashes: Sequence[str], images: ImageLoader) -> Tensor:
         """[pictures, …], on the CPU."""
         found: dict[str, Tensor] = {}
-        for start in range(0, len(hashes), GPU_BATCH):
-            found |= self.finish(self.fetch(hashes[start : start + GPU_BATCH], images))
+        with ThreadPoolExecutor(torch.get_num_threads()) as readers:
+            for start in range(0, len(hashes), GPU_BATCH):
+                found |= self.finish(
+                    self.fetch(hashes[start : start + GPU_BATCH], images, readers.map)
+                )
         return self.stack([found[digest] for digest in hashes])
 
     def stack(self, features: list[Tensor]) -> Tensor:

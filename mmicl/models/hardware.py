@@ -7,6 +7,7 @@ import sys
 import torch
 
 from mmicl.errors import UserError
+from mmicl.models import memory
 from mmicl.models.config import FP16_REFUSED
 
 
@@ -41,7 +42,8 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 def inference_hardware(device_name: str, precision: str) -> tuple[torch.device, torch.dtype]:
     """On a CPU, fp32 keeps an answer from depending on what else is in its batch."""
-    device = choose_device(device_name)
+    if (device := choose_device(device_name)).type == "cpu":
+        memory.reuse_freed()
     exact = precision == "auto" and device.type == "cpu"
     return device, choose_dtype("fp32" if exact else precision, device)
 

@@ -97,7 +97,9 @@ def _decode(block: Any, hidden: Tensor, bias: Tensor, encoded: Tensor, mask: Ten
 
 def _attend(attention: Any, parts: Sequence[Tensor], bias: Tensor) -> Tensor:
     """From queries, keys and values, each [rows, tokens, heads × size]."""
-    queries, keys, values = (p.unflatten(2, (attention.n_heads, -1)).transpose(1, 2) for p in parts)
+    queries, keys, values = (
+        torch.unflatten(p, 2, (attention.n_heads, -1)).transpose(1, 2) for p in parts
+    )
     rate = attention.dropout * attention.training
     read = scaled_dot_product_attention(queries, keys, values, bias, rate, scale=1.0)
     return read.transpose(1, 2).flatten(2)
@@ -116,7 +118,7 @@ def _attend_in_place(attention: Any, queries: Tensor, encoded: Tensor, mask: Ten
     """Apply the key matrix to the few queries, and the value matrix to what they read."""
     heads = attention.n_heads
     key = attention.k.weight.unflatten(0, (heads, -1))
-    wanted = torch.einsum("bths,hsw->bthw", queries.unflatten(2, (heads, -1)), key)
+    wanted = torch.einsum("bths,hsw->bthw", torch.unflatten(queries, 2, (heads, -1)), key)
     scores = wanted.flatten(1, 2) @ encoded.transpose(1, 2) + mask[:, 0]
     shares = dropout(scores.softmax(-1), attention.dropout, attention.training)
     read, value = (shares @ encoded).view(wanted.shape), attention.v.weight.view(key.shape)

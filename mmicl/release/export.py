@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from mmicl.errors import TrainingError, UserError, first_line
 from mmicl.files import PARTIAL, to_json
 from mmicl.models import checkpoint as stored
-from mmicl.models import weights
+from mmicl.models import memory, weights
 from mmicl.models.chat_tokens import probe_picture
 from mmicl.models.config import ModelConfig
 from mmicl.models.features import FeatureStore
@@ -23,7 +23,6 @@ from mmicl.models.hub import fetch_base
 from mmicl.models.loading import LoadedModel, build_model, load_model
 from mmicl.models.lora import merge_lora, peft_config
 from mmicl.prompt import Prompt, declare, join_text
-from mmicl.release import memory
 from mmicl.release.card import model_card, public_name
 
 Form = Literal["full", "small", "adapter"]

@@ -61,6 +61,8 @@ class TrainConfig(Section):
     """Episodes in an update, over all ranks."""
     micro_batch_size: int = Field(16, ge=1)
     """The most episodes that a rank holds at once. Accumulation follows from it."""
+    group_by_length: bool = True
+    """Fill each batch with episodes of like length. It saves padding, but unmixes the tasks."""
     optimizer: OptimizerConfig = OptimizerConfig()
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto` is bf16 where the hardware has it."""

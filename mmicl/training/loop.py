@@ -61,7 +61,14 @@ class Trainer:
         )
         division = Division(config.micro_batch_size, world.rank, world.size)
         slots = backbone.tokens.slots
-        self.plan = BatchPlan(job.dataset, config.batch_size, job.total_steps, config.seed, slots)
+        self.plan = BatchPlan(
+            job.dataset,
+            config.batch_size,
+            job.total_steps,
+            config.seed,
+            slots,
+            grouped=config.group_by_length,
+        )
         # A packed T5 goes round the layers that `compile` replaces.
         compiled_t5 = config.compile and backbone.language_model.config.is_encoder_decoder
         self.batches = Batches(

@@ -22,12 +22,19 @@ class BatchPlan:
     """
 
     def __init__(
-        self, dataset: Dataset, batch_size: int, steps: int, seed: int, slots: int
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        steps: int,
+        seed: int,
+        slots: int,
+        *,
+        grouped: bool = True,
     ) -> None:
         self._dataset, self._shards = dataset, dataset.shards("train")
         self._batch_size, self._steps, self._seed, self._slots = batch_size, steps, seed, slots
         self._total = dataset.count("train")
-        self._group_steps = max(1, min(GROUP_BATCHES, self._total // batch_size // 2))
+        self._group_steps = max(1, min(GROUP_BATCHES * grouped, self._total // batch_size // 2))
         self._windows = lru_cache(2)(self._epoch_windows)
         self._window = lru_cache(2)(self._shuffled_window)
         self._group = lru_cache(2)(self._grouped_batches)

@@ -1,9 +1,9 @@
 """AdamW's settings, and the learning rate as a function of the step."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from mmicl.config import Section
 
@@ -13,7 +13,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 class OptimizerConfig(Section):
     lr: float = Field(1e-4, ge=0)
     lr_scale: dict[str, Annotated[float, Field(ge=0)]] = {}
-    """A factor on the learning rate of a weight group."""
+    """A factor on the learning rate of a weight group. `null` takes one out of a preset."""
     weight_decay: float = Field(0, ge=0)
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     clip: float = Field(1, ge=0)
@@ -22,6 +22,13 @@ class OptimizerConfig(Section):
     """Share of the steps over which the rate rises linearly."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """What the rate does after the warm-up."""
+
+    @field_validator("lr_scale", mode="before")
+    @classmethod
+    def _drop_nulls(cls, scales: Any) -> Any:
+        if not isinstance(scales, dict):
+            return scales
+        return {group: scale for group, scale in scales.items() if scale is not None}
 
     def rate(self, step: int, total: int) -> float:
         """The learning rate of the update after `step` finished ones."""

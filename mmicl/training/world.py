@@ -12,6 +12,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import distributed
 
 from mmicl.errors import UserError
+from mmicl.models import memory
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,9 @@ class World:
         deepspeed.ops.__compatible_ops__ = {}
         accelerator, local_rank = get_accelerator(), int(os.environ.get("LOCAL_RANK", "0"))
         device = torch.device(accelerator.device_name(local_rank))
-        if device.type != "cpu":
+        if device.type == "cpu":
+            memory.reuse_freed()
+        else:
             accelerator.set_device(local_rank)
         if "OMP_NUM_THREADS" not in os.environ:
             neighbours = int(os.environ.get("LOCAL_SIZE", "1"))

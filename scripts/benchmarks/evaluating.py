@@ -70,7 +70,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--lmms")
-    parser.add_argument("--photographs", type=int, default=6)
+    parser.add_argument("--photographs", type=int, default=10)
     parser.add_argument("--side", help=argparse.SUPPRESS)
     parser.add_argument("--shots", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

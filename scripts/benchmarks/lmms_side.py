@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 from lmms_eval.api.instance import Instance
-from lmms_eval.models.chat.huggingface import Huggingface
+from lmms_eval.models.chat import huggingface
 from PIL import Image
+from transformers import AutoModelForImageTextToText
 
 
 def messages(row: dict[str, str]) -> list[dict[str, Any]]:
@@ -25,7 +26,9 @@ def main(table: Path, name: str, batch_size: str) -> None:
     with table.open() as stream:
         rows = list(csv.DictReader(stream))
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = Huggingface(name, device=device, device_map=device, batch_size=batch_size)
+    # It does not find this model's class, and falls back on one that cannot generate.
+    huggingface.AutoModel = AutoModelForImageTextToText
+    model = huggingface.Huggingface(name, device=device, device_map=device, batch_size=batch_size)
     if device == "cpu":  # It always loads bf16, which most CPUs only emulate.
         model.model.float()
     processor = model.processor

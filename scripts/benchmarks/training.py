@@ -82,6 +82,9 @@ def bare(job: Job, shapes: list[list[int]]) -> dict[str, Any]:
     """Forward and backward on as many tokens as the warm epoch has, with no padding or update."""
     import torch
 
+    from mmicl.models.memory import reuse_freed
+
+    reuse_freed()  # The limit gets every aid that our steps have.
     backbone, device, dtype = prepared(job)
     model, times = backbone.language_model.train(), []
     for rows, tokens, targets in [shapes[0], *shapes]:

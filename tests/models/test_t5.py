@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers as hf
 
-from mmicl.models import language, t5
+from mmicl.models import language, t5, weights
 
 SHORT = [[[5]], [[7, 1]], [[9], [4]]]
 LONG = [[[5] * 30, [6, 7]], [[7, 1]], [[9], [4, 3, 2]]]
@@ -51,3 +51,12 @@ def test_dropout_applies_in_training_alone():
     for training in (False, True):
         packed = scores_and_gradients(model.train(training), (30, 11, 19), SHORT, [[0, 1, 2]])[0]
         assert torch.allclose(packed, stock, atol=1e-4) != training
+
+
+@pytest.mark.parametrize("name", ["gelu_new", "gelu_pytorch_tanh"])
+def test_the_faster_gelu_equals_the_stock_one(name):
+    stock, values = hf.activations.ACT2FN[name], torch.linspace(-60, 60, 4001)
+    weights.fuse_activations(model := torch.nn.Sequential(stock))
+    assert model[0] is not stock
+    for x in (values, values.clone().requires_grad_()):
+        torch.testing.assert_close(model(x), stock(x), atol=1e-6, rtol=1e-6)

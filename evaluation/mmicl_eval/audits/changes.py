@@ -48,7 +48,9 @@ def _other_pictures(sample: Sample, pool: Sequence[Sample], rng: random.Random) 
     if not (places := context_places(sample)):
         return sample
     if (donor := _donor(pool, rng, lambda other: _apart(sample, other))) is None:
-        raise UserError("This audit cannot answer: all the questions are about one picture.")
+        raise UserError(
+            f"This audit cannot answer: all the questions share a picture with '{sample.id}'."
+        )
     given = islice(cycle(donor.images[place] for place in context_places(donor)), len(places))
     swapped = dict(zip(places, given, strict=True))
     return replace(sample, images=tuple(swapped.get(n, i) for n, i in enumerate(sample.images)))

@@ -89,7 +89,7 @@ class Study(Recipe):
         if self.stage1 is not None:
             source, changes = self._source(self.captions, self.seed, out)
             yield ["build", source, "--out", str(out / "captions"), *changes]
-            given = {"data": out / "captions", "out": out / "stage1"}
+            given: Settings = {"data": out / "captions", "out": out / "stage1"}
             yield self.train("stage1", self.stage1, start | given)
             start = {"init": out / "stage1"}
         built = set()

@@ -1,4 +1,4 @@
-"""Keeping an export near one copy of its model in memory. Without Linux's glibc it may take two."""
+"""Advice to Linux and glibc about host memory. Elsewhere all works too, with more time or room."""
 
 import ctypes
 import gc
@@ -10,6 +10,14 @@ from torch import nn
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 _MADV_PAGEOUT = 21
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def reuse_freed() -> None:
+    """Keep some freed memory. Otherwise each layer on a CPU has the system clear it new pages."""
+    if _LIBC and hasattr(_LIBC, "mallopt"):
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def give_back() -> None:
