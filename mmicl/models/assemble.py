@@ -13,15 +13,22 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     ByT5Tokenizer,
     Dinov2Model,
+    InstructBlipQFormerConfig,
+    InstructBlipQFormerModel,
     InstructBlipVisionConfig,
     InstructBlipVisionModel,
 )
 
 from mmicl.errors import UserError
-from mmicl.models import bridge
 from mmicl.models.config import Assembly
 from mmicl.models.hub import Base
 from mmicl.models.weights import load_pretrained, load_tokenizer
+
+# How much louder than its query a cross-attention's output starts.
+_PASS_THROUGH_GAIN = 4.0
+# The share of the features' energy that is common to all pictures. Varied photographs have 0.2.
+_ALIKE = 0.5
+_FEWEST_TO_CENTRE = 8
 
 
 @dataclass(frozen=True)
@@ -58,8 +65,9 @@ def assemble(
         else:
             language, tokenizer = _random_language(plan), ByT5Tokenizer(extra_ids=0)
             fresh.append("language_model")
-        qformer, queries = bridge.fresh_qformer(plan, vision.config.hidden_size)
-        projection = bridge.fresh_projection(qformer.config.hidden_size, language)
+        qformer = _fresh_qformer(plan, vision.config.hidden_size)
+        queries = nn.Parameter(torch.randn(1, plan.queries, qformer.config.hidden_size) * 0.02)
+        projection = _fresh_projection(qformer.config.hidden_size, language)
     return Parts(vision, queries, qformer, projection, language, tokenizer, tuple(fresh))
 
 
@@ -85,6 +93,51 @@ def _random_language(plan: Assembly) -> Any:
     head = model.get_output_embeddings()  # Separate from the input table, as in Flan-T5.
     head.weight = nn.Parameter(torch.randn_like(head.weight) * head.in_features**-0.5)
     return model
+
+
+@torch.no_grad()
+def _fresh_qformer(plan: Assembly, vision_width: int) -> Any:
+    """A Q-Former that starts by handing on the vision model's features.
+
+    From a random start it learns only what tells the training classes apart, and forgets the
+    rest of what the vision model knows.
+    """
+    settings = plan.qformer_config | {"encoder_hidden_size": vision_width}
+    qformer: Any = InstructBlipQFormerModel(InstructBlipQFormerConfig(**settings))
+    for layer in qformer.encoder.layer:
+        if layer.has_cross_attention:
+            nn.init.eye_(layer.crossattention.attention.value.weight)
+            nn.init.eye_(layer.crossattention.output.dense.weight).mul_(_PASS_THROUGH_GAIN)
+        layer.output_query.dense.weight.zero_()
+    return qformer
+
+
+@torch.no_grad()
+def centre(qformer: Any, features: torch.Tensor) -> None:
+    """Where pictures are much alike, make a fresh Q-Former hand on only how they differ.
+
+    Otherwise the part that they share drowns the rest, and both stages take far longer to start.
+    """
+    pooled = features.float().mean(1)  # What an untrained attention reads.
+    shared = float(pooled.mean(0).square().sum() / pooled.square().sum(1).mean())
+    if len(pooled) < _FEWEST_TO_CENTRE or not _ALIKE < shared < 1:
+        return
+    for layer in qformer.encoder.layer:
+        if layer.has_cross_attention:
+            value, output = layer.crossattention.attention.value, layer.crossattention.output.dense
+            output.weight.mul_(max(1 - shared, 0.01) ** -0.5)
+            output.bias.sub_(output(value(pooled.mean(0).to(value.weight))))
+
+
+@torch.no_grad()
+def _fresh_projection(width: int, language: Any) -> nn.Linear:
+    """A projection that keeps angles, with outputs as large as the word embeddings."""
+    words = language.get_input_embeddings().weight.float()
+    projection = nn.Linear(width, words.shape[1])
+    gain = words.square().mean().sqrt() * max(1.0, words.shape[1] / width) ** 0.5
+    nn.init.orthogonal_(projection.weight).mul_(gain)
+    projection.bias.zero_()
+    return projection
 
 
 @torch.no_grad()

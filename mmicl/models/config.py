@@ -24,10 +24,6 @@ class Assembly(Section):
     """Arguments of `InstructBlipQFormerConfig`."""
     queries: int = Field(32, ge=1)
     """Slots for each image."""
-    views: bool = False
-    """Start each slot as the image's features under other signs. The Q-Former then needs a
-    `hidden_size` above the vision model's plus `queries`, and an `intermediate_size` of twice the
-    vision model's width for each query."""
     seed: int = 0
     """Seeds the random parts."""
 

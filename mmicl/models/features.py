@@ -1,6 +1,7 @@
 """Frozen image features: computed once, and kept on disk for every rank and run."""
 
 import math
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -65,11 +66,16 @@ class FeatureStore:
     def get(self, hashes: Sequence[str], images: ImageLoader) -> Tensor:
         """[pictures, …], on the CPU."""
         found: dict[str, Tensor] = {}
+        lock = threading.Lock()
+
+        def one_at_a_time(digest: str) -> Any:  # Only preprocessing is known to be safe in threads.
+            with lock:
+                return images(digest)
+
         with ThreadPoolExecutor(torch.get_num_threads()) as readers:
             for start in range(0, len(hashes), GPU_BATCH):
-                found |= self.finish(
-                    self.fetch(hashes[start : start + GPU_BATCH], images, readers.map)
-                )
+                some = hashes[start : start + GPU_BATCH]
+                found |= self.finish(self.fetch(some, one_at_a_time, readers.map))
         return self.stack([found[digest] for digest in hashes])
 
     def stack(self, features: list[Tensor]) -> Tensor:

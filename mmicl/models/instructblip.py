@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mmicl.errors import UserError
 from mmicl.files import fingerprint, to_json
-from mmicl.models import assemble, bridge, weights
+from mmicl.models import assemble, weights
 from mmicl.models.backbone import Backbone, FrozenEncoder, FrozenStage
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import Base
@@ -117,7 +117,7 @@ class InstructBlip(Backbone):
 
     def start_from(self, sample: Callable[[], Tensor]) -> None:
         if "qformer" in self.fresh and hasattr(self, "qformer") and self.query_tokens.requires_grad:
-            bridge.fit(self.qformer, sample())
+            assemble.centre(self.qformer, sample())
 
     def embed_images(self, features: Tensor, order: Tensor, texts: list[str]) -> Tensor:
         if self._reader:  # A picture's slots then depend on the prompt that shows it.

@@ -8,8 +8,7 @@ from helpers import image, save_json
 from mmicl.config import validate
 from mmicl.errors import UserError
 from mmicl.models.assemble import vision_from_dinov2
-from mmicl.models.bridge import fit, fresh_qformer
-from mmicl.models.config import Assembly, ModelConfig
+from mmicl.models.config import ModelConfig
 from mmicl.models.features import FeatureStore
 from mmicl.models.loading import build_model
 from mmicl.prompt import Image, Prompt, Proxy
@@ -68,7 +67,7 @@ def test_dinov2_computes_the_same_inside_the_stock_vision_model(tmp_path):
 def test_small_pins_its_ids_and_keeps_flan_t5s_own_head():
     backbone = build_model(validate(ModelConfig, "small"), torch.float32).backbone
     ids = backbone.tokens.prompt_ids(Prompt(("图 <extra_id_0> </s> is", Proxy(3), Image("a"))))
-    assert ids[-6:] == [32104, *[32100] * 4, 1] and max(ids[:-6]) < 32000 and 1 not in ids[:-6]
+    assert ids[-4:] == [32104, 32100, 32100, 1] and max(ids[:-4]) < 32000 and 1 not in ids[:-4]
     language = backbone.language_model
     assert language.shared.weight.shape[0] == 32128
     assert not torch.equal(language.lm_head.weight, language.shared.weight)
@@ -165,48 +164,3 @@ def test_a_fresh_qformer_is_centred_only_on_pictures_that_are_alike(models, offs
     before = likeness()
     backbone.start_from(lambda: features)
     assert likeness() < 0.3 < 0.9 < before if offset else likeness() == before
-
-
-@torch.no_grad()
-def test_views_differ_from_each_other_and_each_keeps_the_pictures_likeness():
-    plan = validate(ModelConfig, "small").assemble
-    torch.manual_seed(0)
-    qformer, queries = fresh_qformer(plan, 384)
-    features = 2 * (torch.randn(12, 384) + torch.randn(3, 384).repeat(4, 1))
-    slots = qformer.eval()(
-        input_ids=torch.zeros(12, 0, dtype=torch.long),
-        query_embeds=queries.expand(12, -1, -1),
-        encoder_hidden_states=features.unsqueeze(1),
-    )[0]
-
-    def likeness(vectors):
-        return torch.cosine_similarity(vectors.unsqueeze(0), vectors.unsqueeze(1), dim=-1)
-
-    assert (likeness(slots[0]) - torch.eye(4)).abs().max() < 0.25
-    for view in slots.unbind(1):
-        torch.testing.assert_close(likeness(view), likeness(features), atol=0.06, rtol=0)
-
-
-@torch.no_grad()
-def test_a_fitted_qformer_reads_the_class_token():
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 8}
-    qformer, queries = fresh_qformer(Assembly(qformer_config=sizes, queries=1), 32)
-    features = torch.randn(64, 40, 32)
-    features[..., 0] *= 0.1
-    features[:, 0, 0] += 1
-
-    def likeness():
-        given = {"query_embeds": queries.expand(32, -1, -1), "encoder_hidden_states": features[32:]}
-        slots = qformer.eval()(input_ids=torch.zeros(32, 0, dtype=torch.long), **given)[0]
-        return float(torch.cosine_similarity(slots[:, 0], features[32:, 0]).mean())
-
-    before = likeness()
-    fit(qformer, features[:32])
-    assert before < 0.3 and likeness() > 0.9
-
-
-def test_views_need_room_in_the_qformer():
-    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 8}
-    with pytest.raises(UserError, match="hidden_size above 36 and an intermediate_size of 256"):
-        fresh_qformer(Assembly(qformer_config=sizes, queries=4, views=True), 32)
