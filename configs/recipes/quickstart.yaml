@@ -14,6 +14,7 @@ evaluate: {ways: 5, shots: 1, limit: 1000}
 shapes: {ways: [2, 5, 8], shots: [1, 2], limit: 100}
 audits: {limit: 250}
 with_scenes:
+  model: {image_size: 154}
   scenes: {pictures: 8}
   stage1: {steps: 60, batch_size: 16}
   stage2: {steps: 120}
