@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mmicl.models import t5
+from mmicl.models.packing import additive
 
 Answers = list[list[list[int]]]
 """For each prompt, its answers, each as token ids."""
@@ -85,7 +86,7 @@ def read(
             vectors, mask = _unpadded(prompts)
             arguments = {"inputs_embeds": vectors, "attention_mask": mask, "decoder_input_ids": fed}
             if any(len(row) > 1 for row in answers):
-                arguments["decoder_attention_mask"] = t5.additive(visible, vectors.dtype)
+                arguments["decoder_attention_mask"] = additive(visible, vectors.dtype)
             chosen, logits, layers = _stock_pass(model, arguments, sources, states)
     targets = [(p, a, t) for p, row in enumerate(answers) for a, ids in enumerate(row) for t in ids]
     prompt, answer, token = torch.tensor(targets, device=device).T
@@ -154,7 +155,7 @@ def _for_decoder(
     if len(rows) < len(prompts) or any(len(row) > 1 for row in answers):
         same_prompt = owner.unsqueeze(2) == owner.unsqueeze(1)
         same_answer = (answer.unsqueeze(2) == answer.unsqueeze(1)) | (answer == 0).unsqueeze(1)
-        mask = t5.additive((same_prompt & same_answer).tril(), vectors[0].dtype)
+        mask = additive((same_prompt & same_answer).tril(), vectors[0].dtype)
     arguments = {
         "inputs_embeds": _stack(vectors),
         "position_ids": _axes_first(_stack(positions)),

@@ -1,7 +1,10 @@
-"""Sharing the rows of a batch among sequences."""
+"""Sharing the rows of a batch among sequences, and the masks that keep them apart."""
 
 from collections.abc import Sequence
 from typing import Any
+
+import torch
+from torch import Tensor
 
 # Attention over this many times the model's width in tokens costs as much as the rest of a layer.
 _ATTENTION_PARITY = 4
@@ -28,3 +31,9 @@ def pack(lengths: Sequence[int], width: int) -> list[list[int]]:
         return count * max(used) * (1 + max(used) / (_ATTENTION_PARITY * width)), rows
 
     return min(map(arrange, range(len(lengths), 0, -1)), key=lambda found: found[0])[1]
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """[rows, queries, keys] of what may be seen, as a mask to add to every head's scores."""
+    blocked = torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
+    return blocked.unsqueeze(1)

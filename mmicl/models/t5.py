@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from mmicl.models.packing import additive
+
 
 class _Ragged:
     """Converts between [all tokens, width] and [prompts, longest, width]."""
@@ -34,12 +36,6 @@ class _Ragged:
     def flat(self, rows: Tensor) -> Tensor:
         tokens = rows.flatten(0, 1)
         return tokens if self._even else tokens.index_select(0, self._places)
-
-
-def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """[rows, queries, keys] of what may be seen, as a mask to add to every head's scores."""
-    blocked = torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
-    return blocked.unsqueeze(1)
 
 
 def decoder_states(model: Any, prompts: Sequence[Tensor], fed: Tensor, visible: Tensor) -> Tensor:

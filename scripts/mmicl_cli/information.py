@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from mmicl.config import Section
 from mmicl_cli.options import Json
@@ -87,7 +87,8 @@ def _rows(
         for inner in (
             list(_sections(field.annotation))[:1] if name not in ("sources", "exclude") else ()
         ):
-            yield from _rows(inner, f"{prefix}{name}.")
+            by_name = "NAME." * (get_origin(field.annotation) is dict)
+            yield from _rows(inner, f"{prefix}{name}.{by_name}")
 
 
 def reference() -> str:

@@ -60,3 +60,12 @@ def test_the_faster_gelu_equals_the_stock_one(name):
     assert model[0] is not stock
     for x in (values, values.clone().requires_grad_()):
         torch.testing.assert_close(model(x), stock(x), atol=1e-6, rtol=1e-6)
+
+
+def test_gradient_checkpointing_computes_each_layer_again():
+    model, calls = model_of("t5").train(), []
+    model.encoder.block[0].layer[0].layer_norm.register_forward_hook(lambda *_: calls.append(1))
+    plain = scores_and_gradients(model, (30, 11, 19), SHORT, [[0, 1, 2]])
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    torch.testing.assert_close(scores_and_gradients(model, (30, 11, 19), SHORT, [[0, 1, 2]]), plain)
+    assert len(calls) == 1 + 2

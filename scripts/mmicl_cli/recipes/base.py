@@ -19,17 +19,20 @@ class Recipe(Section, ABC):
     """Each section holds `key=value` settings for one command."""
 
     data: str | None = None
+    """For quickstart, class folders; by default, generated scenes. With arms, the folder that
+    holds the data sets."""
     seed: int = 0
     model: str | Settings = "small"
     ranks: int = Field(1, ge=1)
     captions: Settings = {}
     """The build for Stage I."""
     episodes: Settings = {}
-    """The build for Stage II."""
+    """The build for Stage II. With arms, each build's `config` names a data config or a table."""
     stage1: Settings | None = None
     """`config` names the training config; the other keys change it."""
     stage2: Settings = {}
     evaluate: Settings = {}
+    """With arms, `config` names the suite."""
 
     def check_data(self) -> None:
         """Refuse data that a late step would miss. A dry run needs none."""

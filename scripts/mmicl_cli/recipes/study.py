@@ -51,9 +51,6 @@ class _Run(NamedTuple):
 
 
 class Study(Recipe):
-    """In `captions` and `episodes`, `config` names a data config, or a table of the training data.
-    In `evaluate` it names the suite."""
-
     tasks: Settings | None = None
     """For `mmicl tasks`, whose output is then the data. Without it, `data` is read as it is."""
     split: Literal["validation", "test"] = "test"
