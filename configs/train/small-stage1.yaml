@@ -1,6 +1,6 @@
 extends: stage1
 model: small
-steps: 100
+steps: 160
 batch_size: 32
 micro_batch_size: 32
 optimizer:
