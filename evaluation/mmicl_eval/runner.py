@@ -85,7 +85,10 @@ def run(checked: Checked, load: Loader, weights: str = "") -> dict[str, Any] | N
     name, benchmark, trials = checked.name, checked.benchmark, checked.trials
     images, out, asked = checked.images, checked.out, asked_identity(name, benchmark, trials)
     how = benchmark.model_dump(include={"model", "device", "precision"})
-    work = weights and fingerprint([weights, asked, how, mmicl.__version__])
+    files = [
+        path.read_bytes() for _, path in benchmark if isinstance(path, Path) and path.is_file()
+    ]
+    work = weights and fingerprint([weights, asked, how, files, mmicl.__version__])
     if work and (out / RESULTS).is_file() and (saved := read_results(out)).get("work") == work:
         return saved
     predictor = load()

@@ -139,7 +139,8 @@ def grow_vocabulary(model: Any, rows: int) -> None:
         return
     for module in tables.values():
         old = module.weight.data
-        added = old.float().mean(0).to(old).expand(rows - len(old), -1)
+        mean = old.float().mean(0).bfloat16().half()  # The same in whichever type it was loaded.
+        added = mean.to(old).expand(rows - len(old), -1)
         module.weight.data = torch.cat([old, added])
     model.get_input_embeddings().num_embeddings = rows
     model.get_output_embeddings().out_features = rows

@@ -6,13 +6,14 @@ import openpyxl
 import pytest
 
 from fakes import Fake, configured, evaluated, guess, perfect
-from helpers import question_rows, save_lines, save_table, save_text
+from helpers import question_rows, save_json, save_lines, save_table, save_text
 from mmicl.errors import UserError
 from mmicl_eval import asking, submissions
 from mmicl_eval.metrics import scores
 from mmicl_eval.metrics.cider import ptb_tokens
 from mmicl_eval.metrics.parsing import find_choice, mme_answer, pope_answer, vqa_normal
 from mmicl_eval.questions import DONT_KNOW, Prediction
+from mmicl_eval.runner import evaluate
 from mmicl_eval.scoring import read_predictions, summarise
 from mmicl_eval.statistics import mean_percent
 
@@ -248,3 +249,20 @@ def test_a_share_of_some_questions_is_no_surer_than_their_number_allows():
     intervals = summarise(configured("scienceqa", ""), found)["intervals"]
     lowest = [intervals[name][0] for name in ("accuracy", "with_image", "without_image")]
     assert lowest == pytest.approx([100 * n / (n + 1.96**2) for n in (40, 4, 36)], abs=0.01)
+
+
+def test_a_finished_evaluation_loads_no_model_until_something_changes(tmp_path):
+    problem = {"question": "Which?", "choices": ["a", "b"], "answer": 0, "split": "test"}
+    problem |= {"hint": "", "image": None, "subject": "s"}
+    save_json(tmp_path / "problems.json", {"1": problem, "2": problem})
+    listed, loads = tmp_path / "ids.txt", []
+    benchmark = configured("scienceqa", tmp_path, needs_image=listed)
+
+    def load():
+        loads.append(1)
+        return Fake(guess)
+
+    for ids, weights, count in (("1", "w", 1), ("1", "w", 1), ("2", "w", 2), ("2", "other", 3)):
+        listed.write_text(ids)
+        evaluate("scienceqa", benchmark, load, tmp_path / "out", weights)
+        assert len(loads) == count

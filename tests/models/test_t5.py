@@ -69,3 +69,12 @@ def test_gradient_checkpointing_computes_each_layer_again():
     model.activation_checkpointing_enable({"use_reentrant": False})
     torch.testing.assert_close(scores_and_gradients(model, (30, 11, 19), SHORT, [[0, 1, 2]]), plain)
     assert len(calls) == 1 + 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_new_token_rows_do_not_depend_on_the_type_that_a_model_is_loaded_in(dtype):
+    narrow, wide = model_of("t5").to(dtype), model_of("t5").to(dtype).float()
+    for model in (narrow, wide):
+        weights.grow_vocabulary(model, 44)
+    assert len(wide.shared.weight) == 44
+    assert torch.equal(narrow.shared.weight.float(), wide.shared.weight)
