@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import mmicl
-from mmicl.config import load_config, parse_overrides, preset_names, validate
+from mmicl.config import YAML_SUFFIXES, load_config, parse_overrides, preset_names, validate
 from mmicl.errors import UserError, note
 from mmicl_cli.options import MODEL_HELP, Json, Model, Overrides, Seed, settings
 
@@ -82,7 +82,7 @@ def evaluate(
         settings(overrides, shots=shots, limit=limit, seed=seed)
     )
     load, weights = _loader(model, values), _weights_digest(model)
-    if benchmark in preset_names("suites") or benchmark.endswith((".yaml", ".yml")):
+    if benchmark in preset_names("suites") or benchmark.endswith(YAML_SUFFIXES):
         suite = load_config(suites.Suite, benchmark, "suites")
         found = suites.run_suite(suite, Path(data), values, load, out, weights)
         print(json.dumps(found, indent=2) if as_json else suites.suite_text(found))

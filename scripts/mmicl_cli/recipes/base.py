@@ -67,6 +67,11 @@ def split_config(settings: Settings, default: str) -> tuple[str, Settings]:
     return str(settings.get("config", default)), changes
 
 
+def places(model: Path, data: Path | str, out: Path) -> list[str]:
+    """The options of an evaluation or an audit."""
+    return ["--model", str(model), "--data", str(data), "--out", str(out)]
+
+
 def words(settings: Mapping[str, Any], prefix: str = "") -> list[str]:
     found = []
     for key, value in settings.items():

@@ -7,7 +7,7 @@ from mmicl.config import merge, parse_overrides, validate
 from mmicl.errors import UserError, note
 from mmicl.layouts.class_folders import MIN_CLASSES_TO_HOLD_OUT, read_class_folders
 from mmicl.training.config import TrainConfig
-from mmicl_cli.recipes.base import Command, Recipe, Settings, words
+from mmicl_cli.recipes.base import Command, Recipe, Settings, places, words
 from mmicl_data.inputs import load_data_config
 from mmicl_data.scenes import ScenesConfig
 from mmicl_eval.benchmarks.fewshot import FewShot
@@ -42,9 +42,9 @@ class Quickstart(Recipe):
         given = {"data": out / "episodes", "init": first, "out": second}
         yield self.train("stage2", self.stage2, given)
         for name, (stage, settings) in self._evaluations().items():
-            places = ["--model", str(out / stage), "--data", data, "--out", str(out / name)]
+            where = places(out / stage, data, out / name)
             command = ["audit", name[6:]] if name.startswith("audit-") else ["eval"]
-            yield [*command, "fewshot", *places, *words(settings | {"answers": out / "answers"})]
+            yield [*command, "fewshot", *where, *words(settings | {"answers": out / "answers"})]
         yield ["report", str(out)]
 
     def check(self, out: Path) -> dict[str, TrainConfig]:

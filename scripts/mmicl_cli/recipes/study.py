@@ -7,6 +7,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from mmicl.config import (
+    YAML_SUFFIXES,
     Section,
     as_list,
     load_config,
@@ -19,7 +20,7 @@ from mmicl.config import (
 from mmicl.errors import UserError
 from mmicl.files import fingerprint
 from mmicl.training.config import TrainConfig
-from mmicl_cli.recipes.base import Command, Recipe, Settings, split_config, words
+from mmicl_cli.recipes.base import Command, Recipe, Settings, places, split_config, words
 from mmicl_data.inputs import load_data_config
 from mmicl_data.tasks.writing import TasksConfig
 from mmicl_eval.arms import audits_of
@@ -103,13 +104,8 @@ class Study(Recipe):
                 given = {"data": data, "out": out / run.model, "seed": run.seed}
                 yield self.train("stage2", merge(self.stage2, run.arm.stage2), start | given)
             suite, settings = self._evaluation(run, out)
-            places = [
-                "--data",
-                str(self._root(out, self.split)),
-                "--out",
-                str(out / run.evaluation),
-            ]
-            yield ["eval", suite, "--model", str(out / run.model), *places, *settings]
+            where = places(out / run.model, self._root(out, self.split), out / run.evaluation)
+            yield ["eval", suite, *where, *settings]
         yield from self._audits(out)
         yield ["report", str(out)]
 
@@ -163,7 +159,7 @@ class Study(Recipe):
         """The arguments of a build."""
         config, changes = split_config(settings, "mic")
         root, changes = self._root(out, "train"), {"seed": seed} | changes
-        if config in preset_names("data") or config.endswith((".yaml", ".yml")):
+        if config in preset_names("data") or config.endswith(YAML_SUFFIXES):
             return config, words({"root": root} | changes)
         return str(root / config), words({"kind": "table"} | changes)
 
@@ -180,13 +176,5 @@ class Study(Recipe):
         for name in self.audits:
             settings = suite.settings(name, self._root(out, self.split), changes)
             benchmark, data = settings.pop("benchmark"), settings.pop("data")
-            folder = audits_of(out / first.evaluation)
-            places = [
-                "--model",
-                str(out / first.model),
-                "--data",
-                data,
-                "--out",
-                str(folder / name),
-            ]
-            yield ["audit", "shuffle", benchmark, *places, *words(settings)]
+            where = places(out / first.model, data, audits_of(out / first.evaluation) / name)
+            yield ["audit", "shuffle", benchmark, *where, *words(settings)]
