@@ -56,7 +56,7 @@ def test_arms_train_are_compared_and_are_skipped_once_finished(
     assert "<image0>" not in bare and "option" not in bare
     assert mmicl.load(out).fingerprint == mmicl.load(out / "arms/full-seed0/stage2").fingerprint
     monkeypatch.setattr(mmicl, "load", lambda *_, **__: pytest.fail("A model was loaded."))
-    cli(*words, "audits=[]")
+    cli(*words, "audits=which_photograph")
     assert read_results(out) == results
 
 
@@ -146,3 +146,26 @@ def test_tasks_count_equally_and_differences_are_paired(tmp_path):
     assert other["seeds"] == [50, 0] and other["difference"]["points"] == -25
     ours = [found["ours"] for found in results["directions"].values()]
     assert ours == ["", "lower", "unclear", "higher"] and "+50.0 (" in text
+
+
+def test_a_line_is_compared_on_its_own_shots_and_category(tmp_path):
+    rows = [row | {"options": "a0|a1|a2"} for row in question_rows(20)]
+    rows = [row | {"category": "ab"[n % 2]} for n, row in enumerate(rows)]
+    save_table(tmp_path / "t.csv", rows)
+    lines = {"Bare": {"shots": 0}, "Shown": {"shots": 1}, "Again": {}, "Half": {"category": "a"}}
+    suite = Suite(
+        runs={"t": {"benchmark": "table", "data": "t.csv", "shots": [0, 1]}},
+        tables={"T": {"lines": {name: line | {"run": "t"} for name, line in lines.items()}}},
+    )
+
+    def with_shots(prompt, _):
+        return prompt.target if len(prompt.images) > 1 else None
+
+    run_suite(suite, tmp_path, {}, lambda: Fake(with_shots), tmp_path / "e")
+    report_arms(tmp_path, {name: {"evaluations": ["e"], "paper": None} for name in "xy"})
+    tasks = read_results(tmp_path)["tasks"]["T"]
+    assert {name: (task["n"], task["arms"]["x"]["score"]) for name, task in tasks.items()} == {
+        "Bare": (20, 0),
+        "Shown / Again": (20, 100),
+        "Half": (10, 100),
+    }

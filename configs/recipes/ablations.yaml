@@ -2,9 +2,9 @@
 # --data holds caltech101, omniglot and coco_mini.
 model: small
 tasks: {}
-captions: {config: captions.jsonl, shots: 0, task: caption}
+captions: {config: abilities-captions}
 episodes: {config: abilities}
-stage1: {config: small-stage1}
+stage1: {config: small-stage1, steps: 300}
 stage2: {config: small-stage2, steps: 500}
 evaluate: {config: abilities}
 audits: [which_photograph, odd, photographs]

@@ -1,9 +1,10 @@
 """Models that were trained in different ways, compared on the same questions of one suite."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from mmicl.results import RESULTS, read_results, results_head
 from mmicl_eval import plots, reports, suites
 from mmicl_eval.benchmarks import find_benchmark
 from mmicl_eval.questions import as_items
-from mmicl_eval.runner import last_predictions
+from mmicl_eval.runner import predictions_file
 from mmicl_eval.scoring import groups_of, read_predictions
 from mmicl_eval.statistics import gain, mean_percent
 
@@ -32,14 +33,31 @@ class _Credit:
     ids: list[str]
 
 
-def _credit(folders: Sequence[Path], run: str) -> _Credit:
+class _Task(NamedTuple):
+    """The questions that a line of a table is of."""
+
+    run: str
+    trial: str
+    category: str | None
+
+
+def _tasks(lines: Sequence[Mapping[str, Any]]) -> dict[str, _Task]:
+    """By name. Lines that differ only in their metric are one task."""
+    names = defaultdict(list)
+    for line in lines:
+        if line["ours"]:
+            names[_Task(*(line[key] for key in _Task._fields))].append(line["name"])
+    return {" / ".join(found): task for task, found in names.items()}
+
+
+def _credit(folders: Sequence[Path], task: _Task) -> _Credit:
     values = []
     for folder in folders:
-        name, predictions = read_predictions(last_predictions(folder / run))
-        items = as_items(predictions)
+        name, predictions = read_predictions(predictions_file(folder / task.run, task.trial))
+        items = [i for i in as_items(predictions) if task.category in (None, i[0].category)]
         values.append((scores := find_benchmark(name)(data="").score(items)).values)
     chance = None if scores.chances is None else 100 * float(scores.chances.mean())
-    groups, ids = np.char.add(f"{run} ", groups_of(items)), [item[0].id for item in items]
+    groups, ids = np.char.add(f"{task.run} ", groups_of(items)), [item[0].id for item in items]
     return _Credit(np.stack(values), groups, np.ones(len(items)), chance, ids)
 
 
@@ -88,9 +106,8 @@ def compare_arms(out: Path, arms: Mapping[str, Mapping[str, Any]]) -> dict[str, 
     pooled: dict[str, dict[str, _Credit]] = {}
     for title, table in tables.items():
         lines = {
-            line["name"]: {name: _credit(found, line["run"]) for name, found in folders.items()}
-            for line in table["lines"]
-            if line["ours"]
+            name: {arm: _credit(found, task) for arm, found in folders.items()}
+            for name, task in _tasks(table["lines"]).items()
         }
         if lines:
             tasks[title] = {name: _against_first(line) for name, line in lines.items()}

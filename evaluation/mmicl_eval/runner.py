@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -30,12 +31,6 @@ RIGHT_EXAMPLES, WRONG_EXAMPLES = 4, 40
 Loader = Callable[[], Predictor]
 
 
-def asked_identity(name: str, benchmark: Benchmark, trials: Sequence[Trial]) -> dict[str, Any]:
-    """What a folder of results must agree with: the settings, and the questions by content."""
-    asked = fingerprint([repr(question) for trial in trials for question in trial.questions])
-    return benchmark.settings(defaults=False) | {"benchmark": name, "questions": asked}
-
-
 def header(name: str, benchmark: Benchmark, kind: str) -> dict[str, Any]:
     """What every `results.json` starts with."""
     return results_head(kind) | {
@@ -57,13 +52,33 @@ def _claimed(out: Path, identity: dict[str, Any], benchmark: Benchmark) -> Itera
 
 @dataclass(frozen=True)
 class Checked:
-    """An evaluation whose data has been read and found sound."""
+    """An evaluation or an audit whose data has been read and found sound."""
 
     name: str
     benchmark: Benchmark
     trials: list[Trial]
     images: PictureBank
     out: Path
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What its folder must agree with: the settings, and the questions by content."""
+        asked = fingerprint([repr(q) for trial in self.trials for q in trial.questions])
+        own = {"benchmark": self.name, "questions": asked}
+        return self.benchmark.settings(defaults=False) | own
+
+    def work(self, weights: Sequence[str], *more: object) -> str:
+        """A digest of all that decides the results, if there is one of each model's weights."""
+        if not weights or not all(weights):
+            return ""
+        how = self.benchmark.model_dump(include={"model", "device", "precision"})
+        files = [p.read_bytes() for _, p in self.benchmark if isinstance(p, Path) and p.is_file()]
+        return fingerprint([weights, self.identity, how, files, more, mmicl.__version__])
+
+    def finished(self, work: str) -> dict[str, Any] | None:
+        """The saved results of that work, for which no model need be loaded."""
+        saved = read_results(self.out) if work and (self.out / RESULTS).is_file() else {}
+        return saved if saved.get("work") == work else None
 
 
 def check(name: str, benchmark: Benchmark, out: Path) -> Checked:
@@ -81,18 +96,12 @@ def evaluate(
 
 
 def run(checked: Checked, load: Loader, weights: str = "") -> dict[str, Any] | None:
-    """With `weights`, a digest of the model's, a finished evaluation needs no model loaded."""
-    name, benchmark, trials = checked.name, checked.benchmark, checked.trials
-    images, out, asked = checked.images, checked.out, asked_identity(name, benchmark, trials)
-    how = benchmark.model_dump(include={"model", "device", "precision"})
-    files = [
-        path.read_bytes() for _, path in benchmark if isinstance(path, Path) and path.is_file()
-    ]
-    work = weights and fingerprint([weights, asked, how, files, mmicl.__version__])
-    if work and (out / RESULTS).is_file() and (saved := read_results(out)).get("work") == work:
+    """`weights` is a digest of the model's, where one is known without loading it."""
+    if saved := checked.finished(work := checked.work([weights])):
         return saved
-    predictor = load()
-    with _claimed(out, asked | {"model": predictor.fingerprint}, benchmark):
+    name, benchmark, trials = checked.name, checked.benchmark, checked.trials
+    images, out, predictor = checked.images, checked.out, load()
+    with _claimed(out, checked.identity | {"model": predictor.fingerprint}, benchmark):
         asker = Asker(predictor, benchmark, images, out)
         answered = [asker.predict(trial.questions, trial.name) for trial in trials]
         if None in answered:  # Another rank may have finished meanwhile.
@@ -120,17 +129,17 @@ def run(checked: Checked, load: Loader, weights: str = "") -> dict[str, Any] | N
     return results
 
 
-def _predictions_file(out: Path, trial: str) -> Path:
+def predictions_file(out: Path, trial: str) -> Path:
     return out / "predictions" / f"{trial.replace(' ', '-')}.jsonl"
 
 
 def last_predictions(out: Path) -> Path:
     """The file of a finished evaluation's last setting."""
-    return _predictions_file(out, read_results(out, "evaluation")["trials"][-1]["name"])
+    return predictions_file(out, read_results(out, "evaluation")["trials"][-1]["name"])
 
 
 def _save(name: str, benchmark: Benchmark, found: list[Prediction], out: Path, trial: str) -> None:
-    write_bytes(path := _predictions_file(out, trial), prediction_lines(name, found))
+    write_bytes(path := predictions_file(out, trial), prediction_lines(name, found))
     for file, data in benchmark.submission(as_items(p for p in found if not p.repeat)).items():
         write_bytes(out / "submission" / path.stem / file, data)
 

@@ -59,19 +59,24 @@ class Suite(Section):
                 found[run] = name, validate(find_benchmark(name), settings, run)
         return found
 
+    def present(self, root: Path, changes: Mapping[str, Any]) -> list[str]:
+        """The runs that have their data. There must be one."""
+        runs = self.benchmarks(root, changes).items()
+        if not (found := [run for run, (_, benchmark) in runs if Path(benchmark.data).exists()]):
+            raise UserError(f"{root} holds none of this suite's data. See mmicl eval --list.")
+        return found
+
 
 def run_suite(
     suite: Suite, root: Path, changes: Mapping[str, Any], load: Loader, out: Path, weights: str = ""
 ) -> dict[str, Any]:
     """Runs whose data is absent are passed over, and shown as not run."""
-    chosen = {}
+    chosen, present = {}, suite.present(root, changes)
     for run, (name, benchmark) in suite.benchmarks(root, changes).items():
-        if Path(benchmark.data).exists():
+        if run in present:
             chosen[run] = runner.check(name, benchmark, out / Path(run).name)
         else:
             note(f"Not run: {run}, as {benchmark.data} is absent.")
-    if not chosen:
-        raise UserError(f"{root} holds none of this suite's data. See mmicl eval --list.")
     load = cache(load)
     with Folder(out).claim("suite", {}):
         found = {run: runner.run(checked, load, weights) for run, checked in chosen.items()}
@@ -79,8 +84,7 @@ def run_suite(
             title: {
                 "models": table.models,
                 "lines": [
-                    {"name": name, "ours": _figure(line, found.get(line.run))}
-                    | {"run": Path(line.run).name, "published": line.published}
+                    {"name": name} | _line(line, found.get(line.run))
                     for name, line in table.lines.items()
                 ],
             }
@@ -101,13 +105,19 @@ def suite_page(results: Mapping[str, Any]) -> bytes:
     return render_page("mmicl_eval", "suite.html", {"title": "Evaluation suite", **results})
 
 
-def _figure(line: Line, results: Mapping[str, Any] | None) -> list[Any] | None:
+def _line(line: Line, results: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Our figure with its interval, and which questions it is of."""
     trials = [t for t in (results["trials"] if results else []) if line.shots in (None, t["shots"])]
-    found = trials[-1] if trials else {}
-    found = found.get("categories", {}).get(line.category, {}) if line.category else found
-    if line.metric not in found.get("metrics", {}):
-        return None
-    return [found["metrics"][line.metric], found["intervals"][line.metric]]
+    trial = trials[-1] if trials else {}
+    found = trial.get("categories", {}).get(line.category, {}) if line.category else trial
+    scored = line.metric in found.get("metrics", {})
+    return {
+        "ours": [found[key][line.metric] for key in ("metrics", "intervals")] if scored else None,
+        "published": line.published,
+        "run": Path(line.run).name,
+        "trial": trial.get("name"),
+        "category": line.category,
+    }
 
 
 def suite_text(results: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mmicl.models import t5
-from mmicl.models.packing import additive
+from mmicl.models.packing import additive, decoder_masks
 
 Answers = list[list[list[int]]]
 """For each prompt, its answers, each as token ids."""
@@ -151,11 +151,12 @@ def _for_decoder(
         positions.append(torch.cat(places))
         labels.append(whole.new_tensor(owners))
     owner, answer = _stack(labels, _PADDING).unbind(-1)  # [rows, tokens]
-    mask = torch.ones_like(owner)  # Padding lies to the right, where no real token looks.
+    mask: Any = torch.ones_like(owner)  # Padding lies to the right, where no real token looks.
     if len(rows) < len(prompts) or any(len(row) > 1 for row in answers):
         same_prompt = owner.unsqueeze(2) == owner.unsqueeze(1)
         same_answer = (answer.unsqueeze(2) == answer.unsqueeze(1)) | (answer == 0).unsqueeze(1)
-        mask = additive((same_prompt & same_answer).tril(), vectors[0].dtype)
+        visible = (same_prompt & same_answer).tril()
+        mask = decoder_masks(model.config, visible, _stack(positions), vectors[0].dtype)
     arguments = {
         "inputs_embeds": _stack(vectors),
         "position_ids": _axes_first(_stack(positions)),

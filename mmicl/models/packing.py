@@ -37,3 +37,16 @@ def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     """[rows, queries, keys] of what may be seen, as a mask to add to every head's scores."""
     blocked = torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
     return blocked.unsqueeze(1)
+
+
+def decoder_masks(config: Any, visible: Tensor, positions: Tensor, dtype: torch.dtype) -> Any:
+    """A decoder takes a finished mask as it is, so its sliding window must already be in it."""
+    text = config.get_text_config()
+    kinds = getattr(text, "layer_types", None)
+    window = getattr(text, "sliding_window", None)
+    if not window or (kinds and "sliding_attention" not in kinds):
+        return additive(visible, dtype)
+    sliding = additive(visible & (positions.unsqueeze(2) - positions.unsqueeze(1) < window), dtype)
+    if not kinds:
+        return sliding
+    return {"full_attention": additive(visible, dtype), "sliding_attention": sliding}

@@ -20,25 +20,19 @@ Shots = Annotated[str | None, typer.Option(help="K, or a list such as 0,4.")]
 Limit = Annotated[int | None, typer.Option(help="Ask a random subset of this size.")]
 
 
-def _loader(model: str, values: Mapping[str, Any]) -> Callable[[], mmicl.Predictor]:
-    from mmicl.predictors import check_local
-
-    check_local(model)
-    hardware = {key: values[key] for key in ("device", "precision") if key in values}
-    changes = values.get("model", {})
-    if not isinstance(changes, dict):
-        raise UserError("Name the model with --model, and change its settings with model.KEY=…")
-    return partial(mmicl.load, model, **hardware, **changes)
-
-
-def _weights_digest(model: str) -> str:
-    """What stands for a local checkpoint without loading it. Other models have nothing."""
+def _find_model(model: str, values: Mapping[str, Any]) -> tuple[Callable[[], mmicl.Predictor], str]:
+    """How to load it, and what stands for a local checkpoint unloaded. Others have nothing."""
     from mmicl.files import fingerprint
     from mmicl.models.checkpoint import read_info
     from mmicl.predictors import check_local
 
     checkpoint = check_local(model)
-    return fingerprint(read_info(checkpoint).model_dump()) if checkpoint else ""
+    hardware = {key: values[key] for key in ("device", "precision") if key in values}
+    changes = values.get("model", {})
+    if not isinstance(changes, dict):
+        raise UserError("Name the model with --model, and change its settings with model.KEY=…")
+    weights = fingerprint(read_info(checkpoint).model_dump()) if checkpoint else ""
+    return partial(mmicl.load, model, **hardware, **changes), weights
 
 
 def _list_benchmarks(asked: bool) -> None:
@@ -81,7 +75,7 @@ def evaluate(
     values = _launcher_ranks() | parse_overrides(
         settings(overrides, shots=shots, limit=limit, seed=seed)
     )
-    load, weights = _loader(model, values), _weights_digest(model)
+    load, weights = _find_model(model, values)
     if benchmark in preset_names("suites") or benchmark.endswith(YAML_SUFFIXES):
         suite = load_config(suites.Suite, benchmark, "suites")
         found = suites.run_suite(suite, Path(data), values, load, out, weights)
@@ -194,8 +188,9 @@ def audit(
         chosen = validate(benchmark, usual | values | {"data": data})
         short = [Path(name).name or name for name in model]
         names = short if len(set(short)) == len(short) else model
-        models = {name: _loader(path, values) for name, path in zip(names, model, strict=True)}
-        results = runner.run_audit(kind.value, words[0], chosen, models, out, layer)
+        loaders, weights = zip(*(_find_model(path, values) for path in model), strict=True)
+        models = dict(zip(names, loaders, strict=True))
+        results = runner.run_audit(kind.value, words[0], chosen, models, out, layer, weights)
     else:
         raise UserError("Give a benchmark, --model, --data and --out.")
     print(json.dumps(results, indent=2) if as_json else reports.audit_text(results))

@@ -17,6 +17,7 @@ Painter = Callable[[Sequence[Figure], int], str]
 VARIANTS = 3
 CANDIDATES = 6
 _STAGES = ((0.12, 0.15), (0.24, 0.28), (0.4, 0.45))
+_SIZES = ("small", "medium", "big")
 _HALVES, _HALF_RADII, _SMALL_RADII = ((0, 0.5), (0.5, 1)), (0.2, 0.24), (0.09, 0.11)
 _HELD_OUT = {0: "test", 3: "validation"}
 SPLIT_OF: dict[Kind, str] = {
@@ -32,6 +33,10 @@ class Pair:
     pictures: list[str]
     captions: list[str]
     tag: str
+
+    def captioned(self) -> Iterator[Record]:
+        for picture, caption in zip(self.pictures, self.captions, strict=True):
+            yield {"image": picture, "answer": caption}
 
 
 @dataclass(frozen=True)
@@ -62,9 +67,10 @@ class Figures:
                 return [[(row, column) for column in columns] for row in rows]
 
     def captions(self) -> Iterator[Record]:
-        for kind, variant in product(self._own, range(VARIANTS)):
-            path = self._paint([Figure(*kind, radii=_STAGES[-1])], variant)
-            yield {"image": path, "answer": " ".join(kind)}
+        """Stage II sees only what Stage I kept of a picture, so these say all that tasks ask."""
+        for kind, stage, variant in product(self._own, range(len(_STAGES)), range(2 * VARIANTS)):
+            path = self._paint([Figure(*kind, radii=_STAGES[stage])], variant)
+            yield {"image": path, "answer": " ".join((_SIZES[stage], *kind))}
 
     def which(self) -> Record:
         """Neither word alone finds the picture."""
@@ -123,8 +129,7 @@ class Figures:
             names, form = [[one[1], two[1]], [two[1], one[1]]], "a {} above a {}"
         return Pair([self._paint(s, 0) for s in scenes], [form.format(*n) for n in names], tag)
 
-    def pair_rows(self) -> Iterator[Record]:
-        pair = self.pair()
+    def pair_rows(self, pair: Pair) -> Iterator[Record]:
         for picture, caption in product(range(2), repeat=2):
             question = self._ask.words("pair", caption=pair.captions[caption])
             yield self._ask.yes_no([pair.pictures[picture]], question, picture == caption)

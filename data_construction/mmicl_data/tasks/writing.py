@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
 from pathlib import Path
 
 from pydantic import Field
@@ -50,16 +49,11 @@ def write_tasks(config: TasksConfig, data: Path, out: Path) -> None:
     with Folder(out).claim("folder of tasks", config.model_dump() | {"data": fingerprint(classes)}):
         if config.coco:
             _link(out / "train" / "coco", data / config.coco)
-        for number, split in enumerate(SPLITS):
-            writer, own = _Writer(config, out / split), dict(by_split[split])
-            known = own["photographs"]
-            if split == "train":
-                own["photographs"] = known = _part(known, range(2, _PARTS))
-            else:  # A name means nothing for a class that training never showed.
-                known = _part(by_split["train"]["photographs"], [number - 1])
-            linked = {name: writer.link(name, found) for name, found in own.items()}
-            named = linked["photographs"] if split == "train" else writer.link("known", known)
-            writer.write(linked["photographs"], named)
+        taught = by_split["train"]["photographs"]
+        shown = by_split.pop("train") | {"photographs": _part(taught, range(2, _PARTS))}
+        _Writer(config, out / "train", shown).write_training()
+        for part, (split, own) in enumerate(by_split.items()):
+            _Writer(config, out / split, own | {"known": _part(taught, [part])}).write_held_out()
 
 
 def _read(folder: Path) -> Classes:
@@ -99,13 +93,14 @@ def _link(link: Path, target: Path) -> None:
 class _Writer:
     """One split's folder."""
 
-    def __init__(self, config: TasksConfig, folder: Path) -> None:
+    def __init__(self, config: TasksConfig, folder: Path, sets: Mapping[str, Classes]) -> None:
         self._folder, self._seed, self._split = folder, config.seed, folder.name
         self._count = config.train if self._split == "train" else config.held_out
         self._ask = Asking(self._split, random.Random(derive_seed(config.seed, self._split)))
         self._figures = Figures(self._ask, self._paint)
+        self._sets = {title: self._link(title, classes) for title, classes in sets.items()}
 
-    def link(self, title: str, classes: Classes) -> photographs.Classes:
+    def _link(self, title: str, classes: Classes) -> photographs.Classes:
         names, linked = class_names(classes), {}
         for name, paths in classes.items():
             linked[names[name]] = [f"{title}/{name}/{n}{p.suffix}" for n, p in enumerate(paths)]
@@ -113,28 +108,31 @@ class _Writer:
                 _link(self._folder / link, path)
         return linked
 
-    def write(self, own: photographs.Classes, named: photographs.Classes) -> None:
+    def write_training(self) -> None:
+        figures, count = self._figures, self._count
+        self._common(self._sets["photographs"], count // 6)
+        pairs = [figures.pair() for _ in range(count // 16)]
+        self._table("figure_captions", figures.captions())
+        self._table("pair_captions", (row for pair in pairs for row in pair.captioned()))
+        self._each("matrices", figures.matrix_row)
+        self._table("pairs", (row for pair in pairs for row in figures.pair_rows(pair)))
+        self._table("checks", (row for _ in range(count // 2) for row in figures.check_rows()))
+
+    def write_held_out(self) -> None:
+        self._common(self._sets["known"], self._count)
+        self._each("which_unseen", lambda: photographs.which(self._ask, self._sets["photographs"]))
+        self._official_layouts()
+
+    def _common(self, named: photographs.Classes, rules: int) -> None:
         """`named` holds the classes whose names training teaches."""
-        ask, figures = self._ask, self._figures
+        ask, figures, own = self._ask, self._figures, self._sets["photographs"]
         self._each("which_photograph", lambda: photographs.which(ask, named))
         self._each("which_figure", figures.which)
         self._each("same", lambda: photographs.same(ask, own))
         self._each("odd", lambda: photographs.odd(ask, own))
         self._each("frames", figures.frames)
         self._table("naming", photographs.naming(ask, own))
-        groups = range(self._count // 6 if self._split == "train" else self._count)
-        self._table("rule", chain.from_iterable(figures.rule(str(number)) for number in groups))
-        if self._split == "train":
-            captions = ({"image": p, "answer": name} for name, paths in own.items() for p in paths)
-            self._table("captions", chain(captions, figures.captions()))
-            self._each("matrices", figures.matrix_row)
-            self._table("pairs", (r for _ in range(self._count // 16) for r in figures.pair_rows()))
-            self._table(
-                "checks", (r for _ in range(self._count // 2) for r in figures.check_rows())
-            )
-        else:
-            self._each("which_unseen", lambda: photographs.which(ask, own))
-            self._official_layouts()
+        self._table("rule", (row for number in range(rules) for row in figures.rule(str(number))))
 
     def _official_layouts(self) -> None:
         """Winoground's, IQ-50's and MME's. An item is several questions, so there are fewer."""

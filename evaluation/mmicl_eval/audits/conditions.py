@@ -16,7 +16,7 @@ from mmicl_eval.audits.changes import Change
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.metrics.scores import Scores
 from mmicl_eval.questions import Item, Prediction, Question, Trial, as_items, prediction_lines
-from mmicl_eval.runner import asked_identity
+from mmicl_eval.runner import Checked
 from mmicl_eval.statistics import gain, mean_percent
 
 MIN_GROUPS = 10
@@ -30,15 +30,14 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Audit:
-    """The checked questions of one audit, and its folder."""
+class Audit(Checked):
+    """It has one setting, whose questions it changes in several ways."""
 
     kind: str
-    name: str
-    benchmark: Benchmark
-    trial: Trial
-    images: PictureBank
-    out: Path
+
+    @property
+    def trial(self) -> Trial:
+        return self.trials[0]
 
     @classmethod
     def prepare(cls, kind: str, name: str, benchmark: Benchmark, out: Path) -> "Audit":
@@ -57,12 +56,11 @@ class Audit:
                 f"This audit cannot answer: it needs questions on {least} distinct pictures, "
                 f"and there are {count}."
             )
-        return cls(kind, name, benchmark, trials[0], images, out)
+        return cls(name, benchmark, trials, images, out, kind)
 
     def claim(self) -> Any:
         """Answers are kept by model, so another model may use the same folder."""
-        identity = asked_identity(self.name, self.benchmark, [self.trial])
-        return Folder(self.out).claim(f"{self.kind} audit", identity)
+        return Folder(self.out).claim(f"{self.kind} audit", self.identity)
 
     def changed(self, *changes: Change, purpose: str) -> list[Question]:
         """The same `purpose` gives the same questions in every audit, which then share answers."""

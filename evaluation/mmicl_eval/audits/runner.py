@@ -32,10 +32,13 @@ def run_audit(
     models: Mapping[str, Loader],
     out: Path,
     layer: int = 0,
+    weights: Sequence[str] = (),
 ) -> dict[str, Any]:
     if kind != "shuffle" and len(models) > 1:
         raise UserError("Only the shuffle audit takes several models.")
     audit, load = Audit.prepare(kind, name, benchmark, out), next(iter(models.values()))
+    if saved := audit.finished(work := audit.work(weights, list(models), layer)):
+        return saved
     with audit.claim():
         if kind == "shuffle":
             found = shuffle.run(audit, models)
@@ -44,7 +47,7 @@ def run_audit(
                 demos.run(audit, load) if kind == "demos" else information.run(audit, load, layer)
             )
         said = {"trial": audit.trial.name, "verdict_text": VERDICTS[kind][found["verdict"]]}
-        return _write(header(name, benchmark, kind) | found | said, out)
+        return _write(header(name, benchmark, kind) | found | said | {"work": work}, out)
 
 
 def run_validation(out: Path, seed: int) -> dict[str, Any]:
@@ -62,11 +65,11 @@ def run_overview(folders: Sequence[Path], out: Path) -> dict[str, Any]:
 
 
 def _write(results: dict[str, Any], out: Path) -> dict[str, Any]:
-    write_bytes(out / RESULTS, to_json(results))
     figures = plots.audit_figures(results)
     for name, figure in figures.items():
         plots.save(figure, out, name)
     title = ": ".join(filter(None, (_TITLES[results["kind"]], results.get("benchmark"))))
     values = {"title": title, "audits": [reports.audit_view(results, figures)]}
     write_bytes(out / reports.REPORT, render_page("mmicl_eval", "audit.html", values))
+    write_bytes(out / RESULTS, to_json(results))  # Last, since it marks the audit as finished.
     return results

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import Field
 
-from mmicl.config import Section, merge, parse_overrides, resolve, validate
+from mmicl.config import Section, load_config, merge
 from mmicl.training.config import TrainConfig
 
 Settings = dict[str, Any]
@@ -56,9 +56,8 @@ class Recipe(Section, ABC):
     def training(self, stage: str, settings: Settings) -> TrainConfig:
         """A stage's settings, as far as they are known before the earlier steps have run."""
         config, changes = split_config(settings, stage)
-        given = parse_overrides(words({"data": "", "out": "", "model": self.model}))
-        values = merge(merge(resolve(config, "train"), given), parse_overrides(words(changes)))
-        return validate(TrainConfig, values, stage)
+        given = {"data": "", "out": "", "model": self.model}
+        return load_config(TrainConfig, config, "train", words(merge(given, changes)))
 
 
 def split_config(settings: Settings, default: str) -> tuple[str, Settings]:

@@ -32,8 +32,8 @@ def run_recipe(name: str, overrides: Sequence[str], out: Path | None, *, dry_run
         _describe(recipe, out)
         return
     recipe.check_data()
-    for training in recipe.check(out).values():
-        fetch_bases(training.model)
+    for model in {t.model.model_dump_json(): t.model for t in recipe.check(out).values()}.values():
+        fetch_bases(model)
     with folder.claim(KIND, {}):
         folder.write(
             RECIPE_INFO, to_json({"format": RECIPE_FORMAT, "version": 1} | recipe.record())

@@ -114,11 +114,7 @@ class Study(Recipe):
             raise UserError("Give --data, the folder that holds this recipe's data sets.")
         if self.tasks is None:
             suite, changes = self._suite(self._runs()[0], Path())
-            runs = suite.benchmarks(self._data, changes).values()
-            if not any(Path(benchmark.data).exists() for _, benchmark in runs):
-                raise UserError(
-                    f"{self.data} holds none of the suite's data. See mmicl eval --list."
-                )
+            suite.present(self._data, changes)
 
     def check(self, out: Path) -> dict[str, TrainConfig]:
         validate(TasksConfig, parse_overrides(words(self.tasks or {})), "tasks")
