@@ -1,6 +1,7 @@
 """Typed settings: YAML files and presets, `extends`, and `key=value` overrides."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,9 @@ MAX_CONFIG_BYTES = 1 << 20
 MAX_CONFIG_VALUES = 20_000
 MAX_CONFIG_DEPTH = 16
 YAML_SUFFIXES = (".yaml", ".yml")
+MODEL_ORIGINS = frozenset({"extends", "pretrained", "assemble"})
+"""The keys that say which model is meant. The others change or add to one."""
+_MAPPING = re.compile(r"""\{\s*["']?[\w.-]+["']?\s*:""")  # But not a template's `{question}:`.
 
 _PACKAGE = Path(__file__).parent
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -111,8 +115,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
         if isinstance(value, dict) and isinstance(old, dict | str):
             value = merge({"extends": old} if isinstance(old, str) else old, value)
         elif isinstance(value, str) and isinstance(old, dict) and key == "model":
-            origin = {"extends", "pretrained", "assemble"}  # Naming a model keeps what adds to one.
-            value = value if origin & old.keys() else {"extends": value} | old
+            value = value if MODEL_ORIGINS & old.keys() else {"extends": value} | old
         merged[key] = value
     return merged
 
@@ -138,7 +141,7 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")) or key.startswith("-"):
             raise UserError(f"Expected key=value, got {shorten(override)}.")
-        structured = text == "null" or text.startswith("[") or (text[:1] == "{" and ":" in text)
+        structured = text == "null" or text.startswith("[") or _MAPPING.match(text)
         value: Any = parse_yaml(text, f"The value of {key}") if structured else text
         for part in reversed(key.split(".")):
             value = {part: value}

@@ -56,16 +56,6 @@ class Guard:
                 yield candidate
 
 
-def near_duplicates(hashes: np.ndarray, banned: np.ndarray, distance: int) -> np.ndarray:
-    """Which perceptual hashes differ from a banned one in at most `distance` bits."""
-    found, banned = np.zeros(len(hashes), dtype=bool), np.unique(banned)
-    step = max(1, (1 << 18) // max(len(banned), 1))
-    for start in range(0, len(hashes), step):
-        bits = np.bitwise_count(hashes[start : start + step, None] ^ banned)
-        found[start : start + step] = (bits <= distance).any(axis=1)
-    return found
-
-
 class Selector(Protocol):
     def choose(
         self, queries: Sequence[int], shots: Sequence[int], rng: random.Random

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,14 @@ import mmicl.layouts
 import mmicl_eval.benchmarks
 import mmicl_eval.pid
 from helpers import image
+from jobs import assert_same_run
+from mmicl.models.features import FeatureStore
 from mmicl.prompt import render
 from mmicl.results import read_results
 from mmicl.shards import Dataset
 from mmicl.shards.verify import verify
+from mmicl.training.job import prepare_job
+from mmicl.training.loop import train
 
 STORED = Path(__file__).with_name("stored") / "v1"
 
@@ -55,7 +60,7 @@ def test_a_stored_data_set_opens():
     assert [len(render(episode).images) for episode in dataset.episodes("train")] == [2] * 3
 
 
-@pytest.mark.parametrize("name", ["run", "export"])
+@pytest.mark.parametrize("name", ["run", "export", "small-export", "recipe"])
 def test_a_stored_model_gives_its_scores(name):
     expected = json.loads((STORED / "scores.json").read_text())
     found = mmicl.load(STORED / name).score([["What is", image(1)]], [["a0", "a1"]])
@@ -65,3 +70,30 @@ def test_a_stored_model_gives_its_scores(name):
 def test_stored_predictions_give_their_results(cli):
     found = json.loads(cli("score", "table", "--predictions", STORED / "eval", "--json").out)
     assert found["metrics"] == read_results(STORED / "eval")["metrics"]
+
+
+def test_a_stored_unfinished_run_carries_on_from_the_stored_cache(world, tmp_path, monkeypatch):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(FeatureStore, "_write", lambda *_: pytest.fail("A picture was encoded."))
+    train(prepare_job("unfinished.yaml"), world)
+    assert_same_run(tmp_path / "unfinished", tmp_path / "finished")
+
+
+def test_a_stored_recipe_gives_its_report_and_its_card(cli, tmp_path):
+    shutil.copytree(STORED / "recipe", out := tmp_path / "recipe")
+    cli("report", out)
+    stored, found = read_results(STORED / "recipe", "arms"), read_results(out, "arms")
+    assert (found["metrics"], found["directions"]) == (stored["metrics"], stored["directions"])
+    assert "need the images" in (out / "report.html").read_text()
+    cli("export", out, "--out", tmp_path / "export", "--form", "small")
+    assert "shuffle audit" in (tmp_path / "export" / "README.md").read_text()
+
+
+def test_a_stored_quickstart_gives_its_summary(cli, tmp_path):
+    shutil.copytree(STORED / "quickstart", tmp_path, dirs_exist_ok=True)
+    cli("report", tmp_path)
+    stored, found = (
+        json.loads((p / "summary.json").read_text()) for p in (STORED / "quickstart", tmp_path)
+    )
+    assert stored.items() <= found.items()

@@ -11,6 +11,7 @@ import pytest
 import mmicl
 from helpers import class_folders, digests, image, save_text
 from jobs import ROOT
+from mmicl_cli.recipes import running
 
 
 def command(*words):
@@ -44,6 +45,26 @@ def test_the_summary_and_report(finished):
 def test_the_output_folder_is_a_model(finished):
     examples = [(image(1), 7), (image(2), "b")]
     assert set(mmicl.load(finished).classify([image(3), image(4)], examples)) <= {7, "b"}
+
+
+def test_a_changed_audit_is_refused_and_not_reported_from_the_old(cli, finished, monkeypatch):
+    def child(command):
+        return cli(*command[3:], status=2).status if "demos" in command else 0
+
+    monkeypatch.setattr(running, "run_child", child)
+    cli("run", "smoke", "--out", finished, "audits.limit=50", status=2)
+
+
+def test_a_recipes_model_serves_both_stages(cli):
+    lines = cli("run", "smoke", "model=tiny-decoder", "--dry-run").out.splitlines()
+    assert (
+        sum(line.startswith("mmicl train") and "model=tiny-decoder" in line for line in lines) == 2
+    )
+
+
+def test_best_is_looked_for_in_a_recipes_last_stage(finished):
+    with pytest.raises(mmicl.UserError, match="no validated checkpoint"):
+        mmicl.load(finished / "best")
 
 
 def test_finished_steps_are_skipped_and_changed_ones_refused(cli, finished):

@@ -55,6 +55,10 @@ def test_arms_train_are_compared_and_are_skipped_once_finished(
     bare = (out / "arms/none-seed0/test/odd/predictions/0-shot.jsonl").read_text()
     assert "<image0>" not in bare and "option" not in bare
     assert mmicl.load(out).fingerprint == mmicl.load(out / "arms/full-seed0/stage2").fingerprint
+    assert not mmicl.load(out / "arms/none-seed0/stage2").made_up_labels
+    cli("export", out, "--out", tmp_path / "export", "--form", "small")
+    card = (tmp_path / "export" / "README.md").read_text()
+    assert "**odd.**" in card and "shuffle audit" in card
     monkeypatch.setattr(mmicl, "load", lambda *_, **__: pytest.fail("A model was loaded."))
     cli(*words, "audits=which_photograph")
     assert read_results(out) == results
@@ -106,6 +110,9 @@ def test_the_papers_recipes_go_from_raw_data_to_its_tables(cli, monkeypatch, siz
         (["audits=od"], "Did you mean 'odd'"),
         (["tasks.trian=30"], "Did you mean 'train'"),
         (["stage1=null"], "there is no Stage I"),
+        (["arms.stage1.seeds=2"], "so no seeds"),
+        (["tasks=null", "split=validation"], "evaluate.split"),
+        (["evaluate.runs.odd.precision=bf16"], "share one model"),
         (["data=null"], "Give --data"),
     ],
 )

@@ -66,7 +66,10 @@ def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
             sources=_describe_sources(config, catalog, splits, queries, drops),
             settings=config.settings(),
             classes=_classes(config, catalog, splits),
-            made_up_labels=any(source.labels == "made_up" for source in config.sources.values()),
+            made_up_labels=any(
+                source.labels == "made_up" and source.is_n_way and any(config.shots_for(source)[0])
+                for source in config.sources.values()
+            ),
         )
         card.write_card(folder, manifest, drops)
         folder.write(fmt.MANIFEST, to_json(manifest.model_dump()))

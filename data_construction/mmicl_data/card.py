@@ -18,8 +18,7 @@ def summary(manifest: Manifest, folder: Folder) -> str:
     counts = [
         f"{sum(s.count for s in shards):,} {split}" for split, shards in manifest.episodes.items()
     ]
-    pictures = sum(shard.count for shard in manifest.media)
-    dropped = sum(sum(source["dropped"].values()) for source in manifest.sources.values())
+    pictures, dropped = manifest.pictures, manifest.dropped
     listed = f" {dropped:,} rows were dropped: see {DROPPED}." if dropped else ""
     return f"{folder}: {', '.join(counts)} episodes, and {pictures:,} pictures.{listed}"
 
@@ -45,12 +44,11 @@ def write_card(folder: Folder, manifest: Manifest, drops: Drops) -> None:
         ]
         for name, s in manifest.sources.items()
     ]
-    size = sum(file.bytes for file in manifest.files()) / 1e6
     lines = [
         "# Data card",
         "",
         f"In-context episodes in webdataset shards, built with mmicl (format {manifest.version}): "
-        f"{sum(shard.count for shard in manifest.media):,} distinct pictures, {size:,.1f} MB.",
+        f"{manifest.pictures:,} distinct pictures, {manifest.size / 1e6:,.1f} MB.",
         "Labels are the work of each source's authors, and each source keeps its own terms: check "
         "them with the publisher before you pass this on. The built-in instruction templates and "
         "made-up labels are model-written.",

@@ -108,12 +108,12 @@ class DataConfig(Section):
             return values
         root = Path(str(values.get("root") or "")).expanduser()
         changed: dict[str, Any] = {
-            "sources": {k: _under(root, v) for k, v in values["sources"].items() if v is not None}
+            "sources": {k: absolute(root, v) for k, v in values["sources"].items() if v is not None}
         }
         for key in ("exclude", "templates"):
             given = values.get(key) or []
             changed[key] = [
-                _under(root, item) for item in (given if isinstance(given, list) else [given])
+                absolute(root, item) for item in (given if isinstance(given, list) else [given])
             ]
         return values | changed
 
@@ -143,12 +143,12 @@ class DataConfig(Section):
         return settings
 
 
-def _under(root: Path, value: Any) -> Any:
+def absolute(root: Path, value: Any) -> Any:
     """A path, or a source's paths, made absolute so that every worker finds them."""
     if isinstance(value, dict):
         hub = value.get("kind") == "datasets" and not (root / str(value.get("path"))).exists()
         keys = value.keys() & (_LOCATIONS - {"path"} if hub else _LOCATIONS)
-        return value | {key: _under(root, value[key]) for key in keys}
+        return value | {key: absolute(root, value[key]) for key in keys}
     if isinstance(value, str) and "://" not in value:
         return os.path.abspath(root / Path(value).expanduser())  # noqa: PTH100 - keeps links
     return value

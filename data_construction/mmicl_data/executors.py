@@ -17,6 +17,7 @@ from mmicl.processes import follow_supervisors
 
 ExecutorName = Literal["local", "ray"]
 T = TypeVar("T")
+_KILLED = "A worker was killed, perhaps for memory. The same command carries on."
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,7 @@ def _pool(workers: int) -> Iterator[Executor]:
         pool.submit(int).result()  # Fork now, while this process is small and holds no lock.
         yield Executor(lambda task: pool.submit(task).result, workers)
     except BrokenExecutor:
-        raise OSError(
-            "A worker was killed, perhaps for memory. The same command carries on."
-        ) from None
+        raise OSError(_KILLED) from None
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -76,11 +75,13 @@ def _call(task: Callable[[], T]) -> T:
 
 def _ray(workers: int | None, address: str | None) -> Iterator[Executor]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if not address:  # Despite its name, this keeps a local Ray on the loopback address on Linux.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     try:
         import ray
     except ImportError:
         raise UserError("executor=ray needs Ray: install mmicl's extra [ray].") from None
-    local = {"num_cpus": workers, "include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    local = {"num_cpus": workers, "include_dashboard": False}
     try:
         ray.init(
             address or "local",
@@ -96,6 +97,8 @@ def _ray(workers: int | None, address: str | None) -> Iterator[Executor]:
             return ray.get(reference)
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
+        except ray.exceptions.RayError:
+            raise OSError(_KILLED) from None
 
     try:
         remote = ray.remote(_call)

@@ -19,7 +19,7 @@ from mmicl.jsonfiles import open_bytes
 from mmicl.layouts import find_layout
 from mmicl.layouts.hugging_face import FOLDER_SIGNS
 from mmicl.tables import table_suffix
-from mmicl_data.config import DataConfig, SourceConfig
+from mmicl_data.config import DataConfig, SourceConfig, absolute
 
 _FOLDER_SIGNS = {
     "coco": ("annotations/captions_*.json",),
@@ -67,7 +67,7 @@ def load_data_config(given: str, overrides: Iterable[str] = ()) -> DataConfig:
         values["root"] = str(path.parent / Path(str(values.get("root") or "")).expanduser())
     for key in changes.keys() & {"exclude", "templates"}:  # Typed in the shell, so relative to it.
         items = changes[key] if isinstance(changes[key], list) else [changes[key]]
-        changes[key] = [str(Path(v).absolute()) if isinstance(v, str) else v for v in items if v]
+        changes[key] = [absolute(Path(), item) for item in items if item]
     return validate(DataConfig, merge(values, changes), given)
 
 

@@ -20,9 +20,9 @@ def counts(dataset: Dataset) -> dict[str, Any]:
         "fingerprint": manifest.fingerprint,
         "episodes": sum(splits.values()),
         "splits": splits,
-        "images": dataset.image_count,
-        "bytes": sum(file.bytes for file in manifest.files()),
-        "dropped": sum(sum(source["dropped"].values()) for source in manifest.sources.values()),
+        "images": manifest.pictures,
+        "bytes": manifest.size,
+        "dropped": manifest.dropped,
         "classes": {split: len(names) for split, names in manifest.classes.items()},
         "sources": manifest.sources,
     }

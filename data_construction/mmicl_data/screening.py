@@ -11,7 +11,7 @@ from mmicl.files import derive_seed
 from mmicl.layouts import find_layout
 from mmicl.layouts.class_folders import find_images
 from mmicl.layouts.rows import Picture, Row
-from mmicl.selection import Guard, near_duplicates
+from mmicl.selection import Guard
 from mmicl.shards import Dataset
 from mmicl.shards.format import MANIFEST, SPLITS
 from mmicl_data.catalog import Catalog
@@ -129,6 +129,16 @@ class Screening:
                 self._drop(query, "bad demonstration", f"its demonstration '{name}' {problem}")
 
 
+def near_duplicates(hashes: np.ndarray, banned: np.ndarray, distance: int) -> np.ndarray:
+    """Which perceptual hashes differ from a banned one in at most `distance` bits."""
+    found, banned = np.zeros(len(hashes), dtype=bool), np.unique(banned)
+    step = max(1, (1 << 18) // max(len(banned), 1))
+    for start in range(0, len(hashes), step):
+        bits = np.bitwise_count(hashes[start : start + step, None] ^ banned)
+        found[start : start + step] = (bits <= distance).any(axis=1)
+    return found
+
+
 def examine_excluded(config: DataConfig, executor: Executor) -> Findings | None:
     """The pictures of the evaluation sets. Any that cannot be read is an error: it could leak."""
     if not config.exclude:
@@ -162,7 +172,7 @@ def _pictures_in(entry: str | SourceConfig) -> Iterator[Picture]:
         layout = (
             find_layout(recognise(entry))(path=entry) if isinstance(entry, str) else entry.layout
         )
-        for row in layout.rows():
+        for row in layout.model_copy(update={"unanswered": True}).rows():
             if isinstance(row, Row):
                 yield from row.pictures
             elif row.fault:

@@ -157,17 +157,17 @@ def audits_of(evaluation: Path) -> Path:
 def report_arms(out: Path, arms: Mapping[str, Mapping[str, Any]]) -> str:
     """Write `results.json` and `report.html`. One model alone gets its suite's own tables."""
     evaluations = [path for arm in arms.values() for path in arm["evaluations"]]
+    audits = {
+        path.parent.name: read_results(path.parent, "shuffle")
+        for path in sorted(audits_of(out / evaluations[0]).glob(f"*/{RESULTS}"))
+    }
     if len(evaluations) == 1:
         results = read_results(out / evaluations[0], "suite")
-        page, text = suites.suite_page(results), suites.suite_text(results)
+        page, text = suites.suite_page(results, audits), suites.suite_text(results)
     else:
         results = compare_arms(out, arms)
         figure, text = plots.arms(results["means"]), arms_text(results)
         plots.save(figure, out, "arms")
-        audits = {
-            path.parent.name: read_results(path.parent, "shuffle")
-            for path in sorted(audits_of(out / evaluations[0]).glob(f"*/{RESULTS}"))
-        }
         values = {"title": "Which parts of the method matter?", "plot": plots.uri(figure)}
         page = render_page("mmicl_eval", "arms.html", values | results | {"audits": audits})
     write_bytes(out / RESULTS, to_json(results))

@@ -33,6 +33,13 @@ class Chooser:
         images: ImageLoader,
     ) -> None:
         self._queries, self._samples, self._fixed = queries, [*queries, *pool], fixed
+        for query in queries:
+            for shown in fixed.get(query.id, ()):
+                if _keys(query) & _keys(shown):
+                    raise UserError(
+                        f"The demonstration '{shown.id}' of '{query.id}' is the question itself, "
+                        "or shares its picture or group."
+                    )
         numbers = np.arange(len(queries), len(self._samples))
         self._selector = config and _make_selector(config, self._samples, numbers, images)
 
@@ -53,11 +60,16 @@ class Chooser:
         ]
 
 
+def _keys(sample: Sample) -> set[str]:
+    """What a demonstration may not share with its query."""
+    return {f"id {sample.id}", *(i.hash for i in sample.images), *filter(None, [sample.group])}
+
+
 def _make_selector(
     config: SelectionConfig, samples: Sequence[Sample], pool: np.ndarray, images: ImageLoader
 ) -> Selector:
     """`samples` holds queries and demonstrations alike; `pool` numbers the latter."""
-    keys = [[f"id {s.id}", *(i.hash for i in s.images), *filter(None, [s.group])] for s in samples]
+    keys = [_keys(sample) for sample in samples]
     starts = np.cumsum([0, *map(len, keys)])
     guard = Guard(starts, np.array([derive_seed(key) for row in keys for key in row]))
     if config.method == "random":

@@ -42,10 +42,10 @@ def header(name: str, benchmark: Benchmark, kind: str) -> dict[str, Any]:
 
 
 @contextmanager
-def _claimed(out: Path, identity: dict[str, Any], benchmark: Benchmark) -> Iterator[None]:
+def claimed(out: Path, kind: str, identity: dict[str, Any], ranks: int) -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(Folder(out).claim(KIND, identity))
-        if benchmark.ranks > 1:  # The ranks share the folder, so none keeps its lock.
+        stack.enter_context(Folder(out).claim(kind, identity))
+        if ranks > 1:  # The ranks share the folder, so none keeps its lock.
             stack.close()
         yield
 
@@ -101,7 +101,7 @@ def run(checked: Checked, load: Loader, weights: str = "") -> dict[str, Any] | N
         return saved
     name, benchmark, trials = checked.name, checked.benchmark, checked.trials
     images, out, predictor = checked.images, checked.out, load()
-    with _claimed(out, checked.identity | {"model": predictor.fingerprint}, benchmark):
+    with claimed(out, KIND, checked.identity | {"model": predictor.fingerprint}, benchmark.ranks):
         asker = Asker(predictor, benchmark, images, out)
         answered = [asker.predict(trial.questions, trial.name) for trial in trials]
         if None in answered:  # Another rank may have finished meanwhile.

@@ -3,16 +3,20 @@
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from pydantic import model_validator
 
 from mmicl.config import Section, merge, suggest, validate
 from mmicl.errors import UserError, note
-from mmicl.files import Folder, to_json, write_bytes
+from mmicl.files import to_json, write_bytes
 from mmicl.pages import render_page
 from mmicl.results import RESULTS, results_head
 from mmicl_eval import reports, runner
 from mmicl_eval.benchmarks import Benchmark, find_benchmark
 from mmicl_eval.runner import Loader
+
+_LOADING = {"model", "device", "precision"}
 
 
 class Line(Section):
@@ -34,6 +38,13 @@ class Suite(Section):
     """Each run's settings. `benchmark` and `data`, a folder under --data, default to its name."""
     tables: dict[str, Table] = {}
 
+    @model_validator(mode="after")
+    def _lines_name_runs(self) -> Self:
+        lines = (line for table in self.tables.values() for line in table.lines.values())
+        for run in sorted({line.run for line in lines} - self.runs.keys()):
+            raise ValueError(f"a table names the run '{run}'. {suggest(run, self.runs)}")
+        return self
+
     def settings(self, run: str, root: Path, changes: Mapping[str, Any]) -> dict[str, Any]:
         """All of one run's. `changes` are for every run, but for those under `runs`."""
         shared = {key: value for key, value in changes.items() if key != "runs"}
@@ -54,6 +65,8 @@ class Suite(Section):
         found = {}
         for run, given in self.runs.items():
             if given is not None and each.get(run, {}) is not None:
+                for key in sorted(_LOADING & {*given, *each.get(run, {})}):
+                    raise UserError(f"{run}: all runs share one model, so give {key} for them all.")
                 settings = self.settings(run, root, changes)
                 name = settings.pop("benchmark")
                 found[run] = name, validate(find_benchmark(name), settings, run)
@@ -69,7 +82,7 @@ class Suite(Section):
 
 def run_suite(
     suite: Suite, root: Path, changes: Mapping[str, Any], load: Loader, out: Path, weights: str = ""
-) -> dict[str, Any]:
+) -> dict[str, Any] | None:
     """Runs whose data is absent are passed over, and shown as not run."""
     chosen, present = {}, suite.present(root, changes)
     for run, (name, benchmark) in suite.benchmarks(root, changes).items():
@@ -78,8 +91,12 @@ def run_suite(
         else:
             note(f"Not run: {run}, as {benchmark.data} is absent.")
     load = cache(load)
-    with Folder(out).claim("suite", {}):
+    with runner.claimed(out, "suite", {}, max(c.benchmark.ranks for c in chosen.values())):
         found = {run: runner.run(checked, load, weights) for run, checked in chosen.items()}
+        # The other ranks may have finished meanwhile.
+        found = {run: found[run] or runner.run(chosen[run], load, weights) for run in found}
+        if not all(found.values()):
+            return None
         tables = {
             title: {
                 "models": table.models,
@@ -91,6 +108,7 @@ def run_suite(
             for title, table in suite.tables.items()
         }
         results = results_head("suite") | {"tables": tables}
+        results["runs"] = [checked.out.name for checked in chosen.values()]
         results["metrics"] = {
             f"{run}/{name}": value
             for run, result in found.items()
@@ -101,8 +119,9 @@ def run_suite(
     return results
 
 
-def suite_page(results: Mapping[str, Any]) -> bytes:
-    return render_page("mmicl_eval", "suite.html", {"title": "Evaluation suite", **results})
+def suite_page(results: Mapping[str, Any], audits: Mapping[str, Any] | None = None) -> bytes:
+    values = {"title": "Evaluation suite", "audits": audits, **results}
+    return render_page("mmicl_eval", "suite.html", values)
 
 
 def _line(line: Line, results: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -111,6 +130,8 @@ def _line(line: Line, results: Mapping[str, Any] | None) -> dict[str, Any]:
     trial = trials[-1] if trials else {}
     found = trial.get("categories", {}).get(line.category, {}) if line.category else trial
     scored = line.metric in found.get("metrics", {})
+    if results and not scored:
+        note(f"No figure for {line.model_dump(exclude={'published'}, exclude_none=True)}.")
     return {
         "ours": [found[key][line.metric] for key in ("metrics", "intervals")] if scored else None,
         "published": line.published,

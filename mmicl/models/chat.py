@@ -13,7 +13,7 @@ from PIL import Image as Pillow
 from torch import Tensor, nn
 
 from mmicl.files import cache_root, fingerprint, to_json, write_bytes
-from mmicl.models import language, weights
+from mmicl.models import language, surgery, weights
 from mmicl.models.backbone import Backbone, FrozenEncoder, FrozenStage
 from mmicl.models.chat_tokens import ChatTokenizer, Unsupported, load_processor, probe_picture
 from mmicl.models.config import ModelConfig
@@ -65,7 +65,7 @@ class Chat(Backbone):
         base = bases[str(config.pretrained)]
         model_class = transformers.AutoModelForImageTextToText
         stock = weights.load_pretrained(model_class, base.folder, dtype)
-        weights.fuse_activations(stock)
+        surgery.fuse_activations(stock)
         try:
             return cls(config, stock, base)
         except Unsupported as error:

@@ -90,7 +90,7 @@ def _read(kind: type[Info], path: Path, format_name: str) -> Info:
 def is_ours(path: Path) -> bool:
     """Whether a path names a checkpoint, a run or a recipe's output, finished or not."""
     signs = (path / INFO, path / RECIPE_INFO, path / CHECKPOINTS, path / OWNER_FILE)
-    best = path.name == BEST and (path.parent / CHECKPOINTS).exists()
+    best = path.name == BEST and (_last_stage(path.parent) / CHECKPOINTS).exists()
     return best or (any(sign.exists() for sign in signs) and not (path / EXPORT_INFO).exists())
 
 
@@ -100,18 +100,21 @@ def read_recipe(out: Path) -> dict[str, Any]:
     return Folder(out).read_record(RECIPE_INFO, RECIPE_FORMAT)
 
 
+def _last_stage(path: Path) -> Path:
+    """The run that a recipe's output stands for. Any other path stays."""
+    return path / read_recipe(path)["model"] if (path / RECIPE_INFO).is_file() else path
+
+
 def find_checkpoint(path: Path) -> Path:
     """The checkpoint that a path stands for: itself, a run's last, or a recipe's last stage's.
 
     `RUN/best` is the one with the lowest validation loss.
     """
     if path.name == BEST and not path.exists():
-        if best := best_checkpoint(list_checkpoints(path.parent)):
+        if best := best_checkpoint(list_checkpoints(_last_stage(path.parent))):
             return best
         raise UserError(f"{path.parent} has no validated checkpoint. Set validation.every=N.")
-    if (path / RECIPE_INFO).is_file():
-        path = path / read_recipe(path)["model"]
-    if (path / INFO).is_file():
+    if ((path := _last_stage(path)) / INFO).is_file():
         return path
     if not (found := list_checkpoints(path)):
         problem = "holds no checkpoint" if path.exists() else "does not exist"

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mmicl.errors import UserError
 from mmicl.files import fingerprint, to_json
-from mmicl.models import assemble, weights
+from mmicl.models import assemble, surgery, weights
 from mmicl.models.backbone import Backbone, FrozenEncoder, FrozenStage
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import Base
@@ -70,8 +70,8 @@ class InstructBlip(Backbone):
             "qformer": rf"query_tokens|qformer\.{unused}.*",
             "projection": r"language_projection\..*",
         }
-        weights.grow_vocabulary(self.language_model, self.tokens.ids_needed)
-        weights.fuse_activations(self.language_model)
+        surgery.grow_vocabulary(self.language_model, self.tokens.ids_needed)
+        surgery.fuse_activations(self.language_model)
 
     @classmethod
     def build(
@@ -175,8 +175,10 @@ class InstructBlip(Backbone):
         return stock.eval()
 
     def save_stock(self, folder: Path) -> None:
-        weights.save_pretrained(self.stock_model(), folder)
         tokenizer, config = self.tokens.tokenizer, self.config
+        # Stock generation stops at the config's end token, and training taught the tokenizer's.
+        self.language_model.config.eos_token_id = self.tokens.eos_id
+        weights.save_pretrained(self.stock_model(), folder)
         names = ["<image>", *(f"<image{number}>" for number in range(config.proxies))]
         if 0 <= (have := len(tokenizer) - self.tokens.slot_id) < len(names):
             tokenizer.add_tokens(names[have:], special_tokens=True)

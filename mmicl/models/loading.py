@@ -42,7 +42,7 @@ def _build(config: ModelConfig, bases: Mapping[str, Base], dtype: torch.dtype | 
         base = bases[config.pretrained]
         family = _BY_MODEL_TYPE.get(str(base.read().get("model_type")), "chat")
         if export := read_export(base.folder):
-            given = config.model_dump(exclude_defaults=True)
+            given = config.model_dump(exclude_unset=True)
             config = ModelConfig.model_validate(export.settings | given)
     known = {entry.name: entry.value for entry in entry_points(group="mmicl.families")} | FAMILIES
     if (family := config.family or family) not in known:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,6 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers.activations import GELUTanh, NewGELUActivation
 
 from mmicl.errors import UserError
 from mmicl.files import fingerprint, to_json, write_bytes
@@ -125,45 +123,6 @@ def cast(model: M, device: torch.device, dtype: torch.dtype) -> M:
     for parameter in model.parameters():
         parameter.data = parameter.data.to(device, dtype)
     return model.to(device)
-
-
-def grow_vocabulary(model: Any, rows: int) -> None:
-    """Make room for the slot and proxy ids, with new rows at the mean of the old.
-
-    `resize_token_embeddings` is avoided: it would overwrite Flan-T5's separate output head.
-    """
-    tables = {
-        id(m.weight): m for m in (model.get_input_embeddings(), model.get_output_embeddings())
-    }
-    if len(model.get_input_embeddings().weight) >= rows:
-        return
-    for module in tables.values():
-        old = module.weight.data
-        mean = old.float().mean(0).bfloat16().half()  # The same in whichever type it was loaded.
-        added = mean.to(old).expand(rows - len(old), -1)
-        module.weight.data = torch.cat([old, added])
-    model.get_input_embeddings().num_embeddings = rows
-    model.get_output_embeddings().out_features = rows
-    model.config.vocab_size = rows
-
-
-class _TanhGelu(nn.Module):
-    """One kernel. On a CPU its tanh is slow, and the same formula with a sigmoid takes a third."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
-            return nn.functional.gelu(x, approximate="tanh")
-        scale = 2 * math.sqrt(2 / math.pi)
-        inner = torch.addcmul(x.new_tensor(scale), x, x, value=0.044715 * scale)
-        return inner.mul_(x).sigmoid_().mul_(x)
-
-
-def fuse_activations(model: nn.Module) -> None:
-    """Swap each tanh GELU, which T5 writes as eight tensor operations, for a faster one."""
-    for module in model.modules():
-        for name, child in module.named_children():
-            if isinstance(child, NewGELUActivation | GELUTanh):
-                setattr(module, name, _TanhGelu())
 
 
 def tensor_fingerprint(tensors: Mapping[str, Tensor]) -> str:

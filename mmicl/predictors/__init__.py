@@ -3,12 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-from mmicl.config import merge, validate
+from mmicl.config import Section, merge, validate
 from mmicl.errors import UserError
 from mmicl.models.checkpoint import INFO, find_checkpoint, is_ours, read_info
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import fetch_base, fetch_folder
 from mmicl.predict import Predictor
+
+
+class Trust(Section):
+    """Apart from a model's settings, so that nothing stored with a model can grant it."""
+
+    trust_remote_code: bool = False
+    """Let it run its own code."""
 
 
 def check_local(name: str) -> Path | None:
@@ -47,8 +54,9 @@ def load_predictor(name: str, device: str, precision: str, settings: dict[str, A
     from mmicl.predictors import backbone, blip_vqa, stock
 
     hardware = inference_hardware(device, precision)
-    remote_code = str(settings.get("trust_remote_code")).lower() == "true"
-    settings = {key: value for key, value in settings.items() if key != "trust_remote_code"}
+    own = {key: value for key, value in settings.items() if key in Trust.model_fields}
+    remote_code = validate(Trust, own, "model").trust_remote_code
+    settings = {key: value for key, value in settings.items() if key not in own}
     saved = read_info(checkpoint).model.model_dump() if checkpoint else {"pretrained": name}
     config = validate(ModelConfig, merge(saved, settings), "model")
     if not checkpoint and (base := fetch_base(name)).read().get("model_type") == "blip":

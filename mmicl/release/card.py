@@ -18,7 +18,7 @@ from mmicl.models.instructblip import InstructBlip
 from mmicl.pages import markdown_text
 from mmicl.prompt import Prompt
 from mmicl.results import RESULTS, read_results
-from mmicl.training.job import RUN_INFO
+from mmicl.training.job import RUN_FORMAT, RUN_INFO
 
 
 def public_name(name: str) -> str:
@@ -32,7 +32,7 @@ def model_card(
     config, tokens = backbone.config, backbone.tokens
     trained = isinstance(source, Path)
     if isinstance(source, Path) and (source / stored.RECIPE_INFO).is_file():
-        own = [source / "eval", *sorted(source.glob("audit-*"))]
+        own = [source / name for name in stored.read_recipe(source)["results"]]
         results = [*(folder for folder in own if (folder / RESULTS).is_file()), *results]
     causal, around = (
         not backbone.language_model.config.is_encoder_decoder,
@@ -45,7 +45,7 @@ def model_card(
         "stages": list(_stages(stored.find_checkpoint(source)))[::-1]
         if isinstance(source, Path)
         else [],
-        "results": [_results(folder) for folder in results],
+        "results": [found for folder in results for found in _results(folder)],
         "config": config,
         "slots": tokens.slots,
         "blip": isinstance(backbone, InstructBlip) and backbone.stock_class,
@@ -78,7 +78,7 @@ def _stages(checkpoint: Path) -> Iterator[dict[str, Any]]:
     seen = set()
     while (run := checkpoint.resolve().parent.parent) not in seen and (run / RUN_INFO).is_file():
         seen.add(run)
-        record = Folder(run).read_record(RUN_INFO, "mmicl-run")
+        record = Folder(run).read_record(RUN_INFO, RUN_FORMAT)
         yield record | {"step": stored.read_info(checkpoint).step}
         try:
             checkpoint = stored.find_checkpoint(Path(record["config"]["init"] or checkpoint))
@@ -86,9 +86,12 @@ def _stages(checkpoint: Path) -> Iterator[dict[str, Any]]:
             return
 
 
-def _results(folder: Path) -> dict[str, Any]:
+def _results(folder: Path) -> list[dict[str, Any]]:
+    """Of an evaluation or an audit, or of each run of a suite."""
     found = read_results(folder)
+    if found["kind"] == "suite":
+        return [_results(folder / run)[0] | {"benchmark": run} for run in found["runs"]]
     if "benchmark" not in found:
-        raise UserError(f"{folder} is not one evaluation or audit. Give each run's own folder.")
+        raise UserError(f"{folder} holds no evaluation, suite or audit of one model.")
     trials = found.get("trials") or [found | {"name": found["trial"]}]
-    return {"verdict_text": ""} | found | {"trials": trials}
+    return [{"verdict_text": ""} | found | {"trials": trials}]

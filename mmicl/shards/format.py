@@ -49,6 +49,18 @@ class Manifest(BaseModel):
         shards = [shard for split in self.episodes.values() for shard in split]
         return [*shards, *self.media, *self.indexes]
 
+    @property
+    def pictures(self) -> int:
+        return sum(shard.count for shard in self.media)
+
+    @property
+    def dropped(self) -> int:
+        return sum(sum(source["dropped"].values()) for source in self.sources.values())
+
+    @property
+    def size(self) -> int:
+        return sum(file.bytes for file in self.files())
+
 
 def episode_shard_name(split: str, number: int) -> str:
     return f"episodes-{split}-{number:06}.tar"

@@ -54,10 +54,6 @@ class Dataset:
     def count(self, split: str) -> int:
         return sum(shard.count for shard in self.manifest.episodes.get(split, []))
 
-    @property
-    def image_count(self) -> int:
-        return sum(shard.count for shard in self.manifest.media)
-
     def episode(self, shard: str, position: int) -> Episode:
         entry = self.episode_index(shard)[position]
         data = self._read(shard, int(entry["offset"]), int(entry["size"]))

@@ -1,12 +1,13 @@
 """The settings of a training stage."""
 
 import math
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from mmicl.config import Section, as_list, merge, parse_yaml, resolve
+from mmicl.config import MODEL_ORIGINS, Section, as_list, load_config, merge, parse_yaml, resolve
 from mmicl.models.checkpoint import find_checkpoint, read_info
 from mmicl.models.config import FP16_REFUSED, ModelConfig
 from mmicl.training.schedule import OptimizerConfig
@@ -55,7 +56,7 @@ class TrainConfig(Section):
     """Weight groups: qformer, projection, attention_query, attention_key, attention_value,
     embeddings, lora, and self_attention_query, all that the original code trained of T5."""
     steps: int | None = Field(None, ge=1)
-    """Updates to make. Overrides `epochs`."""
+    """Updates to make. If it is not set, or only `epochs=N` is given, `epochs` decides."""
     epochs: float = Field(1, gt=0)
     batch_size: int = Field(16, ge=1)
     """Episodes in an update, over all ranks."""
@@ -92,7 +93,7 @@ class TrainConfig(Section):
         if not isinstance(values, dict) or not values.get("init"):
             return values
         changes = values.get("model") or {}
-        if isinstance(changes, dict) and not {"extends", "pretrained", "assemble"} & set(changes):
+        if isinstance(changes, dict) and not MODEL_ORIGINS & set(changes):
             saved = read_info(find_checkpoint(Path(str(values["init"])))).model.model_dump()
             return values | {"model": merge(saved, changes)}
         return values
@@ -115,7 +116,8 @@ class TrainConfig(Section):
             enabled = value.get("enabled", True) if isinstance(value, dict) else value
             if key == "fp16" and enabled not in ("auto", False):
                 raise ValueError(FP16_REFUSED)
-            if enabled not in ("auto", False):
+            unused = key in ("fp16", "torch_autocast") and enabled is False
+            if enabled != "auto" and not unused:
                 raise ValueError(f"remove '{key}' from the DeepSpeed settings, and set {ours}")
         return settings
 
@@ -137,6 +139,15 @@ class TrainConfig(Section):
 
     def total_steps(self, episodes: int) -> int:
         return self.steps or math.ceil(self.epochs * episodes / self.batch_size)
+
+
+def load_training(
+    source: str, overrides: Iterable[str], defaults: Mapping[str, Any] | None = None
+) -> TrainConfig:
+    """`epochs=N` takes the place of a config's own number of steps."""
+    given = list(overrides)
+    first = ["steps=null"] * any(word.startswith("epochs=") for word in given)
+    return load_config(TrainConfig, source, "train", first + given, defaults)
 
 
 def _typed(value: Any) -> Any:

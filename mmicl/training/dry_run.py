@@ -31,6 +31,7 @@ def describe_job(config: TrainConfig, ranks: int) -> dict[str, Any]:
 
     stage, zero = config.zero_stage, config.deepspeed.get("zero_optimization", {})
     bf16 = stage > 0 and config.precision != "fp32"
+    summed = config.deepspeed.get("data_types", {}).get("grad_accum_dtype")
     size = torch.bfloat16.itemsize if bf16 else torch.float32.itemsize
 
     def share(from_stage: int, offload: str = "") -> float:
@@ -46,7 +47,7 @@ def describe_job(config: TrainConfig, ranks: int) -> dict[str, Any]:
     memory = {
         "frozen encoder": size * (total - text - trained_outside),
         "weights": size * (text + trained_outside) * share(3, "offload_param"),
-        "gradients": size * trained * share(2),
+        "gradients": (4 if summed == "fp32" else size) * trained * share(2),
         "optimizer": (12 if stage else 8) * trained * share(1, "offload_optimizer"),
         "activations": size * per_token * language.hidden_size * tokens * episodes,
     }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import deepspeed
@@ -41,7 +41,9 @@ def _speed_switches(backbone: Backbone, config: TrainConfig) -> None:
 
 def _partition(backbone: Backbone, settings: dict[str, Any], dtype: torch.dtype) -> None:
     """Take the weights from their mapped files one at a time, keeping only this rank's part."""
-    partitioner = deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype)
+    # Only when given a module does DeepSpeed replace `linear` with its own. The stock one keeps
+    # each gathered weight until the backward pass.
+    partitioner = deepspeed.zero.Init(torch.nn.Module(), config_dict_or_path=settings, dtype=dtype)
     for parameter in backbone.parameters():
         parameter.data = parameter.data.to(dtype, copy=True)
         partitioner._convert_to_zero_parameters([parameter])
@@ -57,6 +59,7 @@ class Engine:
         dtype: torch.dtype,
     ) -> None:
         self.backbone, self._world, self._sharded = backbone, world, config.zero_stage > 0
+        self._stage, self._linear = config.zero_stage, torch.nn.functional.linear
         self._accumulation = division.accumulation(config.batch_size)
         self._skips_in_a_row = 0
         self.trained = {n: p for n, p in weights.named_weights(backbone).items() if p.requires_grad}
@@ -88,6 +91,10 @@ class Engine:
         )
         for module, name, buffer in buffers:  # In bf16, rotary frequencies would lose precision.
             setattr(module, name, buffer.to(world.device))
+
+    def close(self) -> None:
+        """Undo what ZeRO-3 changed for the whole process."""
+        torch.nn.functional.linear = self._linear
 
     @torch.no_grad()
     def score(self, batch: MicroBatch) -> Tensor:
@@ -164,24 +171,40 @@ class Engine:
 
     def _link_state(self) -> None:
         """ZeRO 1 and 2 link weights to Adam's state when only the first group has any."""
-        if relink := getattr(self._engine.optimizer, "_relink_hp_params_optimizer_state", None):
-            relink()
+        if self._stage in (1, 2):
+            self._engine.optimizer._relink_hp_params_optimizer_state()
 
-    def restore(self, values: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
+    def restore(
+        self,
+        values: Mapping[str, Tensor],
+        state: Mapping[str, Tensor],
+        batches: Sequence[MicroBatch],
+    ) -> None:
         """Set master weights and Adam's state, whatever ranks or ZeRO stage they came from.
 
-        Adam makes its state lazily, so one update, at rate 0, must come first.
+        Adam makes its state lazily, so any step's `batches` first give an update of nothing.
         """
+        self.update([replace(batch, weight=0) for batch in batches], 1, lr=0)
         self._link_state()
-        device = self._world.device
         for name, parameter in self.trained.items():
-            if self._sharded:
-                zero.safe_set_full_fp32_param(parameter, values[name].to(device))
+            self._set(parameter, values[name])
             for moment in MOMENTS:
                 value = state.get(f"{moment}/{name}", torch.zeros_like(values[name]))
-                if self._sharded:
-                    zero.safe_set_full_optimizer_state(parameter, value.to(device), moment)
-                else:
-                    self._adam.state[parameter][moment].copy_(value)
+                self._set(parameter, value, moment)
         for entry in self._adam.state.values():
             entry["step"].fill_(float(state.get("step", 0)))
+
+    def _set(self, parameter: Tensor, value: Tensor, moment: str | None = None) -> None:
+        """One of Adam's moments, or else the master weight, from its whole value."""
+        value, ranks = value.to(self._world.device), self._world.size
+        weight, state = zero.safe_set_full_fp32_param, zero.safe_set_full_optimizer_state
+        if self._stage == 3:  # Those two fail where the ranks do not divide the weight's size.
+            weight, state = zero.safe_set_local_fp32_param, zero.safe_set_local_optimizer_state
+            padded = torch.nn.functional.pad(value.flatten(), (0, -value.numel() % ranks))
+            value = padded.chunk(ranks)[self._world.rank]
+        if self._sharded and moment:
+            state(parameter, value, moment)
+        elif self._sharded:
+            weight(parameter, value)
+        elif moment:
+            self._adam.state[parameter][moment].copy_(value)

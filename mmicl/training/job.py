@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from mmicl.config import load_config
 from mmicl.errors import UserError, note
 from mmicl.files import Folder
 from mmicl.models.checkpoint import (
@@ -17,10 +16,11 @@ from mmicl.models.checkpoint import (
 )
 from mmicl.models.hub import fetch_bases
 from mmicl.shards import Dataset
-from mmicl.training.config import TrainConfig
+from mmicl.training.config import TrainConfig, load_training
 
 KIND = "training run"
 RUN_INFO = "run.json"
+RUN_FORMAT = "mmicl-run"
 METRICS = "metrics.jsonl"
 # These may change when a run resumes: they decide how it is computed, not what.
 _FREE_SETTINGS = {
@@ -73,7 +73,7 @@ class Job:
 
 
 def prepare_job(source: str, overrides: Iterable[str] = ()) -> Job:
-    config = load_config(TrainConfig, source, "train", overrides)
+    config = load_training(source, overrides)
     dataset = Dataset(config.data)
     dataset.shards("train")
     if config.validation.every:

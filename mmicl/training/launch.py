@@ -5,6 +5,7 @@ import socket
 import sys
 from collections.abc import Sequence
 
+from mmicl.errors import UserError
 from mmicl.processes import name_accelerator, run_child
 
 
@@ -14,9 +15,13 @@ def launch(arguments: Sequence[str], ranks: int | None = None) -> int:
     with socket.socket() as probe:  # The launcher's fixed default port may be taken.
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    options, env = [f"--master_port={port}", "--master_addr=127.0.0.1", "--quiet"], {}
-    visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
-    if ranks and len(visible) >= ranks:  # --num_gpus would make the launcher ignore this list.
+    # Without a hostfile of ours, the launcher would spread the job by /job/hostfile.
+    options, env = [f"--master_port={port}", f"--hostfile={os.devnull}", "--quiet"], {}
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    visible = [name for name in listed.split(",") if name not in ("", "-1")]
+    if visible and (ranks or 0) > len(visible):
+        raise UserError(f"{ranks} ranks need as many GPUs, and CUDA_VISIBLE_DEVICES is {listed}.")
+    if ranks and visible:  # --num_gpus would make the launcher ignore this list.
         env["CUDA_VISIBLE_DEVICES"] = ",".join(visible[:ranks])
     elif ranks:
         options.append(f"--num_gpus={ranks}")

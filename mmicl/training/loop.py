@@ -57,7 +57,7 @@ class Trainer:
             backbone.detach_encoder(world.device, dtype),
             (cache.folder or cache_root() / "features") if cache.enabled else None,
             cache.max_gb * 1e9,
-            job.dataset.image_count,
+            job.dataset.manifest.pictures,
         )
         division = Division(config.micro_batch_size, world.rank, world.size)
         slots = backbone.tokens.slots
@@ -86,10 +86,10 @@ class Trainer:
         if world.rank == 0:
             trackers = open_trackers(job, self.start, stack)
             self.writer = RunWriter(job, model, self.start, _facts(groups, world, dtype), trackers)
-        self.engine = Engine(backbone, config, division, world, dtype)
+        self.engine = stack.enter_context(closing(Engine(backbone, config, division, world, dtype)))
         if resumed:
-            self.step(self.start, self.stream(self.start, self.start + 1), lr=0)
-            self.engine.restore(model.own_weights, load_file(resumed / OPTIMIZER))
+            batches = self.batches.finish(next(self.stream(self.start, self.start + 1)))
+            self.engine.restore(model.own_weights, load_file(resumed / OPTIMIZER), batches)
             self._note(f"Resuming after step {self.start}.")
 
     def _first_features(self) -> torch.Tensor:

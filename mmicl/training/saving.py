@@ -19,7 +19,7 @@ from mmicl.files import PARTIAL, to_json, write_bytes
 from mmicl.models import checkpoint as stored
 from mmicl.models.loading import LoadedModel, read_weights
 from mmicl.models.weights import named_weights, tensor_fingerprint
-from mmicl.training.job import METRICS, RUN_INFO, Job
+from mmicl.training.job import METRICS, RUN_FORMAT, RUN_INFO, Job
 from mmicl.training.trackers import Tracker
 
 OPTIMIZER = "optimizer.safetensors"
@@ -53,7 +53,7 @@ class RunWriter:
         self._shapes = {name: p.shape for name, p in named_weights(model.backbone).items()}
         self._shapes |= {name: tensor.shape for name, tensor in model.own_weights.items()}
         record = {
-            "format": "mmicl-run",
+            "format": RUN_FORMAT,
             "version": 1,
             "config": job.config.model_dump(mode="json"),
             "data_fingerprint": job.dataset.manifest.fingerprint,

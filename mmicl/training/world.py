@@ -24,7 +24,10 @@ class World:
     @classmethod
     def join(cls) -> "World":
         if "RANK" not in os.environ:
-            raise UserError("Start training with `deepspeed train.py` or `mmicl train`.")
+            raise UserError(
+                "RANK is not set. Start training with `mmicl train`, the Slurm script, or "
+                "`deepspeed train.py` and its default launcher."
+            )
         deepspeed.utils.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
         # DeepSpeed would compile a shared-memory extension on a CPU. Plain gloo needs no compiler.

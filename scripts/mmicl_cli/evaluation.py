@@ -78,8 +78,8 @@ def evaluate(
     load, weights = _find_model(model, values)
     if benchmark in preset_names("suites") or benchmark.endswith(YAML_SUFFIXES):
         suite = load_config(suites.Suite, benchmark, "suites")
-        found = suites.run_suite(suite, Path(data), values, load, out, weights)
-        print(json.dumps(found, indent=2) if as_json else suites.suite_text(found))
+        if found := suites.run_suite(suite, Path(data), values, load, out, weights):
+            print(json.dumps(found, indent=2) if as_json else suites.suite_text(found))
         return
     chosen = validate(find_benchmark(benchmark), values | {"data": data})
     if results := runner.evaluate(benchmark, chosen, load, out, weights):
@@ -177,7 +177,9 @@ def audit(
     from mmicl_eval.audits import runner
     from mmicl_eval.benchmarks import find_benchmark
 
-    if known and kind == "pid":
+    if kind != "pid" and (known or layer):
+        raise UserError("--validate and --layer go with the audit pid.")
+    if known:
         results = runner.run_validation(out := out or Path("runs/pid-validation"), seed or 0)
     elif words and out and kind == "overview":
         results = runner.run_overview([*map(Path, words)], out)
@@ -200,8 +202,9 @@ def audit(
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write the summary and report.html from a recipe's finished steps."""
     from mmicl.models.checkpoint import read_recipe
+    from mmicl_cli.recipes.summary import summarise
     from mmicl_eval import arms, reports
 
     named = read_recipe(folder).get("arms")
-    text = arms.report_arms(folder, named) if named else reports.report_recipe(folder)
+    text = arms.report_arms(folder, named) if named else summarise(folder)
     print(f"{text}\nReport: {folder / reports.REPORT}")

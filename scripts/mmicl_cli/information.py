@@ -94,6 +94,7 @@ def _rows(
 def reference() -> str:
     from mmicl.layouts import BUILT_IN as LAYOUTS
     from mmicl.layouts import Layout
+    from mmicl.predictors import Trust
     from mmicl.predictors.endpoint import EndpointConfig
     from mmicl.training.config import TrainConfig
     from mmicl_cli.recipes.base import Recipe
@@ -123,6 +124,7 @@ def reference() -> str:
         "mmicl eval, score and audit": [*_rows(Benchmark)],
         "Every benchmark but fewshot": [*_rows(Published, known=Benchmark)],
         "Some benchmarks": own(BUILT_IN, Published),
+        "Evaluating a Hugging Face model": [*_rows(Trust, "model.")],
         "An endpoint": [*_rows(EndpointConfig, "model.")],
         "mmicl scenes": [*_rows(ScenesConfig)],
         "mmicl tasks": [*_rows(TasksConfig)],

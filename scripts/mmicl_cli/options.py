@@ -7,7 +7,7 @@ import typer
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)
 ]
-Seed = Annotated[int | None, typer.Option(help="Seeds every random choice.  [default: 0]")]
+Seed = Annotated[int | None, typer.Option(help="Short for seed=N.  [default: 0]")]
 MODEL_HELP = "A run, an export, a Hugging Face model, or an OpenAI-compatible endpoint's URL."
 Model = Annotated[str, typer.Option(help=MODEL_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]

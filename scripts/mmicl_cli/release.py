@@ -89,6 +89,8 @@ def ask(
         named = Path(part).suffix.lower() in IMAGE_SUFFIXES
         return bool(examples) or (named and (" " not in part or Path(part[:255]).is_file()))
 
+    if examples and choice:
+        raise UserError("With --examples their classes are the choices. Remove --choice.")
     prompt = [load_image(Path(part)) if is_picture(part) else part for part in parts]
     classes = read_class_folders(examples) if examples else {}
     predictor = mmicl.load(model)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from mmicl.errors import UserError
 from mmicl_cli.options import Json, Overrides, Seed, settings
 
 
@@ -14,7 +15,7 @@ def run(
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="[default: runs/DATA-seedN]")] = None,
     data: Annotated[
-        str | None, typer.Option(help="For quickstart: class folders.  [default: generated scenes]")
+        str | None, typer.Option(help="Class folders; for a recipe with arms, its data sets.")
     ] = None,
     seed: Seed = None,
     dry_run: Annotated[
@@ -39,17 +40,18 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train one stage on this machine, through the DeepSpeed launcher."""
-    from mmicl.config import load_config
-    from mmicl.training.config import TrainConfig
+    from mmicl.training.config import load_training
     from mmicl.training.job import prepare_job
     from mmicl.training.launch import launch
 
     if dry_run:
         from mmicl.training.dry_run import describe_job, job_text
 
-        chosen = load_config(TrainConfig, config, "train", overrides or [], {"data": "", "out": ""})
+        chosen = load_training(config, overrides or [], {"data": "", "out": ""})
         found = describe_job(chosen, ranks or 1)
         print(json.dumps(found, indent=2) if as_json else job_text(found))
         return
+    if as_json:
+        raise UserError("--json goes with --dry-run. A run writes its figures to metrics.jsonl.")
     if not prepare_job(config, overrides or []).report_if_finished():
         raise typer.Exit(launch(["--config", config, *(overrides or [])], ranks))

@@ -20,6 +20,7 @@ from helpers import (
 from mmicl.errors import UserError
 from mmicl.media import content_hash
 from mmicl.prompt import render
+from mmicl_data.inputs import load_data_config
 from mmicl_data.mixing import share_episodes
 
 
@@ -93,6 +94,20 @@ def test_an_evaluation_set_stays_out_even_as_a_rescaled_copy(tmp_path):
     dataset = built(path, tmp_path / "out", f"exclude={tmp_path / 'bench'}")
     used = {s.id for e in dataset.episodes("train") for s in (e.query, *e.demonstrations)}
     assert used == {"r0", "r2", "r3", "r4", "r6", "r7"}
+
+
+def test_a_hidden_test_split_is_excluded_too(tmp_path):
+    path = save_table(tmp_path / "t.csv", question_rows(4))
+    shutil.copy(tmp_path / "1.png", save_image(tmp_path / "viz" / "test" / "VizWiz_test_0.png"))
+    save_text(
+        tmp_path / "viz" / "test.json", '[{"image": "VizWiz_test_0.png", "question": "What?"}]'
+    )
+    dataset = built(path, tmp_path / "out", f"exclude={{kind: vizwiz, path: {tmp_path / 'viz'}}}")
+    assert set(episodes_by_id(dataset)) == {"r0", "r2", "r3"}
+
+
+def test_an_excluded_url_stays_a_url():
+    assert load_data_config("abilities", ["exclude=memory://set"]).exclude == ["memory://set"]
 
 
 def test_holding_out_keeps_a_pictures_rows_together(tmp_path):

@@ -7,6 +7,7 @@ import pytest
 
 from fakes import Fake, configured, evaluated, guess, perfect
 from helpers import question_rows, save_json, save_lines, save_table, save_text
+from mmicl.config import parse_overrides
 from mmicl.errors import UserError
 from mmicl_eval import asking, submissions
 from mmicl_eval.metrics import scores
@@ -266,3 +267,21 @@ def test_a_finished_evaluation_loads_no_model_until_something_changes(tmp_path):
         listed.write_text(ids)
         evaluate("scienceqa", benchmark, load, tmp_path / "out", weights)
         assert len(loads) == count
+
+
+@pytest.mark.parametrize("change", [{"demonstrations": "q0"}, {"group": "g"}])
+def test_a_named_demonstration_cannot_give_the_answer_away(tmp_path, change):
+    rows = [row | {"id": f"q{n}"} | change for n, row in enumerate(question_rows(2))]
+    rows[0] = {"demonstrations": "q1"} | rows[0]
+    table = save_lines(tmp_path / "t.jsonl", rows)
+    with pytest.raises(UserError, match="is the question itself, or shares"):
+        evaluated("table", table, Fake(guess), tmp_path / "out")
+
+
+def test_a_template_is_used_or_refused(tmp_path):
+    table = save_table(tmp_path / "t.csv", [r | {"options": "a0|a1|a2"} for r in question_rows(3)])
+    given = parse_overrides(["template={question} Pick:"])
+    with pytest.raises(UserError, match="suits no question"):
+        evaluated("table", table, Fake(guess), tmp_path / "out", **given)
+    evaluated("table", table, model := Fake(guess), tmp_path / "out", show_options=False, **given)
+    assert [prompt.text[-5:] for prompt in model.asked] == ["Pick:"] * 3

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers as hf
 
-from mmicl.models import language, t5, weights
+from mmicl.models import language, surgery, t5
 
 SHORT = [[[5]], [[7, 1]], [[9], [4]]]
 LONG = [[[5] * 30, [6, 7]], [[7, 1]], [[9], [4, 3, 2]]]
@@ -56,7 +56,7 @@ def test_dropout_applies_in_training_alone():
 @pytest.mark.parametrize("name", ["gelu_new", "gelu_pytorch_tanh"])
 def test_the_faster_gelu_equals_the_stock_one(name):
     stock, values = hf.activations.ACT2FN[name], torch.linspace(-60, 60, 4001)
-    weights.fuse_activations(model := torch.nn.Sequential(stock))
+    surgery.fuse_activations(model := torch.nn.Sequential(stock))
     assert model[0] is not stock
     for x in (values, values.clone().requires_grad_()):
         torch.testing.assert_close(model(x), stock(x), atol=1e-6, rtol=1e-6)
@@ -75,6 +75,6 @@ def test_gradient_checkpointing_computes_each_layer_again():
 def test_new_token_rows_do_not_depend_on_the_type_that_a_model_is_loaded_in(dtype):
     narrow, wide = model_of("t5").to(dtype), model_of("t5").to(dtype).float()
     for model in (narrow, wide):
-        weights.grow_vocabulary(model, 44)
+        surgery.grow_vocabulary(model, 44)
     assert len(wide.shared.weight) == 44
     assert torch.equal(narrow.shared.weight.float(), wide.shared.weight)

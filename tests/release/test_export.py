@@ -165,6 +165,7 @@ def test_an_original_checkpoint_imports_answers_and_trains(
     assert "has no tokenizer" in cli("import", original, "--out", out, status=2).err
     assert "qformer_text=empty" in cli("import", original, "--out", out, "--tokenizer", base).err
     assert mmicl.load(out).score(*PROMPT) == mmicl.load(base, qformer_text="empty").score(*PROMPT)
+    assert mmicl.load(out, qformer_text="none").backbone.config.qformer_text == "none"
     assert json.loads((out / "config.json").read_text())["image_token_index"] == 259
     trained = run(
         world,

@@ -30,19 +30,22 @@ def ranks_of(child):
     return [p for p in below if any(word.startswith("--local_rank=") for word in p.cmdline())]
 
 
-@pytest.mark.parametrize("stage", ["zero2", "zero3"])
-def test_two_ranks_resume_one_ranks_run_with_uneven_shares(world, data, tmp_path, stage):
-    """Some micro-batches have no picture, one rank gets fillers, and the cache is half filled."""
-    more = ["batch_size=3", "steps=8", "trainable=qformer,projection,attention_value"]
+@pytest.mark.parametrize(("stage", "ranks"), [("zero2", 2), ("zero3", 3)])
+def test_ranks_resume_one_ranks_run_with_uneven_shares(world, data, tmp_path, stage, ranks):
+    """Some micro-batches have no picture, a rank gets fillers, and the cache is half filled.
+
+    Three ranks do not divide the weights' sizes.
+    """
+    more = [f"batch_size={ranks + 1}", "steps=8", "trainable=qformer,projection,attention_value"]
     dropouts = "{hidden_dropout_prob: 0, attention_probs_dropout_prob: 0}"
     more += [f"model.assemble.qformer_config={dropouts}"]
     more += ["validation.every=4", f"cache.folder={tmp_path / 'cache'}"]
     with pytest.raises(SystemExit):
         run(world, data, tmp_path / "two", *more, stop=StopAfter(2))
     spread = f"deepspeed={stage}", "micro_batch_size=1"
-    ended = launch(data, tmp_path / "two", *more, *spread, ranks=2)
+    ended = launch(data, tmp_path / "two", *more, *spread, ranks=ranks)
     assert ended.returncode == 0, ended.stderr
-    assert "on 2 × cpu" in ended.stderr and "Resuming after step 2" in ended.stderr
+    assert f"on {ranks} × cpu" in ended.stderr and "Resuming after step 2" in ended.stderr
     one = run(world, data, tmp_path / "one", *more)
     assert_same_run(tmp_path / "two", one, tolerance=1e-3)
     losses = [log_of(out, "validation_loss")[-1] for out in (one, tmp_path / "two")]
@@ -98,3 +101,8 @@ def test_the_slurm_script_requeues_a_job_that_saved(data, tmp_path):
         psutil.Process(child.pid).children()[0].send_signal(signal.SIGTERM)
     assert (child.returncode, (tmp_path / "asked").read_text()) == (143, "requeue 7\n")
     assert read_info(find_checkpoint(tmp_path / "run")).step >= 1
+
+
+def test_no_gpu_outside_the_visible_ones_is_taken(cli, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    assert "need as many GPUs" in cli(*command(data, tmp_path, ranks=2)[3:], status=2).err

@@ -20,6 +20,7 @@ from mmicl.models.weights import named_weights
 from mmicl.shards import Dataset
 from mmicl.training import saving
 from mmicl.training.batches import Division
+from mmicl.training.config import load_training
 from mmicl.training.job import prepare_job
 from mmicl.training.loop import Trainer
 from mmicl.training.plan import BatchPlan
@@ -102,10 +103,42 @@ def test_packed_and_compiled_runs_equal_the_plain_one(world, data, tmp_path):
     assert_same_run(run(world, data, tmp_path / "c", *common, "pack=false", "compile=eager"), plain)
 
 
-def test_bf16_follows_fp32_and_saves_fp32_weights(world, data, trained, tmp_path):
-    out = run(world, data, tmp_path, "precision=bf16")
+@pytest.mark.parametrize("stage", ["zero1", "zero2", "zero2-offload", "zero3"])
+def test_bf16_follows_fp32_and_saves_fp32_weights(world, data, trained, tmp_path, stage):
+    out = run(world, data, tmp_path, "precision=bf16", f"deepspeed={stage}", "micro_batch_size=2")
+    assert log_of(out, "grad_norm") == pytest.approx(log_of(trained, "grad_norm"), rel=0.2)
     assert log_of(out, "loss") == pytest.approx(log_of(trained, "loss"), rel=0.05)
     assert {tensor.dtype for tensor in weights_of(out).values()} == {torch.float32}
+
+
+def test_zero3_keeps_no_gathered_weight_for_the_backward_pass(world, data, tmp_path, monkeypatch):
+    forward, layers = backbones.Backbone.forward, set()
+
+    def watched(*arguments):
+        pending, seen = [(scores := forward(*arguments)).grad_fn], set()
+        while pending:
+            seen.add(node := pending.pop())
+            pending += [n for n, _ in node.next_functions if n is not None and n not in seen]
+        layers.update(type(node).__name__ for node in seen)
+        return scores
+
+    monkeypatch.setattr(backbones.Backbone, "forward", watched)
+    stock = torch.nn.functional.linear
+    run(world, data, tmp_path, "deepspeed=zero3", "steps=1")
+    assert not layers & {"MmBackward0", "AddmmBackward0"}  # These would hold the weight itself.
+    assert any("ZeroStage3" in name for name in layers) and torch.nn.functional.linear is stock
+
+
+def test_epochs_take_the_place_of_a_presets_steps():
+    given = ["data=d", "out=o", "batch_size=4", "epochs=3"]
+    assert load_training("tiny-stage2", given).total_steps(8) == 6
+    assert load_training("tiny-stage2", ["steps=5", *given]).total_steps(8) == 5
+
+
+@pytest.mark.parametrize("given", ["bf16.enabled=false", "gradient_clipping=0"])
+def test_a_deepspeed_setting_that_would_be_overruled_is_refused(given):
+    with pytest.raises(UserError, match="from the DeepSpeed settings"):
+        load_training("tiny-stage2", ["data=d", "out=o", f"deepspeed.{given}"])
 
 
 def test_the_loss_falls(world, data, tmp_path):

@@ -42,10 +42,11 @@ class Benchmark(Section, ABC):
     seeds: int = Field(1, ge=1, le=100)
     """Draws of the demonstrations. The metrics are over all of them."""
     answer_by: Literal["auto", "scoring", "generation"] = "auto"
-    """`auto` scores whole candidates where there are some, and otherwise generates."""
+    """`auto` scores whole candidates where there are some, and otherwise generates. A benchmark
+    whose rule needs probabilities always scores."""
     max_new_tokens: int = Field(16, ge=1)
     letters: bool = False
-    """Call the options A, B, C, and ask for the letter."""
+    """Where a prompt lists options, call them A, B, C, and ask for the letter."""
     calibrate: bool = False
     """Subtract the scores that a grey picture and the question "N/A" get."""
     abstain: bool = False

@@ -5,10 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from mmicl.config import validate
 from mmicl.episode import Sample, escape_mentions
 from mmicl.files import to_json
-from mmicl.layouts import choices
+from mmicl.layouts import choices, find_layout
 from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.hugging_face import Datasets
 from mmicl.layouts.rows import Row, text_of
@@ -33,9 +32,8 @@ class Table(Choices):
     rule: ClassVar[str] = "accuracy; open answers are compared in VQA's normal form"
 
     def rows(self, path: str, split: Split) -> Rows:
-        if not Path(path).is_dir():
-            return self.reader(path, split).rows()
-        return validate(Datasets, {"path": path, "splits": [split]} | self.layout, "layout").rows()
+        layout = Datasets if Path(path).is_dir() else find_layout(self.kind)
+        return self.read_as(layout, path, split).rows()
 
 
 class ScienceQa(Choices):

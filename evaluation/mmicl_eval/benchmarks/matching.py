@@ -122,7 +122,7 @@ class Raven(Matching):
 
     def reader(self, path: str, split: Split) -> Layout:
         if any(Path(path).glob("exp-*")) or any(Path(path).glob("*/exp-*")):
-            return choices.RavenIq(path=path, splits=[split])
+            return self.read_as(choices.RavenIq, path, split)
         return super().reader(path, split)
 
     def pairings(self, sample: Sample) -> dict[str, Sample]:

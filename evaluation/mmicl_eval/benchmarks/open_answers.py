@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from mmicl.files import to_json
-from mmicl.layouts import Layout, coco
+from mmicl.layouts import Layout, coco, find_layout
 from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.captions import Karpathy
 from mmicl.layouts.questions import VqaForm
@@ -32,7 +32,7 @@ class VqaV2(Published):
 
     def reader(self, path: str, split: Split) -> Layout:
         if VqaForm.pattern[1:] in path or any(Path(path).glob(f"{VqaForm.pattern}*")):
-            return VqaForm(path=path, images=self.images, splits=[split], unanswered=True)
+            return self.read_as(VqaForm, path, split)
         return super().reader(path, split)
 
     def score(self, items: Sequence[Item]) -> scores.Scores:
@@ -85,9 +85,8 @@ class Coco(VqaV2):
 
     def reader(self, path: str, split: Split) -> Layout:
         karpathy = "dataset_coco" in Path(path).name or any(Path(path).glob("dataset_coco.json"))
-        layout = Karpathy if karpathy else type(super().reader(path, split))
-        given = {"path": path, "images": self.images, "splits": [split], "one_row_per": "picture"}
-        return layout.model_validate(given)
+        layout = Karpathy if karpathy else find_layout(self.kind)
+        return self.read_as(layout, path, split, one_row_per="picture")
 
     def rows(self, path: str, split: Split) -> Rows:
         for row in super().rows(path, split):

@@ -20,7 +20,7 @@ from mmicl.layouts.pictures import PictureBank
 from mmicl.layouts.rows import BadRow, Picture, Row, convert, text_of
 from mmicl.layouts.table import picture_from
 from mmicl.progress import track
-from mmicl.prompt import parse_template
+from mmicl.prompt import parse_template, suits
 from mmicl.selection import SelectionConfig
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.base import Benchmark
@@ -77,8 +77,11 @@ class Published(Benchmark):
         return text
 
     def reader(self, path: str, split: Split) -> Layout:
-        given = {"path": path, "images": self.images, "splits": [split], "unanswered": True}
-        return validate(find_layout(self.kind), given | self.layout, "layout")
+        return self.read_as(find_layout(self.kind), path, split)
+
+    def read_as(self, layout: type[Layout], path: str, split: Split | None, **more: Any) -> Layout:
+        given = {"path": path, "images": self.images, "splits": split and [split]}
+        return validate(layout, given | {"unanswered": True} | more | self.layout, "layout")
 
     def hub_row(self, where: str, record: Any, number: int) -> Row:
         """One record of the Hugging Face form."""
@@ -123,6 +126,7 @@ class Published(Benchmark):
         queries = [*self._open(rows, images).values()]
         if not queries:
             raise UserError(f"{self.data} has no usable questions.")
+        self._check_template(queries)
         given = {row.id: row.demonstrations for row in rows if row.demonstrations is not None}
         some_free = len(given) < len(rows)
         draws = some_free and max(self.shots) > 0
@@ -150,6 +154,16 @@ class Published(Benchmark):
             )
             for shots in (self.shots if some_free else self.shots[:1])
         ]
+
+    def _check_template(self, queries: list[Sample]) -> None:
+        """One that does not suit a question gives way to a plain wording, but not for all."""
+        if self.template and "template" in self.model_fields_set:
+            episodes = [p.episode for s in queries for p in self.parts(self.question(s, ()))]
+            if not any(suits(episode.template, episode.query) for episode in episodes):
+                raise UserError(
+                    "The template suits no question. It needs {question} and {options} just where "
+                    "the questions have them; show_options=false leaves the options out."
+                )
 
     def _named(
         self, given: Mapping[str, Sequence[str]], rows: list[Row], images: PictureBank

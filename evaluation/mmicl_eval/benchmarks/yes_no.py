@@ -212,7 +212,7 @@ class BongardHoi(YesNo):
         """The examples are in the files of their queries."""
         if split != "train":
             return super().rows(path, split)
-        everything = yes_no.BongardHoi(path=path, images=self.images).rows()
+        everything = self.read_as(yes_no.BongardHoi, path, None).rows()
         return (row for row in everything if isinstance(row, Row) and row.split == "train")
 
     def score(self, items: Sequence[Item]) -> scores.Scores:

@@ -31,9 +31,6 @@ class Scores:
     shares: Shares = field(default_factory=lambda: {"accuracy": True})
 
 
-Scorer = Callable[[Sequence[Item]], Scores]
-
-
 def ratio(part: float, whole: float) -> float:
     return 100 * float(part / whole) if whole else float("nan")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import Field
 
-from mmicl.config import Section, load_config, merge
-from mmicl.training.config import TrainConfig
+from mmicl.config import Section, merge
+from mmicl.training.config import TrainConfig, load_training
 
 Settings = dict[str, Any]
 Command = list[str]
@@ -22,7 +22,8 @@ class Recipe(Section, ABC):
     """For quickstart, class folders; by default, generated scenes. With arms, the folder that
     holds the data sets."""
     seed: int = 0
-    model: str | Settings = "small"
+    model: str | Settings
+    """For both stages, whatever their configs name."""
     ranks: int = Field(1, ge=1)
     captions: Settings = {}
     """The build for Stage I."""
@@ -46,18 +47,19 @@ class Recipe(Section, ABC):
 
     @abstractmethod
     def record(self) -> Settings:
-        """What the output folder says of itself: `model` is the run that it stands for."""
+        """What the output folder says of itself: the `model` that it stands for, and that model's
+        `results`."""
 
     def train(self, stage: str, settings: Settings, given: Settings) -> Command:
         config, changes = split_config(settings, stage)
-        changes = {"seed": self.seed} | merge(given, changes)
+        changes = {"seed": self.seed} | merge({"model": self.model} | given, changes)
         return ["train", "--config", config, "--ranks", str(self.ranks), *words(changes)]
 
     def training(self, stage: str, settings: Settings) -> TrainConfig:
         """A stage's settings, as far as they are known before the earlier steps have run."""
         config, changes = split_config(settings, stage)
         given = {"data": "", "out": "", "model": self.model}
-        return load_config(TrainConfig, config, "train", words(merge(given, changes)))
+        return load_training(config, words(merge(given, changes)))
 
 
 def split_config(settings: Settings, default: str) -> tuple[str, Settings]:

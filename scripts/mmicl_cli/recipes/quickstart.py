@@ -27,7 +27,7 @@ class Quickstart(Recipe):
     """Changes to this recipe when no data is given."""
 
     def record(self) -> Settings:
-        return {"model": "stage2"}
+        return {"model": "stage2", "results": ["eval", "audit-shuffle", "audit-demos", "audit-pid"]}
 
     def commands(self, out: Path) -> Iterator[Command]:
         data = str(Path(self.data).absolute() if self.data else out / "scenes")
@@ -37,7 +37,7 @@ class Quickstart(Recipe):
             yield ["build", data, "--out", str(out / name), *self._build(settings)]
         yield ["inspect", str(out / "episodes"), "--html", str(out / "preview.html")]
         first, second = out / "stage1", out / "stage2"
-        given = {"data": out / "captions", "model": self.model, "out": first}
+        given = {"data": out / "captions", "out": first}
         yield self.train("stage1", self.stage1, given)
         given = {"data": out / "episodes", "init": first, "out": second}
         yield self.train("stage2", self.stage2, given)

@@ -11,6 +11,7 @@ from mmicl.files import Folder, to_json
 from mmicl.models.checkpoint import RECIPE_FORMAT, RECIPE_INFO
 from mmicl.models.hub import fetch_bases
 from mmicl.processes import run_child
+from mmicl.results import RESULTS
 from mmicl_cli.recipes.base import Recipe
 from mmicl_cli.recipes.quickstart import load_quickstart
 from mmicl_cli.recipes.study import Study
@@ -42,7 +43,8 @@ def run_recipe(name: str, overrides: Sequence[str], out: Path | None, *, dry_run
             note(f"\n$ mmicl {shlex.join(command)}")
             status = run_child([sys.executable, "-m", "mmicl_cli", *command])
             # With very few pictures these two cannot answer. They have said why.
-            if status and not (status == 2 and command[1] in ("demos", "pid")):
+            excused = status == 2 and command[1] in ("demos", "pid")
+            if status and not (excused and not (out / f"audit-{command[1]}" / RESULTS).exists()):
                 raise SystemExit(status)
 
 

@@ -70,6 +70,10 @@ class Study(Recipe):
         for name, arm in self.arms.items():
             if arm.stage2 is None and self.stage1 is None:
                 raise ValueError(f"the arm '{name}' has no Stage II, and there is no Stage I")
+            if arm.stage2 is None and (arm.seeds > 1 or arm.episodes):
+                raise ValueError(f"the arm '{name}' has no Stage II, so no seeds or episodes")
+        if self.tasks is None and self.split != "test":
+            raise ValueError("split is of the tasks. For a suite's data, set evaluate.split")
         return self
 
     def record(self) -> Settings:
@@ -77,10 +81,12 @@ class Study(Recipe):
         for run in (runs := self._runs()):
             arm = arms.setdefault(run.name, {"paper": run.arm.paper, "evaluations": []})
             arm["evaluations"].append(run.evaluation)
-        return {"model": runs[0].model, "arms": arms}
+        first = Path(runs[0].evaluation)
+        results = [first, *(audits_of(first) / name for name in self.audits)]
+        return {"model": runs[0].model, "results": [*map(str, results)], "arms": arms}
 
     def commands(self, out: Path) -> Iterator[Command]:
-        start: Settings = {"model": self.model}
+        start: Settings = {}
         if self.tasks is not None:
             settings = words({"seed": self.seed} | self.tasks)
             yield ["tasks", str(self._data), "--out", str(out / "tasks"), *settings]
@@ -88,7 +94,7 @@ class Study(Recipe):
             source, changes = self._source(self.captions, self.seed, out)
             yield ["build", source, "--out", str(out / "captions"), *changes]
             given: Settings = {"data": out / "captions", "out": out / "stage1"}
-            yield self.train("stage1", self.stage1, start | given)
+            yield self.train("stage1", self.stage1, given)
             start = {"init": out / "stage1"}
         built = set()
         for run in self._runs():
@@ -144,7 +150,7 @@ class Study(Recipe):
         runs = []
         for name, arm in self.arms.items():
             if name in (self.only or self.arms):
-                for seed in range(self.seed, self.seed + (1 if arm.stage2 is None else arm.seeds)):
+                for seed in range(self.seed, self.seed + arm.seeds):
                     folder = f"arms/{name}-seed{seed}"
                     model = "stage1" if arm.stage2 is None else f"{folder}/stage2"
                     evaluation = f"{folder}/{'eval' if self.tasks is None else self.split}"

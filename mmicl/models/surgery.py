@@ -1,0 +1,47 @@
+"""Changes to a stock language model that leave its answers as they were."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import GELUTanh, NewGELUActivation
+
+
+def grow_vocabulary(model: Any, rows: int) -> None:
+    """Make room for the slot and proxy ids, with new rows at the mean of the old.
+
+    `resize_token_embeddings` is avoided: it would overwrite Flan-T5's separate output head.
+    """
+    tables = {
+        id(m.weight): m for m in (model.get_input_embeddings(), model.get_output_embeddings())
+    }
+    if len(model.get_input_embeddings().weight) >= rows:
+        return
+    for module in tables.values():
+        old = module.weight.data
+        mean = old.float().mean(0).bfloat16().half()  # The same in whichever type it was loaded.
+        added = mean.to(old).expand(rows - len(old), -1)
+        module.weight.data = torch.cat([old, added])
+    model.get_input_embeddings().num_embeddings = rows
+    model.get_output_embeddings().out_features = rows
+    model.config.vocab_size = rows
+
+
+class _TanhGelu(nn.Module):
+    """One kernel. On a CPU its tanh is slow, and the same formula with a sigmoid takes a third."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
+            return nn.functional.gelu(x, approximate="tanh")
+        scale = 2 * math.sqrt(2 / math.pi)
+        inner = torch.addcmul(x.new_tensor(scale), x, x, value=0.044715 * scale)
+        return inner.mul_(x).sigmoid_().mul_(x)
+
+
+def fuse_activations(model: nn.Module) -> None:
+    """Swap each tanh GELU, which T5 writes as eight tensor operations, for a faster one."""
+    for module in model.modules():
+        for name, child in module.named_children():
+            if isinstance(child, NewGELUActivation | GELUTanh):
+                setattr(module, name, _TanhGelu())

@@ -1,0 +1,33 @@
+import pytest
+
+from fakes import Fake
+from helpers import question_rows, save_table
+from mmicl.config import validate
+from mmicl.errors import UserError
+from mmicl_eval.suites import Suite, run_suite
+
+RUNS = {name: {"benchmark": "table", "data": f"{name}.csv"} for name in "ab"}
+
+
+def test_the_last_rank_to_finish_writes_a_suites_tables(tmp_path):
+    for name, size in (("a", 6), ("b", 8)):
+        save_table(tmp_path / f"{name}.csv", question_rows(size))
+    suite = Suite(runs=RUNS, tables={"T": {"lines": {name: {"run": name} for name in RUNS}}})
+    out, others = tmp_path / "out", []
+
+    def rank(number, rule):
+        return run_suite(suite, tmp_path, {"ranks": 2, "rank": number}, lambda: Fake(rule), out)
+
+    def while_the_other_runs(*_):
+        if not others:
+            others.append(rank(1, lambda *_: "a0"))
+            assert not (out / "results.json").exists()
+        return "a0"
+
+    results = rank(0, while_the_other_runs)
+    assert others == [None] and all(line["ours"] for line in results["tables"]["T"]["lines"])
+
+
+def test_a_line_must_name_a_run():
+    with pytest.raises(UserError, match="names the run 'c'"):
+        validate(Suite, {"runs": RUNS, "tables": {"T": {"lines": {"C": {"run": "c"}}}}})
