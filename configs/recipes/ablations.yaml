@@ -5,7 +5,10 @@ tasks: {}
 captions: {config: abilities-captions}
 episodes: {config: abilities}
 stage1: {config: small-stage1, steps: 300}
-stage2: {config: small-stage2, steps: 500}
+stage2:
+  config: small-stage2
+  steps: 400
+  optimizer: {lr: 1.5e-4, lr_scale: {projection: 40, attention_value: 20}}
 evaluate: {config: abilities}
 audits: [which_photograph, odd, photographs]
 arms:
@@ -34,7 +37,7 @@ arms:
     stage2:
       model: {lora: {rank: 16}}
       trainable: [projection, lora]
-      optimizer: {lr: 1.0e-3, lr_scale: {projection: 2.4, attention_value: null}}
+      optimizer: {lr: 1.0e-3, lr_scale: {projection: 6, attention_value: null}}
   query-only:
     stage2:
       trainable: [projection, self_attention_query]

@@ -271,9 +271,9 @@ def test_a_finished_evaluation_loads_no_model_until_something_changes(tmp_path):
 
 @pytest.mark.parametrize("change", [{"demonstrations": "q0"}, {"group": "g"}])
 def test_a_named_demonstration_cannot_give_the_answer_away(tmp_path, change):
-    rows = [row | {"id": f"q{n}"} | change for n, row in enumerate(question_rows(2))]
-    rows[0] = {"demonstrations": "q1"} | rows[0]
-    table = save_lines(tmp_path / "t.jsonl", rows)
+    rows = [row | {"id": f"q{n}", "demonstrations": ""} | change for n, row in enumerate(question_rows(2))]
+    rows[0]["demonstrations"] = rows[0]["demonstrations"] or "q1"
+    table = save_table(tmp_path / "t.csv", rows)
     with pytest.raises(UserError, match="is the question itself, or shares"):
         evaluated("table", table, Fake(guess), tmp_path / "out")
 
