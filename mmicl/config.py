@@ -2,9 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -48,8 +48,18 @@ class Section(BaseModel):
         if isinstance(values, dict):
             for key in values:
                 if key not in cls.model_fields:
-                    raise ValueError(f"unknown key '{key}'. {suggest(str(key), cls.model_fields)}")
+                    known = [*cls._homes(str(key))] or cls.model_fields
+                    raise ValueError(f"unknown key '{key}'. {suggest(str(key), known)}")
         return values
+
+    @classmethod
+    def _homes(cls, key: str) -> Iterator[str]:
+        """Where a section just below has this key."""
+        for name, field in cls.model_fields.items():
+            named = get_origin(field.annotation) is dict
+            inner = get_args(field.annotation)[1] if named else field.annotation
+            if key in getattr(inner, "model_fields", ()):
+                yield f"{name}.{'NAME.' * named}{key}"
 
     @classmethod
     def expand(cls, values: Any) -> Any:

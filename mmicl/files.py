@@ -75,6 +75,12 @@ def check_format(record: Any, kind: str, newest: int, where: object) -> dict[str
     return record
 
 
+def share_like_folder(path: Path) -> None:
+    """safetensors writes files that only their owner may read, whatever the umask."""
+    with suppress(OSError):  # Some shared storage has no modes.
+        path.chmod(path.parent.stat().st_mode & 0o666)
+
+
 class Folder:
     """A folder on the local disk or at any fsspec URL."""
 

@@ -3,7 +3,7 @@
 import random
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -22,6 +22,11 @@ Label = TypeVar("Label")
 def probabilities(scores: Sequence[float]) -> list[float]:
     """Candidates' log-probabilities as shares of their total."""
     return [float(share) for share in np.exp(np.array(scores) - np.logaddexp.reduce(scores))]
+
+
+def _are_texts(items: object) -> bool:
+    listed = isinstance(items, Collection) and not isinstance(items, str) and list(items)
+    return bool(listed and all(isinstance(item, str) for item in listed))
 
 
 class Representations(NamedTuple):
@@ -48,6 +53,8 @@ class Predictor(ABC):
     """Whether the model was tuned on made-up labels, so that `classify` should speak in them."""
     trained_classes: frozenset[str] = frozenset()
     """The classes that training saw, where they are known."""
+    trained_weights: str = ""
+    """A digest of the weights that mmicl trained. It ties results to a run and its exports."""
     parameters: int | None = None
     """The model's size, where it is known."""
     scores_any_text: bool = True
@@ -86,8 +93,8 @@ class Predictor(ABC):
         self, prompts: Sequence[Parts], candidates: Sequence[Sequence[str]]
     ) -> list[list[float]]:
         """For each prompt, the log-probability of each of its candidate answers."""
-        if len(candidates) != len(prompts) or any(isinstance(c, str) or not c for c in candidates):
-            raise UserError("Give one list of candidate answers for each prompt.")
+        if len(candidates) != len(prompts) or not all(map(_are_texts, candidates)):
+            raise UserError("Give one list of candidate answers for each prompt, all strings.")
         bank = ImageBank()
         return self.score_prompts(self.interleave(prompts, bank), candidates, bank)
 
@@ -102,8 +109,11 @@ class Predictor(ABC):
         self, images: Sequence[ImageInput], examples: Sequence[tuple[ImageInput, Label]]
     ) -> list[tuple[dict[Label, float], str]]:
         """For each image, the probability of each of the examples' labels, and the prompt."""
-        if not examples:
-            raise UserError("Give at least one labelled example.")
+        if isinstance(images, str | bytes) or not isinstance(images, Iterable):
+            raise UserError("Give a list of images, even of one.")
+        examples = list(examples) if isinstance(examples, Iterable) else []
+        if not examples or not all(isinstance(e, tuple | list) and len(e) == 2 for e in examples):
+            raise UserError("Give at least one labelled example: a list of (image, label) pairs.")
         bank = ImageBank()
         labels = dict(sorted({str(label): label for _, label in examples}.items()))
         names = list(labels)

@@ -1,5 +1,6 @@
 """`results.json`: written by evaluations and audits, and read by reports and model cards."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,3 +22,9 @@ def read_results(folder: Path, kind: str | None = None) -> dict[str, Any]:
     if kind not in (None, results["kind"]):
         raise UserError(f"{folder} holds results of the kind {results['kind']}, not {kind}.")
     return results
+
+
+def subject(results: Mapping[str, Any]) -> str:
+    """The benchmark, and the name of its data where that says more."""
+    names = dict.fromkeys(filter(None, (results.get("benchmark"), results.get("data"))))
+    return " on ".join(names)

@@ -25,7 +25,7 @@ tables:
       "Which photograph, unseen classes": {run: which_unseen}
       Which figure: {run: which_figure}
       Word order: {run: pairs, metric: group}
-      Yes or no: {run: checks, metric: total}
+      Yes or no: {run: checks}
   Relations:
     lines:
       Same or different: {run: same}

@@ -63,7 +63,7 @@ def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
             episodes=episodes,
             media=media,
             indexes=store.indexes,
-            sources=_describe_sources(config, catalog, splits, queries, drops),
+            sources=_describe_sources(config, catalog, guard, splits, queries, drops),
             settings=config.settings(),
             classes=_classes(config, catalog, splits),
             made_up_labels=any(
@@ -124,11 +124,15 @@ def _assign_splits(
     by_class = np.array([source.layout.has_classes for source in config.sources.values()])
     movable = usable & ~by_class[sources]
     splits = config.holdout.assign(guard, screening.fixed, catalog.rows["split"], movable)
-    splits = np.where(usable, splits, -1)
-    keys = np.repeat(splits, np.diff(guard.starts))
-    if shared := len(np.intersect1d(guard.keys[keys == 0], guard.keys[keys > 0])):
-        note(f"The sources' own splits put {shared} pictures or groups in training and out of it.")
-    return splits
+    return np.where(usable, splits, -1)
+
+
+def _leaked(guard: Guard, splits: np.ndarray) -> np.ndarray:
+    """Which held-out rows share a picture or group with a training row, of any source."""
+    rows = np.repeat(np.arange(len(splits)), np.diff(guard.starts))
+    trained, held_out = splits[rows] == 0, splits[rows] > 0
+    shared = np.isin(guard.keys[held_out], guard.keys[trained])
+    return np.bincount(rows[held_out][shared], minlength=len(splits)) > 0
 
 
 def _contents(
@@ -149,11 +153,12 @@ def _contents(
 def _describe_sources(
     config: DataConfig,
     catalog: Catalog,
+    guard: Guard,
     splits: np.ndarray,
     queries: dict[str, np.ndarray],
     drops: Drops,
 ) -> dict[str, dict[str, Any]]:
-    owner = catalog.rows["source"]
+    owner, leaked = catalog.rows["source"], _leaked(guard, splits)
     return {
         name: {
             "kind": source.kind,
@@ -163,6 +168,7 @@ def _describe_sources(
                 split: int((owner[rows] == number).sum()) for split, rows in queries.items()
             },
             "dropped": dict(sorted(drops.counts[name].items())),
+            "leaked": int((leaked & (owner == number)).sum()),
         }
         for number, (name, source) in enumerate(config.sources.items())
     }

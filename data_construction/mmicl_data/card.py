@@ -1,12 +1,13 @@
 """The data card: sources, licences, counts, and every dropped row with its reason."""
 
+from collections.abc import Callable
 from itertools import islice
 
 import yaml
 
 from mmicl.files import Folder
 from mmicl.pages import markdown_text
-from mmicl.shards.format import SPLITS, Manifest
+from mmicl.shards.format import MANIFEST, SPLITS, Manifest
 from mmicl_data.drops import Drops
 
 CARD = "README.md"
@@ -20,7 +21,22 @@ def summary(manifest: Manifest, folder: Folder) -> str:
     ]
     pictures, dropped = manifest.pictures, manifest.dropped
     listed = f" {dropped:,} rows were dropped: see {DROPPED}." if dropped else ""
-    return f"{folder}: {', '.join(counts)} episodes, and {pictures:,} pictures.{listed}"
+    lines = [f"{folder}: {', '.join(counts)} episodes, and {pictures:,} pictures.{listed}"]
+    return "\n".join(lines + _remarks(manifest, str))
+
+
+def _remarks(manifest: Manifest, text: Callable[[str], str]) -> list[str]:
+    """How the data was divided, where a user could be surprised."""
+    remarks = [
+        f"Leak: {source['leaked']:,} held-out rows of '{text(name)}' share a picture or group with "
+        "a training row, so their scores will flatter. Divide the sources alike."
+        for name, source in manifest.sources.items()
+        if source["leaked"]
+    ]
+    if len(manifest.classes) > 1:
+        counts = ", ".join(f"{len(names)} {split}" for split, names in manifest.classes.items())
+        remarks.append(f"Classes: {counts}. class_split divides them, and {MANIFEST} lists them.")
+    return remarks
 
 
 def _table(header: list[str], rows: list[list[object]]) -> list[str]:
@@ -53,6 +69,7 @@ def write_card(folder: Folder, manifest: Manifest, drops: Drops) -> None:
         "them with the publisher before you pass this on. The built-in instruction templates and "
         "made-up labels are model-written.",
         "",
+        *(f"{remark}\n" for remark in _remarks(manifest, markdown_text)),
         "## Sources",
         "",
         *_table(

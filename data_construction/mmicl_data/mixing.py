@@ -19,9 +19,12 @@ class Holdout(Section):
     """Shares of the training rows' groups to hold out. Sources of classes divide by class."""
 
     validation: float = Field(0, ge=0, lt=1)
+    """The share of the training rows to keep for `validation.every`. Rows that share a picture or
+    group go together. Sources of classes use `class_split`."""
     test: float = Field(0, ge=0, lt=1)
+    """The same, for `mmicl eval table --data DATA_SET`."""
     seed: int = 0
-    """Apart from the build's seed, so that other episodes keep the same test rows."""
+    """Apart from the build's seed, so that builds from the same sources hold out the same rows."""
 
     @model_validator(mode="after")
     def _leave_some(self) -> "Holdout":

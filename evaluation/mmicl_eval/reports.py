@@ -6,6 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from mmicl.pages import render_page
+from mmicl.results import subject
 from mmicl_eval import plots
 
 REPORT = "report.html"
@@ -69,5 +70,5 @@ def _evaluation_view(results: Results) -> dict[str, Any]:
 
 
 def evaluation_page(results: Results) -> bytes:
-    values = {"title": f"Evaluation: {results['benchmark']}", "results": _evaluation_view(results)}
+    values = {"title": f"Evaluation: {subject(results)}", "results": _evaluation_view(results)}
     return render_page("mmicl_eval", "evaluation.html", values)

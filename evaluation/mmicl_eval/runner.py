@@ -35,6 +35,7 @@ def header(name: str, benchmark: Benchmark, kind: str) -> dict[str, Any]:
     """What every `results.json` starts with."""
     return results_head(kind) | {
         "benchmark": name,
+        "data": Path(benchmark.data).absolute().name,
         "rule": benchmark.rule,
         "settings": benchmark.settings(),
         "versions": {package: version(package) for package in ("mmicl", "torch", "transformers")},
@@ -121,6 +122,7 @@ def run(checked: Checked, load: Loader, weights: str = "") -> dict[str, Any] | N
             "intervals": scored[-1]["intervals"],
             "trials": scored,
             "model": predictor.fingerprint,
+            "trained_weights": [predictor.trained_weights],
             "work": work,
             "examples": _examples(benchmark, trials[-1], predictions, predictor, images),
         }

@@ -142,13 +142,14 @@ def _line(line: Line, results: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def suite_text(results: Mapping[str, Any]) -> str:
-    lines = []
+    names = (line["name"] for table in results["tables"].values() for line in table["lines"])
+    lines, width = [], 2 + max(map(len, [*names, *results["tables"]]), default=0)
     for title, table in results["tables"].items():
         heads = [f"{name} (published)" for name in table["models"]]
-        lines += ["", f"{title:<34}{'This model':<30}{'  '.join(heads)}"]
+        lines += ["", f"{title:<{width + 2}}{'This model':<30}{'  '.join(heads)}"]
         for line in table["lines"]:
             ours = reports.figure(*line["ours"]) if line["ours"] else "not run"
             cells = zip(heads, line["published"], strict=False)
             theirs = "  ".join(f"{'' if v is None else v:<{len(head)}}" for head, v in cells)
-            lines.append(f"  {line['name']:<32}{ours:<30}{theirs}".rstrip())
+            lines.append(f"  {line['name']:<{width}}{ours:<30}{theirs}".rstrip())
     return "\n".join(lines).strip()

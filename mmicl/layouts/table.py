@@ -4,8 +4,10 @@ import ast
 import base64
 import json
 import re
+import string
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from pydantic import Field, field_validator
 
 from mmicl.config import suggest
 from mmicl.episode import escape_mentions, mention, split_mentions
-from mmicl.errors import UserError
+from mmicl.errors import UserError, note, shorten
 from mmicl.layouts.base import Layout, Rows, split_name
 from mmicl.layouts.rows import (
     DEFAULT_FRAMES,
@@ -30,7 +32,7 @@ from mmicl.tables import TableRow, column_key, read_table
 COLUMNS = {
     "image": ("images",),
     "video": (),
-    "question": (),
+    "question": ("questions",),
     "answer": ("answers", "caption", "label"),
     "id": (),
     "options": ("choices",),
@@ -76,6 +78,7 @@ class Columns(Layout):
                 if not known.issuperset(row.cells):
                     known.update(row.cells)
                     columns.update(self._columns(known))
+                    _note_unread(self.path, tuple(sorted(known - {*columns.values(), ""})))
                 yield row.where, (f"{prefix}{position}", row)
 
         return convert(records(), lambda _, record: [self._row(*record, columns, split)])
@@ -108,6 +111,7 @@ class Columns(Layout):
         answers = tuple(text for text in _texts(cells["answer"], "") if text)
         question = text_of(cells.get("question"))
         options = tuple(_texts(cells.get("options"), "|\n;,"))
+        answers = _among(answers, options)
         linked = len(pictures) > 1 or any(name.startswith("image_") for name in columns)
         if linked:
             question = _renumber(question, numbers)
@@ -173,6 +177,30 @@ def picture_from(value: Any, folder: Path) -> Picture:
     return Picture(data=value) if isinstance(value, bytes) else Picture.at(folder, value)
 
 
+@cache
+def _note_unread(path: str, keys: tuple[str, ...]) -> None:
+    if keys:
+        listed = shorten(", ".join(keys), 200)
+        note(
+            f"{path}: the columns {listed} are not read. columns.image_1=NAME and the like map one."
+        )
+
+
+def _among(answers: tuple[str, ...], options: tuple[str, ...]) -> tuple[str, ...]:
+    """Answers as the options spell them. A letter names an option, unless options are letters."""
+    if not answers or not options:
+        return answers
+    named = {option.casefold(): option for option in options}
+    if not any(len(option) == 1 and option.isalpha() for option in options):
+        named |= dict(zip(string.ascii_lowercase, options, strict=False))
+    found = tuple(a if a in options else named.get(a.casefold(), a) for a in answers)
+    if found[0] not in options:
+        raise UserError(
+            f"its answer {shorten(found[0])} is neither an option nor an option's letter"
+        )
+    return found
+
+
 def _filled(value: Any) -> bool:
     return bool(value) if isinstance(value, dict | list | bytes) else bool(text_of(value))
 
@@ -186,7 +214,10 @@ def _renumber(text: str, numbers: list[int]) -> str:
         elif piece in numbers:
             pieces.append(mention(numbers.index(piece)))
         else:
-            raise UserError(f"it refers to {mention(piece)}, and has no such picture")
+            known = ", ".join(map(mention, numbers)) or "none"
+            raise UserError(
+                f"it refers to {mention(piece)}, and has no such picture. It has {known}"
+            )
     return "".join(pieces)
 
 
@@ -210,15 +241,15 @@ def _as_list(value: Any, separators: str) -> list[Any]:
 
 def _written_list(text: str) -> list[str] | None:
     """A list of strings as JSON or Python writes it. `[1, 2]` is not one, and so stays text."""
-    string = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
-    if not re.fullmatch(rf"\[\s*(?:{string}(?:\s*,\s*|\s+|(?=\])))*+\]", text, re.DOTALL):
+    quoted = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
+    if not re.fullmatch(rf"\[\s*(?:{quoted}(?:\s*,\s*|\s+|(?=\])))*+\]", text, re.DOTALL):
         return None
     try:
         return list(json.loads(text))
     except ValueError:
         with warnings.catch_warnings(action="ignore"):
             try:
-                return [ast.literal_eval(item) for item in re.findall(string, text, re.DOTALL)]
+                return [ast.literal_eval(item) for item in re.findall(quoted, text, re.DOTALL)]
             except (SyntaxError, ValueError):
                 return None
 

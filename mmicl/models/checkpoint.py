@@ -45,6 +45,8 @@ class ExportInfo(BaseModel):
     version: int = 1
     settings: dict[str, Any]
     """Keys of `ModelConfig`."""
+    fingerprint: str = ""
+    """That of the checkpoint that it was made from."""
     trained_classes: list[str] = []
     made_up_labels: bool = False
 

@@ -51,6 +51,7 @@ class BackbonePredictor(Predictor):
         )
         exported = read_export(fetch_folder(config.pretrained)) if config.pretrained else None
         if info := trained or exported:
+            predictor.trained_weights = info.fingerprint
             predictor.made_up_labels = info.made_up_labels
             predictor.trained_classes = frozenset(info.trained_classes)
         return predictor

@@ -17,7 +17,7 @@ from mmicl.models.hub import fetch_folder
 from mmicl.models.instructblip import InstructBlip
 from mmicl.pages import markdown_text
 from mmicl.prompt import Prompt
-from mmicl.results import RESULTS, read_results
+from mmicl.results import RESULTS, read_results, subject
 from mmicl.training.job import RUN_FORMAT, RUN_INFO
 
 
@@ -30,7 +30,8 @@ def model_card(
     backbone: Backbone, source: Path | ModelConfig, form: str, results: Sequence[Path]
 ) -> str:
     config, tokens = backbone.config, backbone.tokens
-    trained = isinstance(source, Path)
+    checkpoint = stored.find_checkpoint(source) if isinstance(source, Path) else None
+    weights = stored.read_info(checkpoint).fingerprint if checkpoint else ""
     if isinstance(source, Path) and (source / stored.RECIPE_INFO).is_file():
         own = [source / name for name in stored.read_recipe(source)["results"]]
         results = [*(folder for folder in own if (folder / RESULTS).is_file()), *results]
@@ -40,12 +41,10 @@ def model_card(
     )
     values = {
         "form": form,
-        "bases": [(public_name(name), _licence(name)) for name in config.sources() if trained],
+        "bases": [(public_name(name), _licence(name)) for name in config.sources() if checkpoint],
         "hub_bases": [name for name in config.sources() if not Path(name).is_dir()],
-        "stages": list(_stages(stored.find_checkpoint(source)))[::-1]
-        if isinstance(source, Path)
-        else [],
-        "results": [found for folder in results for found in _results(folder)],
+        "stages": list(_stages(checkpoint))[::-1] if checkpoint else [],
+        "results": [found for folder in results for found in _results(folder, weights)],
         "config": config,
         "slots": tokens.slots,
         "blip": isinstance(backbone, InstructBlip) and backbone.stock_class,
@@ -86,12 +85,14 @@ def _stages(checkpoint: Path) -> Iterator[dict[str, Any]]:
             return
 
 
-def _results(folder: Path) -> list[dict[str, Any]]:
+def _results(folder: Path, weights: str) -> list[dict[str, Any]]:
     """Of an evaluation or an audit, or of each run of a suite."""
     found = read_results(folder)
     if found["kind"] == "suite":
-        return [_results(folder / run)[0] | {"benchmark": run} for run in found["runs"]]
+        return [_results(folder / run, weights)[0] | {"subject": run} for run in found["runs"]]
     if "benchmark" not in found:
         raise UserError(f"{folder} holds no evaluation, suite or audit of one model.")
+    if weights not in found.get("trained_weights", [weights]):
+        raise UserError(f"{folder} holds the results of another model, so not of this card's.")
     trials = found.get("trials") or [found | {"name": found["trial"]}]
-    return [{"verdict_text": ""} | found | {"trials": trials}]
+    return [{"verdict_text": ""} | found | {"trials": trials, "subject": subject(found)}]

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from mmicl.errors import TrainingError, UserError, first_line
-from mmicl.files import PARTIAL, to_json
+from mmicl.files import PARTIAL, share_like_folder, to_json
 from mmicl.models import checkpoint as stored
 from mmicl.models import memory, weights
 from mmicl.models.chat_tokens import probe_picture
@@ -40,6 +40,8 @@ def new_folder(out: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(PARTIAL, f".{out.name}.", out.parent) as work:
         (folder := Path(work, "folder")).mkdir()
         yield folder
+        for path in folder.rglob("*.safetensors"):
+            share_like_folder(path)
         folder.rename(out)
 
 
@@ -105,7 +107,8 @@ def _write_full(
     weights.cast(model.backbone, torch.device("cpu"), dtype).save_stock(folder)
     origin = {"pretrained", "assemble", "lora"}
     settings = model.backbone.config.model_dump(mode="json", exclude=origin, exclude_defaults=True)
-    facts = trained.model_dump(include={"trained_classes", "made_up_labels"}) if trained else {}
+    kept = {"fingerprint", "trained_classes", "made_up_labels"}
+    facts = trained.model_dump(include=kept) if trained else {}
     record = stored.ExportInfo(settings=settings, **facts)
     (folder / stored.EXPORT_INFO).write_bytes(to_json(record.model_dump()))
 

@@ -48,7 +48,10 @@ class Dataset:
     def shards(self, split: str) -> list[fmt.StoredFile]:
         if not self.manifest.episodes.get(split):
             have = ", ".join(self.manifest.episodes) or "none"
-            raise UserError(f"{self.folder} has no {split} episodes. Its splits: {have}.")
+            raise UserError(
+                f"{self.folder} has no {split} episodes. Its splits: {have}. "
+                "A build's holdout and class_split decide them."
+            )
         return self.manifest.episodes[split]
 
     def count(self, split: str) -> int:

@@ -110,6 +110,7 @@ class Trainer:
                 metrics = self.step(step - 1, stream, config.optimizer.rate(step - 1, total))
                 if (every := config.validation.every) and (step % every == 0 or step == total):
                     metrics |= validate(self.job, self.batches, self.engine, self.world)
+                    self._note(f"Step {step}: validation loss {metrics['validation_loss']:.3f}")
                 best = self.writer.log(metrics) if self.writer else False
                 best, stopped = map(bool, self.world.total([best, stop.is_set()]))
                 if best or stopped or step % config.save_every == 0 or step == total:

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from mmicl.errors import TrainingError, UserError, note
-from mmicl.files import PARTIAL, to_json, write_bytes
+from mmicl.files import PARTIAL, share_like_folder, to_json, write_bytes
 from mmicl.models import checkpoint as stored
 from mmicl.models.loading import LoadedModel, read_weights
 from mmicl.models.weights import named_weights, tensor_fingerprint
@@ -130,5 +130,6 @@ def _save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
     except SafetensorError as error:
         raise TrainingError(f"{path} cannot be written: {error}") from None
+    share_like_folder(path)
     with path.open("rb") as stream:
         os.fsync(stream.fileno())

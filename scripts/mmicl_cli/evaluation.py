@@ -95,7 +95,7 @@ def _predictions_in(path: Path) -> Path:
     from mmicl_eval.runner import last_predictions
 
     if (path / RESULTS).is_file():
-        return last_predictions(path)
+        note(f"Reading {(path := last_predictions(path))}")
     if not path.exists():
         raise UserError(f"{path} does not exist.")
     return path

@@ -87,7 +87,8 @@ def ask(
 
     def is_picture(part: str) -> bool:
         named = Path(part).suffix.lower() in IMAGE_SUFFIXES
-        return bool(examples) or (named and (" " not in part or Path(part[:255]).is_file()))
+        like_a_path = " " not in part or "/" in part or "\\" in part
+        return bool(examples) or (named and (like_a_path or Path(part[:255]).is_file()))
 
     if examples and choice:
         raise UserError("With --examples their classes are the choices. Remove --choice.")

@@ -231,3 +231,39 @@ def test_retrieval_with_real_encoders_finds_the_same_class(samples, tmp_path):
         settings = f"selection={method}", "selection.shortlist=2", "shots=2"
         episodes = list(built(path, tmp_path / method, *settings).episodes("train"))
         assert sum(e.demonstrations[-1].answers == e.query.answers for e in episodes) >= 20
+
+
+def test_a_leak_between_splits_is_counted_and_told(tmp_path, capfd):
+    rows = [row | {"split": "train"} for row in question_rows(6, pictures=4)]
+    for row in rows[3:]:
+        row["split"] = "test"
+    dataset = built(save_table(tmp_path / "t.csv", rows), tmp_path / "out", "shots=0")
+    assert dataset.manifest.sources["table"]["leaked"] == 2
+    for text in (capfd.readouterr().err, (tmp_path / "out" / "README.md").read_text()):
+        assert "Leak: 2 held-out rows of 'table'" in text
+
+
+def test_columns_that_are_not_read_are_named(tmp_path, capfd):
+    rows = [row | {"Second image": "1.png"} for row in question_rows(3)]
+    built(save_table(tmp_path / "t.csv", rows), tmp_path / "out")
+    assert "second_image" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("answer", "options", "target"),
+    [("B", "bowl|cup", "cup"), ("No", "yes|no", "no"), ("a", "B|A", "A"), ("1", "bowl|cup", None)],
+)
+def test_an_answer_is_one_of_the_options(tmp_path, answer, options, target):
+    table = save_table(
+        tmp_path / "t.csv", [question_rows(1)[0] | {"answer": answer, "options": options}]
+    )
+    if target is None:
+        with pytest.raises(UserError, match="row 2: its answer '1' is neither an option"):
+            built(table, tmp_path / "out")
+    else:
+        assert next(built(table, tmp_path / "out").episodes("train")).query.answers == (target,)
+
+
+def test_a_misplaced_key_is_sent_to_its_section():
+    with pytest.raises(UserError, match=r"sources\.NAME\.ways"):
+        load_data_config("abilities", ["ways=3"])

@@ -6,7 +6,7 @@ import openpyxl
 import pytest
 
 from fakes import Fake, configured, evaluated, guess, perfect
-from helpers import question_rows, save_json, save_lines, save_table, save_text
+from helpers import built, question_rows, save_json, save_lines, save_table, save_text
 from mmicl.config import parse_overrides
 from mmicl.errors import UserError
 from mmicl_eval import asking, submissions
@@ -271,7 +271,10 @@ def test_a_finished_evaluation_loads_no_model_until_something_changes(tmp_path):
 
 @pytest.mark.parametrize("change", [{"demonstrations": "q0"}, {"group": "g"}])
 def test_a_named_demonstration_cannot_give_the_answer_away(tmp_path, change):
-    rows = [row | {"id": f"q{n}", "demonstrations": ""} | change for n, row in enumerate(question_rows(2))]
+    rows = [
+        row | {"id": f"q{n}", "demonstrations": ""} | change
+        for n, row in enumerate(question_rows(2))
+    ]
     rows[0]["demonstrations"] = rows[0]["demonstrations"] or "q1"
     table = save_table(tmp_path / "t.csv", rows)
     with pytest.raises(UserError, match="is the question itself, or shares"):
@@ -285,3 +288,22 @@ def test_a_template_is_used_or_refused(tmp_path):
         evaluated("table", table, Fake(guess), tmp_path / "out", **given)
     evaluated("table", table, model := Fake(guess), tmp_path / "out", show_options=False, **given)
     assert [prompt.text[-5:] for prompt in model.asked] == ["Pick:"] * 3
+
+
+def test_a_built_data_set_is_tested_on_the_rows_that_it_held_out(tmp_path):
+    table = save_table(tmp_path / "t.csv", question_rows(20))
+    dataset = built(table, tmp_path / "set", "holdout.test=0.25")
+    held_out = {episode.query.images[0].hash for episode in dataset.episodes("test")}
+    model = perfect(configured("table", tmp_path / "set", shots=2))
+    results = evaluated("table", tmp_path / "set", model, tmp_path / "out", shots=2)
+    assert (results["trials"][0]["n"], results["metrics"]["accuracy"]) == (5, 100)
+    assert {prompt.images[-1] for prompt in model.asked} == held_out
+    assert held_out.isdisjoint(digest for prompt in model.asked for digest in prompt.images[:-1])
+    built(table, tmp_path / "whole")
+    with pytest.raises(UserError, match="only training episodes"):
+        evaluated("table", tmp_path / "whole", model, tmp_path / "other")
+
+
+def test_class_folders_are_no_table(classes, tmp_path):
+    with pytest.raises(UserError, match="the benchmark is fewshot"):
+        evaluated("table", classes, Fake(guess), tmp_path)

@@ -272,3 +272,17 @@ def test_push_uploads_every_file_to_a_private_repository(trained, tmp_path):
     }
     assert sent == {path.name: path.read_bytes() for path in (tmp_path / "a").iterdir()}
     assert not any(b"hf_secret" in content for content in sent.values())
+
+
+def test_a_card_takes_only_its_own_models_results(cli, world, data, trained, classes, tmp_path):
+    cli("export", trained, "--out", tmp_path / "a")
+    modes = {path.stat().st_mode for path in (tmp_path / "a").iterdir()}
+    words = "--model", tmp_path / "a", "--data", classes, "--limit", 4, "--out", tmp_path / "eval"
+    cli("eval", "fewshot", *words)
+    other = run(world, data, tmp_path / "other", "steps=1")
+    given = "--out", tmp_path / "b", "--form", "small", "--results", tmp_path / "eval"
+    assert "another model" in cli("export", other, *given, status=2).err
+    cli("export", trained, *given)
+    card = (tmp_path / "b" / "README.md").read_text()
+    assert f"**fewshot on {classes.name}.**" in card and ") | 20.0 |" in card
+    assert len(modes) == 1

@@ -130,3 +130,21 @@ def test_the_playground_in_a_browser(playground, classes):
             "Is image 0 is <image0>图 like image 1 is <image1>图?"
         )
         expect(page.locator("#free-shares")).to_contain_text("yes")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: model.classify(image(1), [(image(2), "a")]),
+        lambda model: model.classify([image(1)], {"a": image(2)}),
+        lambda model: model.classify([image(1)], "photos"),
+        lambda model: model.score([["How many?"]], [[1, 2]]),
+    ],
+)
+def test_arguments_of_the_wrong_shape_get_a_message(trained, call):
+    with pytest.raises(mmicl.UserError, match="Give "):
+        call(mmicl.load(trained))
+
+
+def test_a_missing_picture_is_not_taken_for_text(cli, trained):
+    assert "IMG 9.JPG" in cli("ask", "--model", trained, "My Photos/IMG 9.JPG", status=2).err

@@ -1,13 +1,15 @@
 """One audit from start to end: `results.json`, plots and `report.html`."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mmicl.errors import UserError
 from mmicl.files import Folder, to_json, write_bytes
 from mmicl.pages import render_page
-from mmicl.results import RESULTS, read_results, results_head
+from mmicl.predict import Predictor
+from mmicl.results import RESULTS, read_results, results_head, subject
 from mmicl_eval import plots, reports
 from mmicl_eval.audits import demos, information, shuffle
 from mmicl_eval.audits.conditions import Audit
@@ -36,9 +38,16 @@ def run_audit(
 ) -> dict[str, Any]:
     if kind != "shuffle" and len(models) > 1:
         raise UserError("Only the shuffle audit takes several models.")
-    audit, load = Audit.prepare(kind, name, benchmark, out), next(iter(models.values()))
+    audit, trained = Audit.prepare(kind, name, benchmark, out), []
     if saved := audit.finished(work := audit.work(weights, list(models), layer)):
         return saved
+
+    def noted(load: Loader) -> Predictor:
+        trained.append((predictor := load()).trained_weights)
+        return predictor
+
+    models = {name: partial(noted, load) for name, load in models.items()}
+    load = next(iter(models.values()))
     with audit.claim():
         if kind == "shuffle":
             found = shuffle.run(audit, models)
@@ -47,7 +56,8 @@ def run_audit(
                 demos.run(audit, load) if kind == "demos" else information.run(audit, load, layer)
             )
         said = {"trial": audit.trial.name, "verdict_text": VERDICTS[kind][found["verdict"]]}
-        return _write(header(name, benchmark, kind) | found | said | {"work": work}, out)
+        done = {"trained_weights": trained, "work": work}
+        return _write(header(name, benchmark, kind) | found | said | done, out)
 
 
 def run_validation(out: Path, seed: int) -> dict[str, Any]:
@@ -68,7 +78,7 @@ def _write(results: dict[str, Any], out: Path) -> dict[str, Any]:
     figures = plots.audit_figures(results)
     for name, figure in figures.items():
         plots.save(figure, out, name)
-    title = ": ".join(filter(None, (_TITLES[results["kind"]], results.get("benchmark"))))
+    title = ": ".join(filter(None, (_TITLES[results["kind"]], subject(results))))
     values = {"title": title, "audits": [reports.audit_view(results, figures)]}
     write_bytes(out / reports.REPORT, render_page("mmicl_eval", "audit.html", values))
     write_bytes(out / RESULTS, to_json(results))  # Last, since it marks the audit as finished.

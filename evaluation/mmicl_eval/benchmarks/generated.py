@@ -1,9 +1,15 @@
 """The generated sets of `mmicl tasks`, scored by real benchmarks' rules under their own names."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
+
+import numpy as np
 
 from mmicl_eval.benchmarks.matching import Raven, Winoground
 from mmicl_eval.benchmarks.yes_no import Mme
+from mmicl_eval.metrics.scores import Scores, ratio
+from mmicl_eval.questions import Item
 
 _ORIGIN = "mmicl tasks"
 
@@ -27,3 +33,14 @@ class Checks(Mme):
 
     origin: ClassVar[str] = _ORIGIN
     hub: ClassVar[str] = ""
+
+    def score(self, items: Sequence[Item]) -> Scores:
+        """Also plain accuracy: among percentages, MME's 100 for always saying no looks perfect."""
+        scores = super().score(items)
+
+        def measure(weights: np.ndarray) -> dict[str, float]:
+            accuracy = ratio(weights @ scores.values, weights.sum())
+            return {"accuracy": accuracy, **scores.measure(weights)}
+
+        chance = {"accuracy": 50.0, **scores.chance}
+        return replace(scores, measure=measure, chance=chance)
