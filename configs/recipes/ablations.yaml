@@ -5,10 +5,7 @@ tasks: {}
 captions: {config: abilities-captions}
 episodes: {config: abilities}
 stage1: {config: small-stage1, steps: 300}
-stage2:
-  config: small-stage2
-  steps: 400
-  optimizer: {lr: 1.5e-4, lr_scale: {projection: 40, attention_value: 20}}
+stage2: {config: small-stage2, steps: 400}
 evaluate: {config: abilities}
 audits: [which_photograph, odd, photographs]
 arms:

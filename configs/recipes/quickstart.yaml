@@ -17,7 +17,9 @@ with_scenes:
   model: {image_size: 154}
   scenes: {pictures: 8}
   stage1: {steps: 60, batch_size: 16}
-  stage2: {steps: 120}
+  stage2:
+    steps: 120
+    optimizer: {lr: 2.0e-4, lr_scale: {projection: 12, attention_value: 12}}
   evaluate: {limit: 300}
   shapes: {limit: 50}
   audits: {limit: 150}
