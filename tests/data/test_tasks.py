@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fakes import configured, evaluated, perfect
+from fakes import Fake, configured, evaluated, perfect
 from helpers import built, class_folders, digests
 from mmicl.config import PRESETS, read_yaml
 from mmicl.media import load_image
@@ -110,6 +110,11 @@ def test_real_benchmark_code_scores_the_sets_under_other_names(tasks, tmp_path, 
     data, name = tasks / "test" / name, f"generated_{name}"
     results = evaluated(name, data, perfect(configured(name, data)), tmp_path)
     assert (results["benchmark"], results["metrics"][metric]) == (name, best)
+
+
+def test_always_saying_no_is_chance_on_the_checks(tasks, tmp_path):
+    results = evaluated("generated_checks", tasks / "test/checks", Fake(lambda *_: "no"), tmp_path)
+    assert (results["metrics"]["accuracy"], results["metrics"]["total"]) == (50, 100)
 
 
 def test_a_pairs_captions_have_the_same_words(tasks):
