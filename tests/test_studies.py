@@ -164,9 +164,10 @@ def test_a_line_is_compared_on_its_own_shots_and_category(tmp_path):
         runs={"t": {"benchmark": "table", "data": "t.csv", "shots": [0, 1]}},
         tables={"T": {"lines": {name: line | {"run": "t"} for name, line in lines.items()}}},
     )
+    knowing = perfect(configured("table", tmp_path / "t.csv", shots=[1]))
 
-    def with_shots(prompt, _):
-        return prompt.target if len(prompt.images) > 1 else None
+    def with_shots(prompt, candidates):
+        return knowing.rule(prompt, candidates) if len(prompt.images) > 1 else None
 
     run_suite(suite, tmp_path, {}, lambda: Fake(with_shots), tmp_path / "e")
     report_arms(tmp_path, {name: {"evaluations": ["e"], "paper": None} for name in "xy"})
