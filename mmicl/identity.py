@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from mmicl.files import fingerprint
+from mmicl.io.files import fingerprint
 
 _ALWAYS: Mapping[str, str] = {
     "ImageRef": "hash parent box frame",

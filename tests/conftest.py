@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from helpers import built, class_folders, question_rows, save_table
-from mmicl.processes import name_accelerator
+from mmicl.io.processes import name_accelerator
 from mmicl_cli.main import main
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -3,10 +3,10 @@
 import random
 
 from mmicl.config import validate
-from mmicl.files import fingerprint
-from mmicl.layouts.pictures import PictureBank
-from mmicl.predict import Predictor
-from mmicl.prompt import render
+from mmicl.episodes.prompt import render
+from mmicl.io.files import fingerprint
+from mmicl.layouts.images import PictureBank
+from mmicl.predictors.base import Predictor
 from mmicl_eval.benchmarks import find_benchmark
 from mmicl_eval.runner import evaluate
 

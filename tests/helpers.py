@@ -10,7 +10,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from mmicl.episode import ImageRef, Sample
+from mmicl.episodes.records import ImageRef, Sample
 from mmicl.shards import Dataset
 from mmicl_data.build import build
 from mmicl_data.inputs import load_data_config

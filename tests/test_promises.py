@@ -13,9 +13,9 @@ import mmicl_eval.benchmarks
 import mmicl_eval.pid
 from helpers import image
 from jobs import assert_same_run
+from mmicl.episodes.prompt import render
+from mmicl.io.results import read_results
 from mmicl.models.features import FeatureStore
-from mmicl.prompt import render
-from mmicl.results import read_results
 from mmicl.shards import Dataset
 from mmicl.shards.verify import verify
 from mmicl.training.job import prepare_job

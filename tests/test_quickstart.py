@@ -11,7 +11,7 @@ import pytest
 import mmicl
 from helpers import class_folders, digests, image, save_text
 from jobs import ROOT
-from mmicl_cli.recipes import running
+from mmicl_workflows.recipes import running
 
 
 def command(*words):

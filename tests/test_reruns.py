@@ -11,7 +11,7 @@ import pytest
 import mmicl
 from helpers import digests, image
 from jobs import assert_same_run
-from mmicl.episode import Template
+from mmicl.episodes.records import Template
 from mmicl.identity import spell
 from mmicl.predictors.backbone import BackbonePredictor
 from mmicl.training.job import prepare_job

@@ -9,10 +9,10 @@ import pytest
 import mmicl
 from fakes import Fake, configured, perfect
 from helpers import class_folders, question_rows, save_table
-from mmicl.results import read_results
-from mmicl_cli.recipes import running
-from mmicl_eval.arms import report_arms
+from mmicl.io.results import read_results
+from mmicl_eval.reports.arms import report_arms
 from mmicl_eval.suites import Suite, run_suite
+from mmicl_workflows.recipes import running
 
 TINY = [
     "model=tiny",

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from mmicl.episode import escape_mentions, mention
-from mmicl.layouts.pictures import whole_pixels
+from mmicl.episodes.records import escape_mentions, mention
+from mmicl.layouts.images import whole_pixels
 from mmicl.layouts.rows import Picture, Row
 
 

@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from mmicl.episode import Episode
+from mmicl.episodes.records import Episode
+from mmicl.episodes.selection import Guard
+from mmicl.episodes.templates import Templates, load_templates
 from mmicl.errors import UserError, note
-from mmicl.files import Folder, fingerprint, to_json
 from mmicl.identity import of_templates
+from mmicl.io.files import Folder, fingerprint, to_json
 from mmicl.models.hub import fetch_base
-from mmicl.selection import Guard
 from mmicl.shards import Dataset
 from mmicl.shards import format as fmt
-from mmicl.templates import Templates, load_templates
 from mmicl_data import card
 from mmicl_data.catalog import Catalog, read_sources
 from mmicl_data.config import DataConfig
 from mmicl_data.doubts import Alphabet, load_alphabet
 from mmicl_data.drops import Drops
 from mmicl_data.executors import open_executor
-from mmicl_data.pictures import Findings, examine
+from mmicl_data.images import Findings, examine
 from mmicl_data.planning import TRIED_QUERIES, Planner, make_guard
 from mmicl_data.screening import Screening, examine_excluded
 from mmicl_data.storing import Store

@@ -5,8 +5,8 @@ from itertools import islice
 
 import yaml
 
-from mmicl.files import Folder
-from mmicl.pages import markdown_text
+from mmicl.io.files import Folder
+from mmicl.io.pages import markdown_text
 from mmicl.shards.format import MANIFEST, SPLITS, Manifest
 from mmicl_data.drops import Drops
 from mmicl_data.summary import Report

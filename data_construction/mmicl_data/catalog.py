@@ -11,17 +11,17 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from mmicl.config import suggest
-from mmicl.episode import Episode, Sample, Turn
+from mmicl.episodes.records import Episode, Sample, Turn
 from mmicl.errors import UserError
-from mmicl.files import derive_seed
+from mmicl.io.files import derive_seed
+from mmicl.io.ledger import Ledger
 from mmicl.layouts.rows import BadRow, Row, one_form
-from mmicl.ledger import Ledger
 from mmicl.shards.format import SPLITS
 from mmicl_data.ablations import disconnect
 from mmicl_data.config import DataConfig
 from mmicl_data.doubts import Doubts
 from mmicl_data.drops import Drops
-from mmicl_data.pictures import PictureList
+from mmicl_data.images import PictureList
 from mmicl_data.spool import Spool
 
 ROW_TYPE = np.dtype(

@@ -7,9 +7,9 @@ from typing import Any, Literal
 from pydantic import Field, SerializeAsAny, model_validator
 
 from mmicl.config import Section, suggest, validate
-from mmicl.fewshot import Labels, Shots, Ways
+from mmicl.episodes.fewshot import Labels, Shots, Ways
+from mmicl.episodes.selection import SelectionConfig
 from mmicl.layouts import Layout, find_layout
-from mmicl.selection import SelectionConfig
 from mmicl_data.executors import ExecutorName
 from mmicl_data.mixing import Holdout, MixMethod
 

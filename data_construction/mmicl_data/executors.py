@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from mmicl.errors import UserError
-from mmicl.processes import follow_supervisors
+from mmicl.io.processes import follow_supervisors
 
 ExecutorName = Literal["local", "ray"]
 T = TypeVar("T")

@@ -14,10 +14,10 @@ from mmicl.config import (
     validate,
 )
 from mmicl.errors import UserError, note
+from mmicl.io.text import assuming
 from mmicl.layouts import find_layout, recognition
 from mmicl.layouts.episode_shards import tar_kind
 from mmicl.layouts.recognition import Found
-from mmicl.text import assuming
 from mmicl_data.config import DataConfig, SourceConfig, absolute
 
 

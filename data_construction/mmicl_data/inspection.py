@@ -4,8 +4,9 @@ from collections import Counter
 from itertools import islice
 from typing import Any
 
-from mmicl.pages import prompt_view, render_page
-from mmicl.prompt import render
+from mmicl.episodes.prompt import render
+from mmicl.episodes.views import prompt_view
+from mmicl.io.pages import render_page
 from mmicl.shards import Dataset
 
 EPISODES_SEARCHED = 20_000

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from mmicl.config import Section
+from mmicl.episodes.selection import Guard
 from mmicl.errors import UserError
-from mmicl.selection import Guard
 
 MixMethod = Literal["all", "sqrt", "weight", "quota"]
 Ties = Mapping[int, Sequence[int]]

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmicl.episode import Sample, Template
+from mmicl.episodes.fewshot import TERSE, Classes, draw_episode, lower_ways, made_up_labels
+from mmicl.episodes.prompt import fallback_for, suits
+from mmicl.episodes.records import Sample, Template
+from mmicl.episodes.selection import BalancedSelector, Guard, RandomSelector, Selector
+from mmicl.episodes.templates import Templates
 from mmicl.errors import UserError
-from mmicl.fewshot import TERSE, Classes, draw_episode, lower_ways, made_up_labels
-from mmicl.files import derive_seed
-from mmicl.prompt import fallback_for, suits
-from mmicl.selection import BalancedSelector, Guard, RandomSelector, Selector
+from mmicl.io.files import derive_seed
 from mmicl.shards.format import SPLITS
-from mmicl.templates import Templates
 from mmicl_data.catalog import Catalog
 from mmicl_data.config import DataConfig
+from mmicl_data.images import Findings
 from mmicl_data.mixing import draw_queries, share_episodes
-from mmicl_data.pictures import Findings
 from mmicl_data.retrieval import similar_selector
 
 MIN_POOL_PER_SHOT = 8

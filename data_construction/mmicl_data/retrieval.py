@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from mmicl.layouts.pictures import PictureReader
-from mmicl.media import load_image
+from mmicl.episodes.selection import Guard, MeanVectors, SelectionConfig, SimilarSelector
+from mmicl.io.images import load_image
+from mmicl.layouts.images import PictureReader
 from mmicl.models.embedding import Embedder
-from mmicl.selection import Guard, MeanVectors, SelectionConfig, SimilarSelector
 from mmicl_data.catalog import Catalog
-from mmicl_data.pictures import Findings
+from mmicl_data.images import Findings
 
 
 def similar_selector(

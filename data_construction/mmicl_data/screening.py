@@ -6,20 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
+from mmicl.episodes.selection import Guard
 from mmicl.errors import UserError
-from mmicl.files import derive_seed
+from mmicl.io.files import derive_seed
 from mmicl.layouts import find_layout
 from mmicl.layouts.class_folders import find_images
 from mmicl.layouts.rows import Picture, Row, one_form
-from mmicl.selection import Guard
 from mmicl.shards import Dataset
 from mmicl.shards.format import MANIFEST, SPLITS
 from mmicl_data.catalog import Catalog
 from mmicl_data.config import DataConfig, SourceConfig
 from mmicl_data.drops import Drops
 from mmicl_data.executors import Executor
+from mmicl_data.images import Findings, PictureList, examine
 from mmicl_data.inputs import recognise
-from mmicl_data.pictures import Findings, PictureList, examine
 
 
 class Screening:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from mmicl.files import cache_root, note_unusable_cache, writing
+from mmicl.io.files import cache_root, note_unusable_cache, writing
 
 
 class Spool:

@@ -14,22 +14,22 @@ from pathlib import PurePath
 
 import numpy as np
 
-from mmicl.episode import Episode, ImageRef, Sample
+from mmicl.episodes.records import Episode, ImageRef, Sample
+from mmicl.episodes.templates import Templates
 from mmicl.errors import UserError
-from mmicl.files import Folder, NewerFormatError, derive_seed
+from mmicl.io.files import Folder, NewerFormatError, derive_seed
+from mmicl.io.images import content_hash
+from mmicl.io.progress import track
 from mmicl.layouts.episode_shards import restore
-from mmicl.layouts.pictures import PictureReader
+from mmicl.layouts.images import PictureReader
 from mmicl.layouts.rows import Picture
-from mmicl.media import content_hash
-from mmicl.progress import track
 from mmicl.shards import Dataset, writer
 from mmicl.shards import format as fmt
 from mmicl.shards.format import StoredFile
-from mmicl.templates import Templates
 from mmicl_data.catalog import Catalog
 from mmicl_data.config import DataConfig
 from mmicl_data.executors import Executor
-from mmicl_data.pictures import Findings
+from mmicl_data.images import Findings
 from mmicl_data.planning import Plan, Planner, pick_template
 
 _Task = Callable[[], list[StoredFile]]

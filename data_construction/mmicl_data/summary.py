@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from mmicl.episodes.prompt import render
 from mmicl.errors import shorten
-from mmicl.ledger import listed
-from mmicl.prompt import render
+from mmicl.io.ledger import listed
 from mmicl.shards import Dataset
 
 CLASSES_SHOWN = 12

@@ -12,17 +12,17 @@ from typing import Any
 from PIL import Image
 
 import mmicl
-from mmicl.episode import Episode, ImageRef
+from mmicl.episodes.formats import FLAT
+from mmicl.episodes.prompt import Prompt, render, render_answers
+from mmicl.episodes.records import Episode, ImageRef
 from mmicl.errors import UserError, note
-from mmicl.files import append_bytes, fingerprint, to_json_lines
-from mmicl.formats import FLAT
 from mmicl.identity import spell
-from mmicl.layouts.pictures import PictureBank
+from mmicl.io.files import append_bytes, fingerprint, to_json_lines
+from mmicl.io.images import encode_image
+from mmicl.io.progress import Progress
+from mmicl.layouts.images import PictureBank
 from mmicl.layouts.rows import Picture
-from mmicl.media import encode_image
-from mmicl.predict import Predictor
-from mmicl.progress import Progress
-from mmicl.prompt import Prompt, render, render_answers
+from mmicl.predictors.base import Predictor
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.questions import Prediction, Question
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mmicl.episode import Episode
-from mmicl.media import ImageLoader
-from mmicl.predict import Predictor
+from mmicl.episodes.records import Episode
+from mmicl.io.images import ImageLoader
+from mmicl.predictors.base import Predictor
 
 
 def nearest_neighbour(

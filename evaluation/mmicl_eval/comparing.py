@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from mmicl.errors import UserError, note
-from mmicl.results import RESULTS, read_results
-from mmicl_eval import reports, suites
+from mmicl.io.results import RESULTS, read_results
+from mmicl_eval import suites
 from mmicl_eval.benchmarks import Benchmark, find_benchmark
 from mmicl_eval.metrics.scores import Scores
 from mmicl_eval.pairing import pair
 from mmicl_eval.questions import Item, as_items
+from mmicl_eval.reports import views
 from mmicl_eval.runner import last_predictions, predictions_file
 from mmicl_eval.scoring import groups_of, read_predictions
 from mmicl_eval.statistics import count_draws, difference, estimate, p_value
@@ -90,7 +91,7 @@ class _Run:
             raise UserError(f"A line is of other categories in {self.path} than in {first.path}.")
         before, after = (self.benchmark.score(side) for side in sides)
         groups, gains = groups_of(*sides), (after.values - before.values)[asked]
-        if warning := reports.few_draws(count_draws(groups[asked])):
+        if warning := views.few_draws(count_draws(groups[asked])):
             note(f"{self.path}: {warning}")
         found = difference(
             before.measure, after.measure, groups, after.shares, asked, alike=not gains.any()
@@ -129,7 +130,7 @@ def compare(paths: Sequence[Path]) -> Comparison:
     if len(paths) < 2:
         raise UserError("Give two or more evaluations, or two or more suites.")
     kinds = {read_results(path)["kind"] if path.is_dir() else "": path for path in paths}
-    names = reports.distinct_names(paths)
+    names = views.distinct_names(paths)
     if "suite" not in kinds:
         return _compare_evaluations(names, [_Run(predictions_in(path)) for path in paths])
     if others := [path for kind, path in kinds.items() if kind != "suite"]:

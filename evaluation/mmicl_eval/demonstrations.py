@@ -5,12 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from mmicl.episode import Sample
-from mmicl.errors import UserError
-from mmicl.files import derive_seed
-from mmicl.media import ImageLoader
-from mmicl.models.embedding import Embedder
-from mmicl.selection import (
+from mmicl.episodes.records import Sample
+from mmicl.episodes.selection import (
     BalancedSelector,
     Guard,
     MeanVectors,
@@ -19,6 +15,10 @@ from mmicl.selection import (
     Selector,
     SimilarSelector,
 )
+from mmicl.errors import UserError
+from mmicl.io.files import derive_seed
+from mmicl.io.images import ImageLoader
+from mmicl.models.embedding import Embedder
 
 
 class Chooser:

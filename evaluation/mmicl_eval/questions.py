@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from mmicl.episode import Episode
-from mmicl.files import to_json_lines
-from mmicl.predict import probabilities
-from mmicl.prompt import Prompt, render, render_answers
+from mmicl.episodes.prompt import Prompt, render, render_answers
+from mmicl.episodes.records import Episode
+from mmicl.io.files import to_json_lines
+from mmicl.predictors.base import probabilities
 from mmicl_eval.metrics.choosing import find_choice, lettered_options
 from mmicl_eval.metrics.replies import without_reasoning
 

@@ -4,9 +4,9 @@ import hashlib
 from pathlib import Path
 
 from mmicl.errors import UserError
-from mmicl.files import Folder, NewerFormatError, to_json, write_bytes
-from mmicl.results import RESULTS, read_results
-from mmicl_eval.reports import REPORT
+from mmicl.io.files import Folder, NewerFormatError, to_json, write_bytes
+from mmicl.io.results import RESULTS, read_results
+from mmicl_eval.reports.views import REPORT
 from mmicl_eval.scoring import read_predictions
 
 RECEIPT = ".mmicl-files.json"

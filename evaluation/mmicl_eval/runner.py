@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 import mmicl
+from mmicl.episodes.views import prompt_view
 from mmicl.errors import UserError, note
-from mmicl.files import Folder, fingerprint, to_json, write_bytes
 from mmicl.identity import spell
-from mmicl.layouts.pictures import PictureBank
-from mmicl.pages import prompt_view
-from mmicl.predict import Predictor
-from mmicl.results import RESULTS, read_results, results_head
-from mmicl_eval import reports
+from mmicl.io.files import Folder, fingerprint, to_json, write_bytes
+from mmicl.io.results import RESULTS, read_results, results_head
+from mmicl.layouts.images import PictureBank
+from mmicl.predictors.base import Predictor
 from mmicl_eval.asking import Asker
 from mmicl_eval.baselines import nearest_neighbour
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.benchmarks.published import GIVEN
 from mmicl_eval.questions import Prediction, Trial, as_items, prediction_lines
 from mmicl_eval.receipts import find_damage, write_receipt
+from mmicl_eval.reports import views
 from mmicl_eval.scoring import groups_of, summarise
 from mmicl_eval.statistics import mean_percent
 
@@ -139,7 +139,7 @@ def run(checked: Checked, load: Loader, weights: str = "") -> dict[str, Any] | N
             "work": work,
             "examples": _examples(benchmark, trials[-1], predictions, asker, images),
         }
-        write_bytes(out / reports.REPORT, reports.evaluation_page(results))
+        write_bytes(out / views.REPORT, views.evaluation_page(results))
         write_bytes(out / RESULTS, to_json(results))
         write_receipt(out)
     return results

@@ -10,9 +10,9 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from mmicl.errors import UserError
-from mmicl.files import check_format
-from mmicl.jsonfiles import json_lines, parse_json
-from mmicl.predict import probabilities
+from mmicl.io.files import check_format
+from mmicl.io.jsonfiles import json_lines, parse_json
+from mmicl.predictors.base import probabilities
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.metrics.scores import ratio
 from mmicl_eval.questions import DONT_KNOW, FORMAT, VERSION, Item, Prediction, as_items

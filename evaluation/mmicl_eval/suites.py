@@ -9,11 +9,12 @@ from pydantic import model_validator
 
 from mmicl.config import Section, merge, suggest, validate
 from mmicl.errors import UserError, note, one_line
-from mmicl.files import to_json, write_bytes
-from mmicl.pages import render_page
-from mmicl.results import RESULTS, read_results, results_head
-from mmicl_eval import reports, runner
+from mmicl.io.files import to_json, write_bytes
+from mmicl.io.pages import render_page
+from mmicl.io.results import RESULTS, read_results, results_head
+from mmicl_eval import runner
 from mmicl_eval.benchmarks import Benchmark, find_benchmark
+from mmicl_eval.reports import views
 from mmicl_eval.runner import Loader
 
 NEAREST_NEIGHBOUR = "nearest_neighbour"
@@ -128,7 +129,7 @@ def run_suite(
             for name, value in (result["metrics"] if result else {}).items()
         }
         write_bytes(out / RESULTS, to_json(results))
-        write_bytes(out / reports.REPORT, suite_page(results))
+        write_bytes(out / views.REPORT, suite_page(results))
     return results
 
 
@@ -201,7 +202,7 @@ def suite_text(results: Mapping[str, Any]) -> str:
         heads = [f"{name} (published)" for name in table["models"]]
         lines += ["", f"{one_line(title):<{width + 2}}{'This model':<30}{'  '.join(heads)}"]
         for line in table["lines"]:
-            ours = reports.figure(*line["ours"]) if line["ours"] else "not run"
+            ours = views.figure(*line["ours"]) if line["ours"] else "not run"
             cells = zip(heads, line["published"], strict=False)
             theirs = "  ".join(f"{'' if v is None else v:<{len(head)}}" for head, v in cells)
             lines.append(f"  {one_line(line['name']):<{width}}{ours:<30}{theirs}".rstrip())

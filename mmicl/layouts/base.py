@@ -13,13 +13,13 @@ from pydantic import BeforeValidator, Field
 
 from mmicl.config import Section, as_list
 from mmicl.errors import UserError
-from mmicl.jsonfiles import json_items, json_lines, json_start, parse_json
+from mmicl.io.jsonfiles import json_items, json_lines, json_start, parse_json
+from mmicl.io.ledger import Ledger, watch
+from mmicl.io.text import assuming
 from mmicl.layouts.rows import BadRow, Picture, Row, convert, find_file, text_of
 from mmicl.layouts.splits import Split as Split
 from mmicl.layouts.splits import split_in_name as split_in_name
 from mmicl.layouts.splits import split_name as split_name
-from mmicl.ledger import Ledger, watch
-from mmicl.text import assuming
 
 Rows = Iterator[Row | BadRow]
 Records = Iterator[tuple[str, Any]]

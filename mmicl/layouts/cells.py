@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from mmicl.episode import escape_mentions, mention, split_mentions
+from mmicl.episodes.records import escape_mentions, mention, split_mentions
 from mmicl.errors import UserError, shorten
+from mmicl.io.tables import MAX_CELL_CHARACTERS
 from mmicl.layouts.rows import one_form, text_of
-from mmicl.tables import MAX_CELL_CHARACTERS
 
 LIST_SEPARATORS = "|\n;,"
 NUMBERED_MARKER = re.compile(r"<image[ _]([0-9]{1,4})>")

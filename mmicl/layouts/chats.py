@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from mmicl.episode import Speaker
+from mmicl.episodes.records import Speaker
 from mmicl.errors import UserError, shorten
-from mmicl.jsonfiles import parse_json
+from mmicl.io.jsonfiles import parse_json
+from mmicl.io.ledger import ignore, leave_unread
 from mmicl.layouts.rows import LeftOut, text_of
-from mmicl.ledger import ignore, leave_unread
 
 # Each field, by LLaMA-Factory's name for it, and the keys under which it is found.
 FIELDS = {

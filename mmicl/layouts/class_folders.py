@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from mmicl.errors import UserError, note
+from mmicl.io.images import IMAGE_SUFFIXES
+from mmicl.io.ledger import Ledger
 from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.rows import BadRow, Picture, Row, one_form
 from mmicl.layouts.splits import MIN_CLASSES_TO_HOLD_OUT, ClassSplit, folder_split
-from mmicl.ledger import Ledger
-from mmicl.media import IMAGE_SUFFIXES
 
 __all__ = [
     "MIN_CLASSES_TO_HOLD_OUT",

@@ -6,11 +6,11 @@ from typing import Any
 
 from mmicl.config import validate
 from mmicl.errors import UserError
+from mmicl.io.text import assuming
 from mmicl.layouts import Layout, find_layout
 from mmicl.layouts.class_folders import ClassFolders
 from mmicl.layouts.recognition import recognise
 from mmicl.layouts.rows import BadRow, Row
-from mmicl.text import assuming
 
 
 class _AsWritten(ClassFolders):

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from mmicl.episode import mention
+from mmicl.episodes.records import mention
 from mmicl.errors import UserError
 from mmicl.layouts.base import Layout, Rows, list_records, lookup, split_in_name
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part

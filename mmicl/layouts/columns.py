@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from mmicl.errors import UserError
-from mmicl.tables import column_key
+from mmicl.io.tables import column_key
 
 # Each column, and the other names by which it is found.
 COLUMNS = {

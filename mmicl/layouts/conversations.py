@@ -12,9 +12,11 @@ from typing import Any, ClassVar
 from pydantic import Field, field_validator
 
 from mmicl.config import suggest
-from mmicl.episode import Turn
+from mmicl.episodes.records import Turn
 from mmicl.errors import UserError
-from mmicl.jsonfiles import json_items, read_json
+from mmicl.io.jsonfiles import json_items, read_json
+from mmicl.io.ledger import leave_unread, peeking, watch_by_shape
+from mmicl.io.tables import parquet_records, read_table, table_suffix
 from mmicl.layouts import coco, placing
 from mmicl.layouts.base import (
     Layout,
@@ -41,8 +43,6 @@ from mmicl.layouts.rows import (
     text_of,
 )
 from mmicl.layouts.splits import folder_split, split_in_name, split_in_path, split_name
-from mmicl.ledger import leave_unread, peeking, watch_by_shape
-from mmicl.tables import parquet_records, read_table, table_suffix
 
 CHAT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
 MAX_TURNS = 1000

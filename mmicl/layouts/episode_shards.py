@@ -14,16 +14,16 @@ import fsspec
 from braceexpand import braceexpand
 from pydantic import TypeAdapter, ValidationError
 
-from mmicl.episode import Episode, ImageRef, Sample
+from mmicl.episodes.formats import TURNS
+from mmicl.episodes.prompt import render
+from mmicl.episodes.records import Episode, ImageRef, Sample
 from mmicl.errors import UserError, first_line, shorten
-from mmicl.files import OWNER_FILE, Folder, check_format
-from mmicl.formats import TURNS
-from mmicl.jsonfiles import parse_json
+from mmicl.io.files import OWNER_FILE, Folder, check_format
+from mmicl.io.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, content_hash
+from mmicl.io.jsonfiles import parse_json
+from mmicl.io.ledger import is_accounting, leave_unread, use_file
 from mmicl.layouts.base import Layout, Records, Rows, split_in_name
 from mmicl.layouts.rows import Picture, Row, convert
-from mmicl.ledger import is_accounting, leave_unread, use_file
-from mmicl.media import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, content_hash
-from mmicl.prompt import render
 
 EPISODE_FORMAT = "mmicl-episode"
 RECORD = "json"

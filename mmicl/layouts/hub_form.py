@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.errors import UserError, first_line
-from mmicl.files import PARTIAL, fingerprint, writing
+from mmicl.io.files import PARTIAL, fingerprint, writing
+from mmicl.io.images import read_image_file
+from mmicl.io.ledger import use_file, watch
+from mmicl.io.tables import name_classes
 from mmicl.layouts.base import Records, split_in_name
 from mmicl.layouts.embedded import deferred
 from mmicl.layouts.hugging_face import FOLDER_SIGNS, SAVED_MARKERS
-from mmicl.ledger import use_file, watch
-from mmicl.media import read_image_file
-from mmicl.tables import name_classes
 
 _IMAGE_COLUMN = re.compile(r"(\w+_)?image(_\d+)?")
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\s]{65,}")

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.errors import UserError, first_line
+from mmicl.io.ledger import is_accounting, use_file, watch
+from mmicl.io.tables import keyed_rows, name_classes
 from mmicl.layouts.base import Rows
 from mmicl.layouts.class_folders import walk
 from mmicl.layouts.labelled import METADATA, metadata_files, read_tables
 from mmicl.layouts.splits import split_in_path
 from mmicl.layouts.table import Columns
-from mmicl.ledger import is_accounting, use_file, watch
-from mmicl.tables import keyed_rows, name_classes
 
 SAVED_MARKERS = ("dataset_dict.json", "state.json")
 FOLDER_SIGNS = (*SAVED_MARKERS, "*.parquet", "data/*.parquet")

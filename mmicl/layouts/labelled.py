@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from mmicl.errors import UserError, shorten
-from mmicl.jsonfiles import open_bytes
+from mmicl.io.jsonfiles import open_bytes
+from mmicl.io.ledger import ignore, peeking
+from mmicl.io.tables import TABLE_SUFFIXES, NoHeader, TableRow, keyed_rows, table_suffix
+from mmicl.io.text import decode
 from mmicl.layouts.base import Layout, Rows, any_records
 from mmicl.layouts.class_folders import is_image, walk
 from mmicl.layouts.columns import find_meaning
@@ -25,9 +28,6 @@ from mmicl.layouts.rows import (
 from mmicl.layouts.splits import folder_split, split_in_path
 from mmicl.layouts.table import Columns
 from mmicl.layouts.table_rows import MARKS, ROBOFLOW_TABLE
-from mmicl.ledger import ignore, peeking
-from mmicl.tables import TABLE_SUFFIXES, NoHeader, TableRow, keyed_rows, table_suffix
-from mmicl.text import decode
 
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet", ROBOFLOW_TABLE)
 _SPLIT_ORDER = ("train", "validation", "test")

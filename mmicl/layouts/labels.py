@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from mmicl.errors import UserError
+from mmicl.io.tables import delimited_lines, text_encoding
 from mmicl.layouts.base import Layout, Records, Rows
 from mmicl.layouts.rows import Row, convert
-from mmicl.tables import delimited_lines, text_encoding
 
 _QUESTIONS = {
     "artist": "Who painted this picture?",

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from mmicl.errors import UserError, shorten
+from mmicl.io.tables import delimited_lines, text_encoding
 from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.rows import Row, convert
-from mmicl.tables import delimited_lines, text_encoding
 
 _FLAG = re.compile(r"[01]([.,]0*)?")
 Lines = list[tuple[str, list[str]]]

@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
-from mmicl.episode import escape_mentions, mention
+from mmicl.episodes.prompt import SLOT_TEXT, image_name
+from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError
 from mmicl.layouts.base import Layout, Rows, convert_numbered, numbered_records
 from mmicl.layouts.rows import MAX_IMAGES, Picture, Row, text_of
-from mmicl.prompt import SLOT_TEXT, image_name
 
 _VIDEO_SUFFIXES = (".mp4", ".avi", ".webm", ".mkv", ".mov")
 _LONGEST_PATH = 4096

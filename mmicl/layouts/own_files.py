@@ -10,11 +10,11 @@ from typing import Any, ClassVar, TypeGuard
 from urllib.parse import unquote
 
 from mmicl.errors import UserError, first_line, shorten
-from mmicl.files import cache_root, write_bytes
+from mmicl.io.files import cache_root, write_bytes
+from mmicl.io.images import MAX_IMAGE_BYTES, stored_form
+from mmicl.io.ledger import ignore
 from mmicl.layouts.base import Layout
 from mmicl.layouts.rows import Picture, find_file, text_of
-from mmicl.ledger import ignore
-from mmicl.media import MAX_IMAGE_BYTES, stored_form
 
 DOWNLOAD_SECONDS = 30
 RECENT_IMAGES = 4096

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, Literal
 
-from mmicl.episode import escape_mentions, mention
+from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError
 from mmicl.layouts.chats import Media
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from mmicl.errors import UserError
-from mmicl.files import fingerprint
-from mmicl.jsonfiles import read_json
+from mmicl.io.files import fingerprint
+from mmicl.io.jsonfiles import read_json
+from mmicl.io.tables import read_table
 from mmicl.layouts import coco
 from mmicl.layouts.base import (
     Records,
@@ -19,7 +20,6 @@ from mmicl.layouts.base import (
 )
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part
 from mmicl.layouts.rows import BadRow, LeftOut, Picture, Row, convert, text_of
-from mmicl.tables import read_table
 
 _UNANSWERED = "its answers are not published"
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmicl.errors import UserError
-from mmicl.jsonfiles import json_start
+from mmicl.io.jsonfiles import json_start
+from mmicl.io.tables import column_key, table_suffix
 from mmicl.layouts.chats import FIELDS, is_chat
 from mmicl.layouts.class_folders import classes_of, is_image, walk
 from mmicl.layouts.columns import COLUMNS
@@ -14,7 +15,6 @@ from mmicl.layouts.conversations import CHAT_SUFFIXES, chat_files, first_record
 from mmicl.layouts.episode_shards import tar_kind
 from mmicl.layouts.hugging_face import SAVED_MARKERS
 from mmicl.layouts.labelled import METADATA, Files, caption_files, loose_tables, metadata_files
-from mmicl.tables import column_key, table_suffix
 
 _DESCRIPTIONS = {
     "class_folders": "class folders",

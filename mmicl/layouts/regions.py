@@ -9,15 +9,15 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from mmicl.episode import escape_mentions, mention
+from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError
-from mmicl.jsonfiles import parse_json, read_json
+from mmicl.io.jsonfiles import parse_json, read_json
+from mmicl.io.tables import read_table
 from mmicl.layouts import coco
 from mmicl.layouts.base import Layout, Rows, line_records, list_records, split_in_name, split_name
 from mmicl.layouts.containers import numbered
 from mmicl.layouts.rows import LeftOut, Row, convert, text_of
 from mmicl.layouts.table import picture_from
-from mmicl.tables import read_table
 
 
 class RefCoco(Layout):

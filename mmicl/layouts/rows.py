@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from mmicl.episode import ImageRef, Links, Sample, Turn
+from mmicl.episodes.records import ImageRef, Links, Sample, Turn
 from mmicl.errors import UserError, shorten
-from mmicl.ledger import watch
-from mmicl.media import IMAGE_SUFFIXES
+from mmicl.io.images import IMAGE_SUFFIXES
+from mmicl.io.ledger import watch
 
 MAX_TEXT_CHARACTERS = 100_000
 MAX_LIST_ITEMS = 1000

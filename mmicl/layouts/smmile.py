@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from mmicl.errors import UserError
+from mmicl.io.tables import TableRow, read_table
 from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.rows import Row, convert, text_of
 from mmicl.layouts.table import picture_from
-from mmicl.tables import TableRow, read_table
 
 _COLUMNS = ("problem_id", "order", "image", "question", "answer")
 _TABLES = ("data/*.parquet", "*.parquet", "*.jsonl", "*.csv")

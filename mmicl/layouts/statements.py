@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from mmicl.episode import escape_mentions, mention
+from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError
-from mmicl.jsonfiles import json_lines
+from mmicl.io.jsonfiles import json_lines
 from mmicl.layouts import coco
 from mmicl.layouts.base import Records, line_records, split_in_name
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part

@@ -10,6 +10,7 @@ from typing import ClassVar
 from pydantic import Field, field_validator
 
 from mmicl.config import suggest
+from mmicl.io.tables import NoHeader, TableRow, column_key, read_table
 from mmicl.layouts.base import Rows
 from mmicl.layouts.class_folders import placed
 from mmicl.layouts.columns import (
@@ -27,7 +28,6 @@ from mmicl.layouts.rows import (
 )
 from mmicl.layouts.splits import ClassSplit, folder_split, mentioned_split
 from mmicl.layouts.table_rows import ROBOFLOW_TABLE, Reading
-from mmicl.tables import NoHeader, TableRow, column_key, read_table
 
 _SHARD = re.compile(r"(.+)-[0-9]{5}-of-[0-9]{5}(-[0-9a-f]+)?\.parquet")
 _INPUT_NAMES = {"id", "video", "question", "questions", *IMAGE_NAMES}

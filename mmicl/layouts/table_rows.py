@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from mmicl.config import suggest
 from mmicl.errors import UserError
+from mmicl.io.ledger import note_once
+from mmicl.io.tables import TableRow, column_key
 from mmicl.layouts import cells as cell
 from mmicl.layouts.columns import (
     LABEL_NAMES,
@@ -22,8 +24,6 @@ from mmicl.layouts.rows import (
     text_of,
 )
 from mmicl.layouts.splits import folder_split, mentioned_split, split_name
-from mmicl.ledger import note_once
-from mmicl.tables import TableRow, column_key
 
 if TYPE_CHECKING:
     from mmicl.layouts.table import Columns

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mmicl.episode import escape_mentions, mention
+from mmicl.episodes.records import escape_mentions, mention
 from mmicl.layouts.base import line_records
 from mmicl.layouts.containers import DataSet, Part, Record, file_part
 from mmicl.layouts.rows import Picture, Row, text_of

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.errors import UserError, shorten
+from mmicl.io.images import IMAGE_SUFFIXES, load_image
+from mmicl.io.tables import delimited_lines, text_encoding
 from mmicl.layouts import coco
 from mmicl.layouts.base import Layout, Rows, line_records, list_records, split_in_name
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part, numbered
 from mmicl.layouts.rows import LeftOut, Picture, Row, convert, text_of
-from mmicl.media import IMAGE_SUFFIXES, load_image
-from mmicl.tables import delimited_lines, text_encoding
 
 _OPEN_IMAGES_SCALE = 1.6
 

@@ -7,8 +7,8 @@ from pydantic import BaseModel, ValidationError
 
 from mmicl.config import merge, validate
 from mmicl.errors import UserError, note
-from mmicl.files import OWNER_FILE, Folder
 from mmicl.identity import counted, later_settings
+from mmicl.io.files import OWNER_FILE, Folder
 from mmicl.models.config import ModelConfig
 
 FORMAT = "mmicl-checkpoint"

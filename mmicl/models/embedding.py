@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from mmicl.errors import UserError
-from mmicl.files import cache_root, fingerprint, note_unusable_cache
-from mmicl.media import ImageLoader, content_hash
+from mmicl.io.files import cache_root, fingerprint, note_unusable_cache
+from mmicl.io.images import ImageLoader, content_hash
+from mmicl.io.progress import Progress
 from mmicl.models.hub import fetch_base
-from mmicl.progress import Progress
 
 BATCH = 32
 MAX_TEXT_TOKENS = 128

@@ -12,13 +12,13 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from mmicl.episodes.prompt import Prompt
 from mmicl.errors import UserError
-from mmicl.files import read_cache, write_cache
-from mmicl.media import ImageLoader
+from mmicl.io.files import read_cache, write_cache
+from mmicl.io.images import ImageLoader
 from mmicl.models.backbone import FrozenEncoder, Inputs
 from mmicl.models.decoder import Past
 from mmicl.models.tokens import ALONE, Mapper, PromptTokenizer
-from mmicl.prompt import Prompt
 
 GPU_BATCH = 16
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.errors import UserError, first_line
-from mmicl.files import cache_root, fingerprint, read_cache, write_cache
-from mmicl.jsonfiles import read_json
+from mmicl.io.files import cache_root, fingerprint, read_cache, write_cache
+from mmicl.io.jsonfiles import read_json
 from mmicl.models.config import ModelConfig
 
 # No `.bin` and no `.py`: loading a base model never unpickles or runs code.

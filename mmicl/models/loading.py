@@ -20,8 +20,8 @@ from mmicl.models.hub import SETTINGS, Base, fetch_bases, fetch_folder
 from mmicl.models.lora import add_lora
 
 FAMILIES = {
-    "instructblip": "mmicl.models.instructblip:InstructBlip",
-    "blip2": "mmicl.models.blip2:Blip2",
+    "instructblip": "mmicl.models.blip.instructblip:InstructBlip",
+    "blip2": "mmicl.models.blip.blip2:Blip2",
     "chat": "mmicl.models.chat.backbone:Chat",
 }
 """Another package adds one through the entry-point group `mmicl.families`."""

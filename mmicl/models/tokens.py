@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from mmicl.episodes.prompt import Image, Prompt, Proxy
 from mmicl.errors import UserError
-from mmicl.media import ImageLoader
+from mmicl.io.images import ImageLoader
 from mmicl.models.config import ModelConfig
-from mmicl.prompt import Image, Prompt, Proxy
 
 ALONE = "alone"
 """Ends the key of an image's features in the form that only a prompt's one image takes."""

@@ -13,8 +13,8 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from mmicl.errors import UserError
-from mmicl.files import fingerprint, to_json, write_bytes
-from mmicl.processes import name_accelerator
+from mmicl.io.files import fingerprint, to_json, write_bytes
+from mmicl.io.processes import name_accelerator
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -8,10 +8,11 @@ from typing import Self
 import numpy as np
 import torch
 
+from mmicl.episodes.prompt import Prompt
 from mmicl.errors import note
-from mmicl.files import cache_root, fingerprint
 from mmicl.identity import of_model
-from mmicl.media import ImageLoader
+from mmicl.io.files import cache_root, fingerprint
+from mmicl.io.images import ImageLoader
 from mmicl.models import weights
 from mmicl.models.backbone import Backbone, FrozenEncoder, Inputs
 from mmicl.models.checkpoint import read_export, read_info
@@ -22,9 +23,8 @@ from mmicl.models.hub import fetch_folder
 from mmicl.models.loading import build_model, load_model
 from mmicl.models.lora import merge_lora
 from mmicl.models.packing import rows_for
-from mmicl.predict import Predictor, Representations
+from mmicl.predictors.base import Predictor, Representations
 from mmicl.predictors.prefixes import Spelling, group
-from mmicl.prompt import Prompt
 
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 MAX_CACHED_BYTES = 20e9

@@ -10,14 +10,14 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from mmicl.files import fingerprint
-from mmicl.media import ImageLoader
+from mmicl.episodes.prompt import Prompt
+from mmicl.io.files import fingerprint
+from mmicl.io.images import ImageLoader
 from mmicl.models import weights
 from mmicl.models.backbone import FrozenEncoder, FrozenStage
 from mmicl.models.hub import Base
-from mmicl.predict import Predictor
 from mmicl.predictors.backbone import cached
-from mmicl.prompt import Prompt
+from mmicl.predictors.base import Predictor
 
 _DECLARATION = re.compile(r"image \d+ is \. ?")
 

@@ -12,12 +12,12 @@ import numpy as np
 from pydantic import Field
 
 from mmicl.config import Section
+from mmicl.episodes.formats import Format, Wording, family_wording
+from mmicl.episodes.prompt import Image, Prompt
 from mmicl.errors import UserError, note
-from mmicl.files import fingerprint
-from mmicl.formats import Format, Wording, family_wording
-from mmicl.media import ImageLoader, encode_image
-from mmicl.predict import Predictor
-from mmicl.prompt import Image, Prompt
+from mmicl.io.files import fingerprint
+from mmicl.io.images import ImageLoader, encode_image
+from mmicl.predictors.base import Predictor
 
 KEY_VARIABLE = "MMICL_API_KEY"
 MAX_WAIT_SECONDS = 120

@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from mmicl.files import derive_seed
+from mmicl.episodes.prompt import Prompt
+from mmicl.io.files import derive_seed
 from mmicl.models.tokens import PromptTokenizer
-from mmicl.prompt import Prompt
 
 
 @dataclass(frozen=True)

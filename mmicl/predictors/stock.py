@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from PIL import Image
 
+from mmicl.episodes.prompt import Prompt
 from mmicl.errors import UserError
-from mmicl.files import fingerprint
 from mmicl.identity import of_model
-from mmicl.media import ImageLoader
+from mmicl.io.files import fingerprint
+from mmicl.io.images import ImageLoader
 from mmicl.models import weights
 from mmicl.models.chat.backbone import load_stock
 from mmicl.models.chat.processor import Processor
@@ -17,8 +18,7 @@ from mmicl.models.chat.template import ChatTemplate
 from mmicl.models.checkpoint import exported_config, read_export
 from mmicl.models.config import THINKING_TOKENS, ModelConfig
 from mmicl.models.hub import fetch_base, fetch_folder
-from mmicl.predict import Predictor
-from mmicl.prompt import Prompt
+from mmicl.predictors.base import Predictor
 
 
 class StockPredictor(Predictor):

@@ -8,21 +8,21 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mmicl.episode import Episode, ImageRef, Sample
+from mmicl.episodes.fewshot import TERSE
+from mmicl.episodes.prompt import Prompt, render
+from mmicl.episodes.records import Episode, ImageRef, Sample
+from mmicl.episodes.templates import builtin_templates
 from mmicl.errors import UserError
-from mmicl.fewshot import TERSE
-from mmicl.files import Folder
+from mmicl.io.files import Folder
+from mmicl.io.pages import markdown_text
+from mmicl.io.results import RESULTS, read_results, subject
 from mmicl.models import checkpoint as stored
 from mmicl.models import quantization
 from mmicl.models.backbone import Backbone
+from mmicl.models.blip.instructblip import InstructBlip
 from mmicl.models.chat.backbone import Chat
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import fetch_folder
-from mmicl.models.instructblip import InstructBlip
-from mmicl.pages import markdown_text
-from mmicl.prompt import Prompt, render
-from mmicl.results import RESULTS, read_results, subject
-from mmicl.templates import builtin_templates
 from mmicl.training.job import RUN_FORMAT, RUN_INFO
 
 

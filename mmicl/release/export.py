@@ -11,8 +11,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from mmicl.episodes.prompt import declare, frame
 from mmicl.errors import TrainingError, UserError, first_line
-from mmicl.files import partial_folder, to_json, write_bytes, writing
+from mmicl.io.files import partial_folder, to_json, write_bytes, writing
 from mmicl.models import checkpoint as stored
 from mmicl.models import memory, weights
 from mmicl.models.chat.processor import probe_image
@@ -22,7 +23,6 @@ from mmicl.models.hardware import choose_device, choose_dtype
 from mmicl.models.hub import fetch_base
 from mmicl.models.loading import LoadedModel, build_model, load_model
 from mmicl.models.lora import merge_lora, peft_config
-from mmicl.prompt import declare, frame
 from mmicl.release.card import model_card, public_name
 
 Form = Literal["full", "small", "adapter"]

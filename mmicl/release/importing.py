@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 
 from mmicl.config import validate
 from mmicl.errors import UserError, note
-from mmicl.files import PARTIAL, to_json
+from mmicl.io.files import PARTIAL, to_json
+from mmicl.models.blip.instructblip import QFORMER_TOKENIZER
 from mmicl.models.checkpoint import EXPORT_INFO
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import SETTINGS, Base, fetch_folder
-from mmicl.models.instructblip import QFORMER_TOKENIZER
 from mmicl.release.export import export, new_folder
 
 _WORDS = "qformer.embeddings.word_embeddings.weight"

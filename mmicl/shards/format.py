@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from mmicl.episode import Episode
-from mmicl.prompt import render
+from mmicl.episodes.prompt import render
+from mmicl.episodes.records import Episode
 
 FORMAT = "mmicl-dataset"
 VERSION = 1

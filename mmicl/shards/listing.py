@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmicl.episodes.prompt import render
 from mmicl.errors import UserError
-from mmicl.files import Folder, cache_root, fingerprint, read_cache, write_cache
+from mmicl.io.files import Folder, cache_root, fingerprint, read_cache, write_cache
 from mmicl.layouts.episode_shards import (
     LISTING_FORMAT,
     RECORD,
@@ -15,7 +16,6 @@ from mmicl.layouts.episode_shards import (
     read_sample,
     tar_samples,
 )
-from mmicl.prompt import render
 from mmicl.shards import format as fmt
 from mmicl.shards.writer import describe
 

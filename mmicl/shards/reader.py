@@ -13,11 +13,11 @@ import numpy as np
 from PIL import Image
 from pydantic import ValidationError
 
-from mmicl.episode import Episode
+from mmicl.episodes.records import Episode
 from mmicl.errors import UserError
-from mmicl.files import OWNER_FILE, Folder
+from mmicl.io.files import OWNER_FILE, Folder
+from mmicl.io.images import content_hash, load_image
 from mmicl.layouts.episode_shards import LISTING
-from mmicl.media import content_hash, load_image
 from mmicl.shards import format as fmt
 
 _FILE_NAME = re.compile(r"(index/)?[\w-]+\.(tar|npy)")

@@ -16,12 +16,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from mmicl.episode import Episode
+from mmicl.episodes.records import Episode
 from mmicl.errors import UserError
-from mmicl.files import OWNER_FILE, Folder
+from mmicl.io.files import OWNER_FILE, Folder
+from mmicl.io.progress import track
 from mmicl.layouts.base import split_in_name
 from mmicl.layouts.episode_shards import LISTING, LISTING_FORMAT, RECORD, find_tars, read_sample
-from mmicl.progress import track
 from mmicl.shards import format as fmt
 from mmicl.shards import listing
 from mmicl.shards.reader import INDEXES_KEPT, Dataset, read_manifest

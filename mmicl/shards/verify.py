@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
+from mmicl.episodes.prompt import render
 from mmicl.errors import UserError
-from mmicl.media import stored_form
-from mmicl.progress import track
-from mmicl.prompt import render
+from mmicl.io.images import stored_form
+from mmicl.io.progress import track
 from mmicl.shards.format import StoredFile
 from mmicl.shards.reader import Dataset
 from mmicl.shards.writer import describe

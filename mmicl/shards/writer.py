@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from mmicl.episode import Episode
+from mmicl.episodes.records import Episode
 from mmicl.errors import note
-from mmicl.files import Folder
+from mmicl.io.files import Folder
 from mmicl.shards import format as fmt
 
 BLOCK = tarfile.BLOCKSIZE

@@ -3,7 +3,7 @@
 import argparse
 
 from mmicl.errors import TrainingError, exit_on_error
-from mmicl.processes import follow_supervisors, name_accelerator
+from mmicl.io.processes import follow_supervisors, name_accelerator
 from mmicl.training.job import Job, prepare_job
 from mmicl.training.stopping import listen_for_stop
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from mmicl.episode import Episode
+from mmicl.episodes.prompt import Prompt, render_answers, truncate
+from mmicl.episodes.records import Episode
 from mmicl.errors import UserError
 from mmicl.models.backbone import Backbone, Inputs
 from mmicl.models.features import FeatureStore, Partial, distinct_images
 from mmicl.models.language import Answers
 from mmicl.models.packing import rows_for
 from mmicl.models.tokens import ImageLayout
-from mmicl.prompt import Prompt, render_answers, truncate
 from mmicl.shards import Dataset
 
 STEPS_AHEAD = 2

@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from mmicl.errors import UserError
-from mmicl.files import NewerFormatError
+from mmicl.io.files import NewerFormatError
 from mmicl.models.checkpoint import WEIGHTS, read_info
 
 _TORCH_NAMES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.errors import UserError, note
-from mmicl.files import Folder
+from mmicl.io.files import Folder
 from mmicl.models.checkpoint import (
     CheckpointInfo,
     checkpoint_folder,

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from mmicl.errors import UserError
-from mmicl.processes import name_accelerator, run_child
+from mmicl.io.processes import name_accelerator, run_child
 
 
 def launch(

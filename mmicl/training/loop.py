@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import load_file
 
 from mmicl.errors import TrainingError, note
-from mmicl.files import Folder, cache_root, derive_seed
+from mmicl.io.files import Folder, cache_root, derive_seed
+from mmicl.io.progress import Progress
 from mmicl.models.checkpoint import read_info
 from mmicl.models.features import FeatureStore
 from mmicl.models.hardware import choose_dtype, peak_memory
 from mmicl.models.loading import build_model, load_model
-from mmicl.progress import Progress
 from mmicl.training import stopping
 from mmicl.training.batches import Batches, Division, Fetched
 from mmicl.training.engine import Engine

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from mmicl.files import derive_seed
+from mmicl.io.files import derive_seed
 from mmicl.shards import Dataset
 
 WINDOW_SHARDS = 8

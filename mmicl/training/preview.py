@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from itertools import groupby
 
-from mmicl.episode import Episode
-from mmicl.media import ImageLoader
+from mmicl.episodes.prompt import truncate
+from mmicl.episodes.records import Episode
+from mmicl.io.images import ImageLoader
 from mmicl.models.config import ModelConfig
 from mmicl.models.loading import build_skeleton
 from mmicl.models.tokens import PromptTokenizer
-from mmicl.prompt import truncate
 
 OPEN, CLOSE = "⟦", "⟧"
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from mmicl.errors import TrainingError, UserError, note
-from mmicl.files import (
+from mmicl.io.files import (
     PARTIAL,
     append_bytes,
     partial_folder,

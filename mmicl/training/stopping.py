@@ -5,7 +5,7 @@ import threading
 
 import psutil
 
-from mmicl.processes import when_gone
+from mmicl.io.processes import when_gone
 
 STATUS = 128 + signal.SIGTERM
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from mmicl.files import fingerprint
+from mmicl.io.files import fingerprint
 from mmicl.training.job import Job
 
 Tracker = Callable[[int, Mapping[str, float]], None]

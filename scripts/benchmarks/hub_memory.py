@@ -35,7 +35,7 @@ def write(count: int, work: Path) -> None:
 
 
 def prepare(data: str) -> None:
-    from mmicl.layouts.pictures import PictureBank
+    from mmicl.layouts.images import PictureBank
     from mmicl_eval.benchmarks import find_benchmark
 
     find_benchmark("vqav2")(data=data, limit=50).trials(PictureBank())

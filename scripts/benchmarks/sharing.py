@@ -46,7 +46,7 @@ def run_side(data: Path, queries: int, shots: int) -> dict[str, Any]:
 def compare(given: argparse.Namespace) -> None:
     import numpy as np
 
-    from mmicl.files import cache_root
+    from mmicl.io.files import cache_root
 
     def side(queries: int, **env: str) -> dict[str, Any]:
         words = [given.data, "--queries", queries, "--shots", given.shots, "--side"]

@@ -20,9 +20,9 @@ from typing import Any
 
 from measuring import measure, naming_table, show
 
-from mmicl.formats import Format, family_wording
-from mmicl.processes import name_accelerator
-from mmicl.prompt import render
+from mmicl.episodes.formats import Format, family_wording
+from mmicl.episodes.prompt import render
+from mmicl.io.processes import name_accelerator
 from mmicl.shards import Dataset
 from mmicl.training.job import Job, prepare_job
 from mmicl_data.build import build

@@ -42,7 +42,7 @@ def inspect(
     ] = None,
 ) -> None:
     """Show a data set's counts, check it, preview it, or print it as a model reads it."""
-    from mmicl.files import write_bytes
+    from mmicl.io.files import write_bytes
     from mmicl.shards import Dataset
     from mmicl.shards.verify import verify as find_problems
     from mmicl_data import inspection
@@ -74,7 +74,7 @@ def scenes(
 ) -> None:
     """Generate class folders of simple scenes."""
     from mmicl.config import parse_overrides, validate
-    from mmicl_data.scenes import ScenesConfig, write_scenes
+    from mmicl_data.tasks.scenes import ScenesConfig, write_scenes
 
     write_scenes(validate(ScenesConfig, parse_overrides(settings(overrides, seed=seed))), out)
 
@@ -104,6 +104,6 @@ def export_mic(
 ) -> None:
     """Write a data set as the original MIC JSON Lines."""
     from mmicl.shards import Dataset
-    from mmicl_data.mic_export import export_mic
+    from mmicl_data.exports.mic import export_mic
 
     export_mic(Dataset(folder), out, embed=embed, skip=skip)

@@ -26,7 +26,7 @@ def _find_model(
     """How to load it, and what stands for a local checkpoint unloaded. Others have nothing."""
     from mmicl.identity import of_settings
     from mmicl.models.checkpoint import read_info
-    from mmicl.predictors import check_local
+    from mmicl.predictors.loading import check_local
     from mmicl_eval.asking import has_only_flat_answers
 
     checkpoint = check_local(model)
@@ -86,8 +86,9 @@ def evaluate(
     ] = False,
 ) -> None:
     """Evaluate a model: predictions, results.json and report.html."""
-    from mmicl_eval import reports, runner, suites
+    from mmicl_eval import runner, suites
     from mmicl_eval.benchmarks import find_benchmark
+    from mmicl_eval.reports import views
 
     values = _launcher_ranks() | parse_overrides(
         settings(overrides, shots=shots, limit=limit, seed=seed)
@@ -101,9 +102,9 @@ def evaluate(
     chosen = validate(find_benchmark(benchmark), values | {"data": data})
     if results := runner.evaluate(benchmark, chosen, load, out, weights):
         results.pop("examples")
-        text = "\n".join(map(reports.trial_text, results["trials"]))
+        text = "\n".join(map(views.trial_text, results["trials"]))
         print(json.dumps(results, indent=2) if as_json else text)
-        note(f"Report: {out / reports.REPORT}")
+        note(f"Report: {out / views.REPORT}")
 
 
 class AuditKind(StrEnum):
@@ -132,9 +133,9 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Test whether a model uses the image, the text and the demonstrations."""
-    from mmicl_eval import reports
     from mmicl_eval.audits import runner
     from mmicl_eval.benchmarks import find_benchmark
+    from mmicl_eval.reports import views
 
     if kind != "pid" and (known or layer):
         raise UserError("--validate and --layer go with the audit pid.")
@@ -154,16 +155,16 @@ def audit(
         results = runner.run_audit(kind.value, words[0], chosen, models, out, layer, weights)
     else:
         raise UserError("Give a benchmark, --model, --data and --out.")
-    print(json.dumps(results, indent=2) if as_json else reports.audit_text(results))
-    note(f"Report: {out / reports.REPORT}")
+    print(json.dumps(results, indent=2) if as_json else views.audit_text(results))
+    note(f"Report: {out / views.REPORT}")
 
 
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Write the summary and report.html from a recipe's finished steps."""
     from mmicl.models.checkpoint import read_recipe
-    from mmicl_cli.recipes.summary import summarise
-    from mmicl_eval import arms, reports
+    from mmicl_eval.reports import arms, views
+    from mmicl_workflows.recipes.summary import summarise
 
     named = read_recipe(folder).get("arms")
     text = arms.report_arms(folder, named) if named else summarise(folder)
-    print(f"{text}\nReport: {folder / reports.REPORT}")
+    print(f"{text}\nReport: {folder / views.REPORT}")

@@ -25,7 +25,7 @@ def _checks() -> Iterator[tuple[bool, str]]:
     import psutil
     import torch
 
-    from mmicl.files import cache_root
+    from mmicl.io.files import cache_root
     from mmicl.models.hardware import choose_device, has_native_bf16
 
     count = torch.cuda.device_count()
@@ -95,18 +95,18 @@ def _rows(
 def reference() -> str:
     from mmicl.layouts import BUILT_IN as LAYOUTS
     from mmicl.layouts import Layout
-    from mmicl.predictors import Trust
     from mmicl.predictors.endpoint import EndpointConfig
+    from mmicl.predictors.loading import Trust
     from mmicl.training.config import TrainConfig
     from mmicl_cli.prompts import Shown
-    from mmicl_cli.recipes.base import Recipe
-    from mmicl_cli.recipes.quickstart import Quickstart
-    from mmicl_cli.recipes.study import Study
     from mmicl_data.config import DataConfig, SourceConfig
-    from mmicl_data.scenes import ScenesConfig
     from mmicl_data.tasks.rules.writing import RulesConfig
+    from mmicl_data.tasks.scenes import ScenesConfig
     from mmicl_data.tasks.writing import TasksConfig
     from mmicl_eval.benchmarks import BUILT_IN, Benchmark, Published
+    from mmicl_workflows.recipes.base import Recipe
+    from mmicl_workflows.recipes.quickstart import Quickstart
+    from mmicl_workflows.recipes.study import Study
 
     def own(kinds: dict[str, Any], base: Any) -> list[str]:
         """Each setting once, with the kinds that have it."""

@@ -8,7 +8,7 @@ import typer
 
 import mmicl
 from mmicl.errors import exit_on_error, plain_output
-from mmicl.processes import follow_supervisors
+from mmicl.io.processes import follow_supervisors
 from mmicl_cli import data, evaluation, export_data, information, release, rules, scoring, training
 
 app = typer.Typer(

@@ -9,8 +9,8 @@ from pydantic import Field
 
 from mmicl.config import Section, parse_overrides, validate
 from mmicl.errors import UserError, printable
-from mmicl.files import Folder
-from mmicl.predictors import is_endpoint, locate, model_config
+from mmicl.io.files import Folder
+from mmicl.predictors.loading import is_endpoint, locate, model_config
 from mmicl.shards import Dataset
 from mmicl.training.job import RUN_FORMAT, RUN_INFO
 

@@ -81,9 +81,9 @@ def ask(
     as_json: Json = False,
 ) -> None:
     """Answer one prompt, or classify pictures from a few labelled ones."""
+    from mmicl.io.images import IMAGE_SUFFIXES, load_image
     from mmicl.layouts.classes import labelled_images
-    from mmicl.media import IMAGE_SUFFIXES, load_image
-    from mmicl.predict import probabilities
+    from mmicl.predictors.base import probabilities
 
     def is_picture(part: str) -> bool:
         named = Path(part).suffix.lower() in IMAGE_SUFFIXES
@@ -131,6 +131,6 @@ def serve(
         raise UserError("Give a model: mmicl serve --model RUN.")
     if not find_spec("gradio"):
         raise UserError("The playground needs mmicl's extra [serve].")
-    from mmicl_cli import playground
+    from mmicl_cli.web import playground
 
     playground.serve(mmicl.load(only_one([*filter(None, [run]), *(model or [])])), port)

@@ -28,9 +28,10 @@ def score(
     as_json: Json = False,
 ) -> None:
     """Compute metrics from saved predictions."""
-    from mmicl.text import assuming
-    from mmicl_eval import comparing, reports, scoring, submissions
+    from mmicl.io.text import assuming
+    from mmicl_eval import comparing, scoring, submissions
     from mmicl_eval.benchmarks import find_benchmark
+    from mmicl_eval.reports import views
 
     chosen = validate(find_benchmark(benchmark), parse_overrides(overrides or []) | {"data": data})
     if scoring.is_ours(path := comparing.predictions_in(predictions)):
@@ -43,7 +44,7 @@ def score(
         with assuming(getattr(chosen, "encoding", None)):
             found = submissions.read_with_column(chosen.read_submission, path, column)
     results = {"benchmark": benchmark, "rule": chosen.rule} | scoring.summarise(chosen, found)
-    print(json.dumps(results, indent=2) if as_json else reports.trial_text(results))
+    print(json.dumps(results, indent=2) if as_json else views.trial_text(results))
 
 
 def compare(
@@ -57,7 +58,8 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Compare evaluations or suites of the same questions, each paired with the first."""
-    from mmicl_eval import comparing, tabulating
+    from mmicl_eval import comparing
+    from mmicl_eval.reports import tabulating
 
     if as_json and form != TableFormat.text:
         raise UserError("Give --json or --format, not both.")

@@ -23,7 +23,7 @@ def run(
     ] = False,
 ) -> None:
     """Build, train both stages, evaluate and report. Finished steps are skipped."""
-    from mmicl_cli.recipes.running import run_recipe
+    from mmicl_workflows.recipes.running import run_recipe
 
     run_recipe(recipe, settings(overrides, data=data, seed=seed), out, dry_run=dry_run)
 

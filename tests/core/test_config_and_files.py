@@ -1,10 +1,10 @@
 import pytest
 
 from helpers import save_json, save_text
-from mmicl import files
 from mmicl.config import load_config, parse_yaml, preset_names, read_yaml
 from mmicl.errors import UserError
-from mmicl.files import Folder
+from mmicl.io import files
+from mmicl.io.files import Folder
 from mmicl.training.config import TrainConfig
 
 PLACES = ["data=d", "out=o"]

@@ -6,9 +6,16 @@ from safetensors.numpy import save_file
 
 from damage import file_size_limit
 from helpers import built, question_rows, save_table, save_text
-from mmicl import files
 from mmicl.errors import UserError
-from mmicl.files import Folder, append_bytes, partial_folder, read_cache, write_bytes, write_cache
+from mmicl.io import files
+from mmicl.io.files import (
+    Folder,
+    append_bytes,
+    partial_folder,
+    read_cache,
+    write_bytes,
+    write_cache,
+)
 from mmicl_data.spool import Spool
 
 

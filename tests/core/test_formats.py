@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from mmicl.episode import Episode, ImageRef, Sample, Template, Turn
-from mmicl.fewshot import TERSE
-from mmicl.formats import TURNS, Format, family_wording
-from mmicl.prompt import Image, render, render_answers, truncate
+from mmicl.episodes.fewshot import TERSE
+from mmicl.episodes.formats import TURNS, Format, family_wording
+from mmicl.episodes.prompt import Image, render, render_answers, truncate
+from mmicl.episodes.records import Episode, ImageRef, Sample, Template, Turn
 
 SMOLVLM = Format(turns=True, wording=family_wording("smolvlm"))
 CHOICE = Template("{question} {options} Answer:")

@@ -7,8 +7,8 @@ from PIL import Image
 
 from helpers import image, image_bytes
 from mmicl.errors import UserError
+from mmicl.io.images import load_image, perceptual_hash, stored_extension, stored_form
 from mmicl.layouts.class_folders import ClassFolders
-from mmicl.media import load_image, perceptual_hash, stored_extension, stored_form
 
 
 def encoded(picture, kind, **options):

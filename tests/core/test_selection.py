@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmicl import selection
-from mmicl.fewshot import Classes, Draw, draw_episode
-from mmicl.selection import (
+from mmicl.episodes import selection
+from mmicl.episodes.fewshot import Classes, Draw, draw_episode
+from mmicl.episodes.selection import (
     BalancedSelector,
     Guard,
     NearestNeighbours,

@@ -4,7 +4,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from mmicl.errors import plain_output
-from mmicl.pages import latex_text, markdown_text
+from mmicl.io.pages import latex_text, markdown_text
 
 
 @pytest.mark.parametrize(

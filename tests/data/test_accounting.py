@@ -18,11 +18,11 @@ from helpers import (
     save_text,
 )
 from mmicl.errors import UserError
+from mmicl.io.ledger import Ledger
 from mmicl.layouts import find_layout
 from mmicl.layouts.chats import FIELDS
 from mmicl.layouts.columns import COLUMNS, IMAGE_NAMES, LABEL_NAMES
 from mmicl.layouts.recognition import recognise
-from mmicl.ledger import Ledger
 from mmicl.shards.writer import tar_blocks
 from mmicl_data.inputs import load_data_config
 

@@ -17,9 +17,9 @@ from helpers import (
     save_table,
     save_text,
 )
+from mmicl.episodes.prompt import render
 from mmicl.errors import UserError
-from mmicl.media import content_hash
-from mmicl.prompt import render
+from mmicl.io.images import content_hash
 from mmicl_data.inputs import load_data_config
 from mmicl_data.mixing import share_episodes
 

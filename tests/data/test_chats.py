@@ -13,11 +13,11 @@ import pyarrow.parquet
 import pytest
 
 from helpers import built, image_bytes, save_image, save_json, save_lines, save_video
+from mmicl.episodes.formats import TURNS
+from mmicl.episodes.prompt import render
 from mmicl.errors import UserError
-from mmicl.formats import TURNS
 from mmicl.layouts.conversations import Conversations
 from mmicl.layouts.rows import Row
-from mmicl.prompt import render
 from mmicl.shards import Dataset
 
 RED = image_bytes("red")

@@ -8,10 +8,10 @@ import pytest
 
 from damage import alter, cut, cut_padding, file_size_limit, remove
 from helpers import built, class_folders, digests, question_rows, save_table, save_text
-from mmicl.episode import Episode, Sample, Template, Turn
+from mmicl.episodes.formats import TURNS
+from mmicl.episodes.prompt import render
+from mmicl.episodes.records import Episode, Sample, Template, Turn
 from mmicl.errors import UserError
-from mmicl.formats import TURNS
-from mmicl.prompt import render
 from mmicl.shards import open_dataset
 from mmicl_data.exports.chats import as_sharegpt
 from mmicl_data.exports.data import export_data

@@ -11,10 +11,10 @@ import pytest
 
 from helpers import built, image_bytes, save_image, save_json, save_lines, save_text
 from mmicl.errors import UserError
-from mmicl.files import Folder
+from mmicl.io.files import Folder
 from mmicl.layouts import find_layout
 from mmicl.layouts.classes import labelled_images
-from mmicl.layouts.pictures import PictureBank
+from mmicl.layouts.images import PictureBank
 from mmicl.layouts.recognition import recognise
 from mmicl.layouts.rows import Row
 from mmicl.shards.writer import write_tar

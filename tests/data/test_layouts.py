@@ -19,9 +19,9 @@ from helpers import (
     save_text,
     save_video,
 )
+from mmicl.episodes.prompt import render
 from mmicl.errors import UserError
-from mmicl.files import Folder
-from mmicl.prompt import render
+from mmicl.io.files import Folder
 from mmicl.shards.writer import write_tar
 
 COCO_2014 = "train2014/COCO_train2014_000000000007.jpg"

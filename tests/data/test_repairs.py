@@ -7,7 +7,7 @@ import pytest
 from damage import alter, cut, cut_padding, remove
 from helpers import built, digests, question_rows, save_json, save_table
 from mmicl.errors import UserError
-from mmicl.files import Folder
+from mmicl.io.files import Folder
 from mmicl.shards.writer import describe
 
 SHARDS = ["media-000000.tar", "episodes-train-000001.tar"]

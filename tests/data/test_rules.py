@@ -12,8 +12,8 @@ from scipy import ndimage
 
 from fakes import Fake, evaluated
 from helpers import built, digests
-from mmicl.media import content_hash
-from mmicl.prompt import render
+from mmicl.episodes.prompt import render
+from mmicl.io.images import content_hash
 from mmicl_data.tasks.rules.canvas import Canvas
 from mmicl_data.tasks.rules.writing import RulesConfig, plan_rules, write_rules
 

@@ -10,8 +10,8 @@ import pytest
 from fakes import Fake, configured, evaluated, perfect
 from helpers import built, class_folders, digests
 from mmicl.config import PRESETS, read_yaml
-from mmicl.media import load_image
-from mmicl.prompt import render
+from mmicl.episodes.prompt import render
+from mmicl.io.images import load_image
 from mmicl_data.tasks.figures import SPLIT_OF
 from mmicl_data.tasks.writing import TasksConfig, write_tasks
 

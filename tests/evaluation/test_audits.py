@@ -11,10 +11,10 @@ import pytest
 import mmicl
 from fakes import Fake, configured, evaluated, guess
 from helpers import built, sample, save_table
-from mmicl.episode import Episode, Template
+from mmicl.episodes.records import Episode, Template
 from mmicl.errors import UserError
-from mmicl.media import content_hash
-from mmicl.predict import Representations
+from mmicl.io.images import content_hash
+from mmicl.predictors.base import Representations
 from mmicl_eval import statistics
 from mmicl_eval.audits import changes, demos, shuffle
 from mmicl_eval.audits.conditions import ALPHA, paired

@@ -10,13 +10,13 @@ import pytest
 
 from fakes import Fake, configured, evaluated
 from helpers import question_rows, save_table
+from mmicl.episodes.formats import Format, family_wording
 from mmicl.errors import UserError
-from mmicl.formats import Format, family_wording
 from mmicl_eval import statistics
-from mmicl_eval.arms import compare_arms
 from mmicl_eval.audits.runner import run_audit
 from mmicl_eval.pairing import pair
 from mmicl_eval.questions import Prediction, prediction_lines
+from mmicl_eval.reports.arms import compare_arms
 from mmicl_eval.suites import Suite, run_suite
 
 ASKED = Prediction(

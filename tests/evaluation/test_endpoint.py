@@ -8,7 +8,7 @@ import pytest
 
 import mmicl
 from helpers import image, question_rows, save_table
-from mmicl.predictors import endpoint
+from mmicl.predictors.loading import endpoint
 
 
 @pytest.fixture

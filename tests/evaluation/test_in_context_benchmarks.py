@@ -10,9 +10,9 @@ import pytest
 
 from fakes import Fake, configured, evaluated
 from helpers import image_bytes, save_image, save_json, save_text
+from mmicl.episodes.prompt import render
 from mmicl.errors import UserError
-from mmicl.layouts.pictures import PictureBank
-from mmicl.prompt import render
+from mmicl.layouts.images import PictureBank
 from mmicl_eval.metrics.in_context import number_in
 from mmicl_eval.runner import evaluate
 

@@ -9,7 +9,7 @@ import pytest
 from fakes import Fake, evaluated
 from helpers import save_json, save_lines
 from mmicl.layouts import Picture
-from mmicl.layouts.pictures import PictureBank
+from mmicl.layouts.images import PictureBank
 from mmicl_eval.metrics.cider import ptb_tokens
 
 

@@ -8,7 +8,7 @@ from fakes import configured
 from helpers import save_text
 from mmicl_eval.metrics.choosing import find_choice
 from mmicl_eval.questions import Prediction
-from mmicl_eval.reports import trial_text
+from mmicl_eval.reports.views import trial_text
 from mmicl_eval.scoring import summarise
 
 COLOURS, LETTERS = ["red", "blue", "green", "black"], list("ABCD")

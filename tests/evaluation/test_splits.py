@@ -10,7 +10,7 @@ from fakes import Fake, configured, evaluated
 from helpers import image_bytes, question_rows, save_image, save_json, save_lines, save_table
 from mmicl.errors import UserError
 from mmicl.layouts import Layout, Picture, Row
-from mmicl.layouts.pictures import PictureBank
+from mmicl.layouts.images import PictureBank
 from mmicl_eval.benchmarks import Published
 from published_data import hub_records, laid_out, saved
 

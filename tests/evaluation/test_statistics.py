@@ -6,7 +6,7 @@ import pytest
 from fakes import configured
 from mmicl_eval import statistics
 from mmicl_eval.questions import Prediction
-from mmicl_eval.reports import trial_text
+from mmicl_eval.reports.views import trial_text
 from mmicl_eval.scoring import summarise
 from mmicl_eval.statistics import gain, mean_percent
 

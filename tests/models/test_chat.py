@@ -14,15 +14,15 @@ import mmicl
 from fakes import Fake, evaluated
 from helpers import image, question_rows, save_table
 from jobs import StopAfter, assert_same_run, run, settings
+from mmicl.episodes.formats import Format, family_wording
+from mmicl.episodes.prompt import Image, Prompt
 from mmicl.errors import UserError
-from mmicl.formats import Format, family_wording
-from mmicl.media import load_image
+from mmicl.io.images import load_image
 from mmicl.models import decoder
 from mmicl.models.chat.families import Gemma
 from mmicl.models.hub import fetch_folder
 from mmicl.models.loading import build_model
 from mmicl.predictors.stock import StockPredictor
-from mmicl.prompt import Image, Prompt
 from mmicl_eval.scoring import read_predictions
 from stock_loop import Stock, processor_of
 from tiny_models import THINKING, family_config, saved_model

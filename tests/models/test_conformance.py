@@ -11,10 +11,10 @@ import mmicl
 from helpers import image
 from jobs import ROOT, log_of, run, settings, weights_of
 from mmicl.config import resolve
+from mmicl.episodes.prompt import Image, Prompt, Role
 from mmicl.models import decoder
 from mmicl.models.features import FeatureStore
 from mmicl.models.loading import build_model
-from mmicl.prompt import Image, Prompt, Role
 from mmicl.release.export import export
 from mmicl.training.launch import launch
 from stock_loop import Stock, processor_of

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from helpers import image
+from mmicl.episodes.prompt import Image, Prompt, Proxy
 from mmicl.models.features import FeatureStore
 from mmicl.models.loading import build_model
 from mmicl.predictors.backbone import BackbonePredictor
 from mmicl.predictors.stock import StockPredictor
-from mmicl.prompt import Image, Prompt, Proxy
 from tiny_models import FAMILIES, family_config
 
 CPU = torch.device("cpu")

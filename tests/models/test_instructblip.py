@@ -6,12 +6,12 @@ import transformers as hf
 
 from helpers import image, save_json
 from mmicl.config import validate
+from mmicl.episodes.prompt import Image, Prompt, Proxy
 from mmicl.errors import UserError
-from mmicl.models.assemble import vision_from_dinov2
+from mmicl.models.blip.assemble import vision_from_dinov2
 from mmicl.models.config import ModelConfig
 from mmicl.models.features import FeatureStore
 from mmicl.models.loading import build_model
-from mmicl.prompt import Image, Prompt, Proxy
 from tiny_models import family_config, saved_model
 
 CPU = torch.device("cpu")

@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 import mmicl
 from helpers import image, save_image, save_json, save_text
 from jobs import model_words, run
-from mmicl.media import ImageBank
-from mmicl.prompt import Prompt, Role, declare, join_text
+from mmicl.episodes.prompt import Prompt, Role, declare, join_text
+from mmicl.io.images import ImageBank
 from mmicl.release import export as release
 from tiny_models import FAMILIES, saved_model
 

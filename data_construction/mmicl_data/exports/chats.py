@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from mmicl.episode import Episode
-from mmicl.files import Folder, to_json
-from mmicl.formats import TURNS
-from mmicl.prompt import Image, Message, render
+from mmicl.episodes.formats import TURNS
+from mmicl.episodes.prompt import Image, Message, render
+from mmicl.episodes.records import Episode
+from mmicl.io.files import Folder, to_json
 from mmicl.shards import Dataset
 from mmicl_data.exports.lines import ImageFiles, Inexpressible, write_splits
 

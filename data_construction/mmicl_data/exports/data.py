@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mmicl.errors import UserError, note
-from mmicl.files import Folder
+from mmicl.io.files import Folder
 from mmicl.shards import Dataset
 from mmicl_data.exports.chats import write_messages, write_sharegpt
 from mmicl_data.exports.shards import write_shards

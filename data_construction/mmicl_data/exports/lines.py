@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from mmicl.episode import Episode
+from mmicl.episodes.records import Episode
 from mmicl.errors import UserError, note, shorten
-from mmicl.files import Folder
-from mmicl.media import content_hash, stored_form
-from mmicl.progress import track
+from mmicl.io.files import Folder
+from mmicl.io.images import content_hash, stored_form
+from mmicl.io.progress import track
 from mmicl.shards import Dataset
 
 MAX_NAMED = 10

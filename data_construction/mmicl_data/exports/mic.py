@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mmicl.episode import Episode
-from mmicl.files import Folder
-from mmicl.prompt import SLOT_TEXT, render
+from mmicl.episodes.prompt import SLOT_TEXT, render
+from mmicl.episodes.records import Episode
+from mmicl.io.files import Folder
 from mmicl.shards import Dataset
 from mmicl_data.exports.lines import ImageFiles, Inexpressible, write_splits
 

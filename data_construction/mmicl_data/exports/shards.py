@@ -5,12 +5,12 @@ from itertools import chain
 
 import numpy as np
 
-from mmicl.episode import Episode
-from mmicl.files import Folder, to_json
+from mmicl.episodes.prompt import render
+from mmicl.episodes.records import Episode
+from mmicl.io.files import Folder, to_json
+from mmicl.io.images import stored_form
+from mmicl.io.progress import track
 from mmicl.layouts.episode_shards import EPISODE_FORMAT, LISTING, RECORD, episode_images
-from mmicl.media import stored_form
-from mmicl.progress import track
-from mmicl.prompt import render
 from mmicl.shards import Dataset, listing, writer
 from mmicl.shards import format as fmt
 from mmicl_data.exports.chats import as_messages

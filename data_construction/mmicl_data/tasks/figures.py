@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from mmicl.fewshot import label_words
-from mmicl_data.drawing import COLOURS, SHAPES, Figure
+from mmicl.episodes.fewshot import label_words
+from mmicl_data.tasks.drawing import COLOURS, SHAPES, Figure
 from mmicl_data.tasks.wording import Asking, Record
 
 Kind = tuple[str, str]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from mmicl.episode import escape_mentions
+from mmicl.episodes.records import escape_mentions
 from mmicl_data.tasks.wording import Asking, Record
 
 CHOICES = 4

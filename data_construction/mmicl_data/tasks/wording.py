@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mmicl.config import PRESETS, read_yaml
-from mmicl.episode import mention
+from mmicl.episodes.records import mention
 
 Record = dict[str, Any]
 YES_NO = ("yes", "no")

@@ -8,12 +8,12 @@ from pydantic import Field
 
 from mmicl.config import Section
 from mmicl.errors import UserError
-from mmicl.files import Folder, derive_seed, fingerprint, to_json_lines, write_bytes
+from mmicl.io.files import Folder, derive_seed, fingerprint, to_json_lines, write_bytes
+from mmicl.io.images import encode_image, is_whole, load_image
 from mmicl.layouts.class_folders import ClassSplit, class_names, read_class_folders
-from mmicl.media import encode_image, is_whole, load_image
 from mmicl.shards.format import SPLITS
-from mmicl_data.drawing import Figure, draw
 from mmicl_data.tasks import photographs
+from mmicl_data.tasks.drawing import Figure, draw
 from mmicl_data.tasks.figures import Figures
 from mmicl_data.tasks.wording import Asking, Record
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import cycle, islice
 from typing import TypeVar
 
-from mmicl.episode import Episode, Sample, escape_mentions, mention
+from mmicl.episodes.fewshot import label_words, made_up_labels
+from mmicl.episodes.prompt import image_name
+from mmicl.episodes.records import Episode, Sample, escape_mentions, mention
 from mmicl.errors import UserError
-from mmicl.fewshot import label_words, made_up_labels
-from mmicl.prompt import image_name
 from mmicl_eval.questions import Question
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from mmicl.errors import UserError
-from mmicl.files import Folder, derive_seed, write_bytes
-from mmicl.layouts.pictures import PictureBank
+from mmicl.io.files import Folder, derive_seed, write_bytes
+from mmicl.layouts.images import PictureBank
 from mmicl_eval.asking import Asker
 from mmicl_eval.audits.changes import Change
 from mmicl_eval.benchmarks.base import Benchmark

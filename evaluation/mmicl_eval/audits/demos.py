@@ -12,7 +12,7 @@ from mmicl_eval.audits import changes
 from mmicl_eval.audits.conditions import ALPHA, Audit, Outcome, figures, paired
 from mmicl_eval.metrics.parsing import vqa_normal
 from mmicl_eval.questions import Question
-from mmicl_eval.reports import few_draws
+from mmicl_eval.reports.views import few_draws
 from mmicl_eval.runner import Loader
 from mmicl_eval.scoring import groups_of
 from mmicl_eval.statistics import count_draws, gain, mean_percent

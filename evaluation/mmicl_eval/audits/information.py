@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from mmicl.episodes.prompt import Prompt
 from mmicl.errors import UserError
-from mmicl.files import fingerprint, write_bytes
 from mmicl.identity import spell
-from mmicl.predict import Predictor, Representations
-from mmicl.progress import track
-from mmicl.prompt import Prompt
+from mmicl.io.files import fingerprint, write_bytes
+from mmicl.io.progress import track
+from mmicl.predictors.base import Predictor, Representations
 from mmicl_eval.asking import CHUNK, Asker
 from mmicl_eval.audits.conditions import Audit
 from mmicl_eval.audits.shuffle import shuffled_conditions

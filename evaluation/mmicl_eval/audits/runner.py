@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.errors import UserError
-from mmicl.files import Folder, to_json, write_bytes
-from mmicl.pages import render_page
-from mmicl.predict import Predictor
-from mmicl.results import RESULTS, read_results, results_head, subject
-from mmicl_eval import plots, reports
+from mmicl.io.files import Folder, to_json, write_bytes
+from mmicl.io.pages import render_page
+from mmicl.io.results import RESULTS, read_results, results_head, subject
+from mmicl.predictors.base import Predictor
 from mmicl_eval.audits import demos, information, shuffle
 from mmicl_eval.audits.conditions import Audit
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.pid.validation import validate
 from mmicl_eval.receipts import write_receipt
+from mmicl_eval.reports import plots, views
 from mmicl_eval.runner import Loader, header
 
 VERDICTS = {"shuffle": shuffle.VERDICTS, "demos": demos.VERDICTS, "pid": information.VERDICTS}
@@ -68,7 +68,7 @@ def run_validation(out: Path, seed: int) -> dict[str, Any]:
 
 def run_overview(folders: Sequence[Path], out: Path) -> dict[str, Any]:
     """Finished shuffle audits side by side."""
-    names = reports.distinct_names(folders)
+    names = views.distinct_names(folders)
     found = {name: read_results(path, "shuffle") for name, path in zip(names, folders, strict=True)}
     keys = ("benchmark", "n", "metrics", "intervals", "chance", "verdict")
     with Folder(out).claim("overview", {}):
@@ -81,8 +81,8 @@ def _write(results: dict[str, Any], out: Path) -> dict[str, Any]:
     for name, figure in figures.items():
         plots.save(figure, out, name)
     title = ": ".join(filter(None, (_TITLES[results["kind"]], subject(results))))
-    values = {"title": title, "audits": [reports.audit_view(results, figures)]}
-    write_bytes(out / reports.REPORT, render_page("mmicl_eval", "audit.html", values))
+    values = {"title": title, "audits": [views.audit_view(results, figures)]}
+    write_bytes(out / views.REPORT, render_page("mmicl_eval", "audit.html", values))
     write_bytes(out / RESULTS, to_json(results))  # It marks the audit as finished.
     write_receipt(out)
     return results

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from mmicl.episode import escape_mentions
+from mmicl.episodes.records import escape_mentions
 from mmicl.errors import UserError
-from mmicl.files import to_json_lines, write_bytes
+from mmicl.io.files import to_json_lines, write_bytes
 from mmicl_eval.asking import Asker
 from mmicl_eval.audits import changes
 from mmicl_eval.audits.conditions import ALPHA, MIN_GROUPS, Audit, Outcome, figures, paired
 from mmicl_eval.questions import Question
-from mmicl_eval.reports import few_draws
+from mmicl_eval.reports.views import few_draws
 from mmicl_eval.runner import Loader
 from mmicl_eval.scoring import MAX_CATEGORIES, groups_of
 from mmicl_eval.statistics import count_draws

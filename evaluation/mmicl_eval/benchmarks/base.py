@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, field_validator
 
 from mmicl.config import Section
-from mmicl.episode import Sample
+from mmicl.episodes.fewshot import Shots
+from mmicl.episodes.formats import FLAT, Format
+from mmicl.episodes.records import Sample
 from mmicl.errors import UserError, note
-from mmicl.fewshot import Shots
-from mmicl.files import to_json_lines
-from mmicl.formats import FLAT, Format
-from mmicl.layouts.pictures import PictureBank
+from mmicl.io.files import to_json_lines
+from mmicl.layouts.images import PictureBank
 from mmicl_eval.metrics import scores
 from mmicl_eval.metrics.parsing import LETTERS
 from mmicl_eval.questions import DONT_KNOW, Item, Prediction, Question, Trial

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
-from mmicl.episode import Sample
-from mmicl.files import to_json
+from mmicl.episodes.records import Sample
+from mmicl.io.files import to_json
+from mmicl.io.tables import delimited_lines, text_encoding
 from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.rows import Row
-from mmicl.tables import delimited_lines, text_encoding
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.official import Sizes
 from mmicl_eval.benchmarks.published import Published

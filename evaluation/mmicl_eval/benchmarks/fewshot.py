@@ -7,9 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from mmicl.episode import Episode, ImageRef, Sample
-from mmicl.errors import UserError, note
-from mmicl.fewshot import (
+from mmicl.episodes.fewshot import (
     TERSE,
     Classes,
     Draw,
@@ -20,12 +18,14 @@ from mmicl.fewshot import (
     lower_ways,
     made_up_labels,
 )
-from mmicl.files import derive_seed
+from mmicl.episodes.records import Episode, ImageRef, Sample
+from mmicl.episodes.templates import builtin_templates
+from mmicl.errors import UserError, note
+from mmicl.io.files import derive_seed
 from mmicl.layouts.classes import class_source
-from mmicl.layouts.pictures import PictureBank
+from mmicl.layouts.images import PictureBank
 from mmicl.layouts.rows import BadRow, Row
 from mmicl.layouts.splits import ClassSplit
-from mmicl.templates import builtin_templates
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.questions import Question, Trial
 

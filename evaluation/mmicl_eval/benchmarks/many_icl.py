@@ -8,10 +8,10 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from mmicl.episode import Sample
+from mmicl.episodes.fewshot import Shots
+from mmicl.episodes.records import Sample
 from mmicl.errors import UserError
-from mmicl.fewshot import Shots
-from mmicl.files import derive_seed, to_json_lines
+from mmicl.io.files import derive_seed, to_json_lines
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.prescribed import Prescribed
 from mmicl_eval.metrics.in_context import OFFICIAL, as_said, with_means

@@ -9,13 +9,13 @@ from itertools import product
 from pathlib import Path
 from typing import ClassVar
 
-from mmicl.episode import Sample, mention
+from mmicl.episodes.records import Sample, mention
 from mmicl.errors import UserError, shorten
-from mmicl.files import to_json_lines
+from mmicl.io.files import to_json_lines
+from mmicl.io.tables import TableRow
 from mmicl.layouts import Layout, choices
 from mmicl.layouts.base import Split
 from mmicl.layouts.rows import text_of
-from mmicl.tables import TableRow
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.official import Sizes
 from mmicl_eval.benchmarks.published import YES_NO, Published

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from mmicl.files import to_json
+from mmicl.io.files import to_json
 from mmicl.layouts import Layout, coco, find_layout
 from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.captions import Karpathy

@@ -10,14 +10,14 @@ from typing import ClassVar, Literal
 
 from pydantic import field_validator
 
-from mmicl.episode import Episode, ImageRef, Sample, Template
+from mmicl.episodes.prompt import parse_template
+from mmicl.episodes.records import Episode, ImageRef, Sample, Template
 from mmicl.errors import UserError, note
-from mmicl.files import derive_seed
+from mmicl.io.files import derive_seed
+from mmicl.io.progress import track
 from mmicl.layouts import find_layout
-from mmicl.layouts.pictures import PictureBank
+from mmicl.layouts.images import PictureBank
 from mmicl.layouts.rows import Row
-from mmicl.progress import track
-from mmicl.prompt import parse_template
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.questions import Prediction, Question, Trial
 

@@ -9,20 +9,20 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, field_validator
 
 from mmicl.config import as_list, suggest, validate
-from mmicl.episode import Episode, ImageRef, Sample, Template
+from mmicl.episodes.prompt import parse_template, suits
+from mmicl.episodes.records import Episode, ImageRef, Sample, Template
+from mmicl.episodes.selection import SelectionConfig
 from mmicl.errors import UserError, note
-from mmicl.files import derive_seed
+from mmicl.io.files import derive_seed
+from mmicl.io.progress import track
 from mmicl.layouts import BUILT_IN, Layout, find_layout
 from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.containers import DataSet
 from mmicl.layouts.embedded import Overflow
 from mmicl.layouts.hub_form import is_hub_form, is_hub_name
-from mmicl.layouts.pictures import PictureBank
+from mmicl.layouts.images import PictureBank
 from mmicl.layouts.questions import Questions
 from mmicl.layouts.rows import BadRow, Row
-from mmicl.progress import track
-from mmicl.prompt import parse_template, suits
-from mmicl.selection import SelectionConfig
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.benchmarks.official import Sizes, parts_of, size_warning

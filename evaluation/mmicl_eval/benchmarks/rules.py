@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from mmicl.episode import Sample
+from mmicl.episodes.records import Sample
 from mmicl.errors import UserError
 from mmicl.layouts import Layout
 from mmicl.layouts.base import Split

@@ -11,11 +11,11 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from mmicl.episode import Episode, Sample, Template
+from mmicl.episodes.fewshot import Shots
+from mmicl.episodes.records import Episode, Sample, Template
 from mmicl.errors import UserError, note
-from mmicl.fewshot import Shots
-from mmicl.files import derive_seed
-from mmicl.layouts.pictures import PictureBank
+from mmicl.io.files import derive_seed
+from mmicl.layouts.images import PictureBank
 from mmicl.layouts.rows import text_of
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.prescribed import Prescribed

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mmicl.episode import Sample
+from mmicl.episodes.records import Sample
 from mmicl.errors import UserError, note
-from mmicl.files import to_json
+from mmicl.io.files import to_json
 from mmicl.layouts import Layout, sugarcrepe
 from mmicl.layouts.base import Split, keyed_records
 from mmicl.layouts.rows import text_of

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import ClassVar
 
 from mmicl.errors import UserError
+from mmicl.io.tables import TABLE_SUFFIXES
 from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.hugging_face import Datasets
 from mmicl.shards.format import MANIFEST
-from mmicl.tables import TABLE_SUFFIXES
 from mmicl_eval.benchmarks.built import built_rows
 from mmicl_eval.benchmarks.published import Published
 from mmicl_eval.metrics import scores

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
+from mmicl.episodes.fewshot import Shots
 from mmicl.errors import note
-from mmicl.fewshot import Shots
-from mmicl.layouts.pictures import PictureBank
+from mmicl.layouts.images import PictureBank
 from mmicl_eval.benchmarks.vl_icl import VlIcl
 from mmicl_eval.metrics.in_context import right_number_or_text
 from mmicl_eval.metrics.scores import Scores

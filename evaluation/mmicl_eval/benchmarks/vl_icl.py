@@ -8,9 +8,9 @@ from typing import ClassVar, TypeVar
 
 from pydantic import Field
 
-from mmicl.episode import Sample
+from mmicl.episodes.records import Sample
 from mmicl.errors import UserError
-from mmicl.files import derive_seed, to_json
+from mmicl.io.files import derive_seed, to_json
 from mmicl.layouts.rows import text_of
 from mmicl.layouts.vl_icl import OPEN_MI, OPERATORS, answer_forms
 from mmicl_eval import submissions

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from mmicl.errors import UserError, note
-from mmicl.files import to_json_lines
+from mmicl.io.files import to_json_lines
+from mmicl.io.tables import delimited_lines, text_encoding
 from mmicl.layouts import yes_no
 from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.rows import Row
-from mmicl.tables import delimited_lines, text_encoding
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.official import Sizes
 from mmicl_eval.benchmarks.published import YES_NO, Published

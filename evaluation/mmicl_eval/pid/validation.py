@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mmicl.progress import track
+from mmicl.io.progress import track
 from mmicl_eval.pid.shares import contributions
 
 SAMPLES = 8000

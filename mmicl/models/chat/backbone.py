@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from mmicl.files import fingerprint
+from mmicl.io.files import fingerprint
 from mmicl.models import quantization, surgery, weights
 from mmicl.models.backbone import Backbone, FrozenEncoder, FrozenStage, Inputs
 from mmicl.models.chat import probe

@@ -15,14 +15,14 @@ import torch
 import transformers
 from torch import Tensor
 
+from mmicl.episodes.prompt import Image, Prompt, Role
 from mmicl.errors import first_line
-from mmicl.files import cache_root, read_cache, to_json, write_cache
+from mmicl.io.files import cache_root, read_cache, to_json, write_cache
 from mmicl.models import weights
 from mmicl.models.chat.processor import Unsupported, probe_image
 from mmicl.models.chat.template import ChatTemplate
 from mmicl.models.chat.tokens import ChatTokenizer
 from mmicl.models.features import FeatureStore
-from mmicl.prompt import Image, Prompt, Role
 
 TOLERANCE = 2e-3
 _WINDOW = 24

@@ -8,9 +8,9 @@ import transformers
 from PIL import Image
 
 from mmicl.config import parse_yaml
+from mmicl.episodes.formats import family_wording
 from mmicl.errors import UserError
-from mmicl.files import fingerprint, to_json
-from mmicl.formats import family_wording
+from mmicl.io.files import fingerprint, to_json
 from mmicl.models import weights
 from mmicl.models.chat.families import Pixels, family_of, set_image_argument
 from mmicl.models.config import ModelConfig

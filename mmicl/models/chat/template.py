@@ -8,8 +8,8 @@ from typing import Any
 from jinja2 import TemplateError
 from PIL import Image as Pillow
 
+from mmicl.episodes.prompt import Image, Prompt, Role
 from mmicl.errors import UserError, first_line
-from mmicl.prompt import Image, Prompt, Role
 
 THINK, THOUGHT = "<think>", "</think>"
 _EDGE = uuid.uuid4().hex

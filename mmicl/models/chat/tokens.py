@@ -8,11 +8,11 @@ from typing import Any
 
 from PIL import Image as Pillow
 
-from mmicl.media import ImageLoader
+from mmicl.episodes.prompt import Prompt
+from mmicl.io.images import ImageLoader
 from mmicl.models.chat.processor import Processor, Unsupported
 from mmicl.models.chat.template import ChatTemplate
 from mmicl.models.tokens import ALONE, ImageLayout, Mapper, PromptTokenizer
-from mmicl.prompt import Prompt
 
 SQUASHED_SIDE = 448
 """In the `mic` format, for a model whose number of slots would otherwise vary."""

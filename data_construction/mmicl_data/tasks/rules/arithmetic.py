@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from functools import partial
 
-from mmicl_data.drawing import Point
+from mmicl_data.tasks.drawing import Point
 from mmicl_data.tasks.rules.canvas import Canvas
 from mmicl_data.tasks.rules.task import Scene, Task
 

@@ -5,8 +5,8 @@ import random
 
 from PIL import Image, ImageDraw, ImageFont
 
-from mmicl.media import encode_image
-from mmicl_data.drawing import COLOURS, Point, outline
+from mmicl.io.images import encode_image
+from mmicl_data.tasks.drawing import COLOURS, Point, outline
 
 SIZE = 512
 _SIDE = 2 * SIZE  # Drawn at twice the size, for smooth edges.

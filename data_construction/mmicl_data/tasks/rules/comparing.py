@@ -4,7 +4,7 @@ import random
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from mmicl_data.drawing import COLOURS, Point
+from mmicl_data.tasks.drawing import COLOURS, Point
 from mmicl_data.tasks.rules.canvas import Canvas
 from mmicl_data.tasks.rules.task import Scene, Task
 from mmicl_data.tasks.wording import YES_NO

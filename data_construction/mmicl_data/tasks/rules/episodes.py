@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 
 from mmicl.errors import UserError
-from mmicl.files import derive_seed
+from mmicl.io.files import derive_seed
 from mmicl_data.tasks.rules.task import Scene, Task
 
 _SPLITS = ("test", "test", "validation", *["train"] * 7)

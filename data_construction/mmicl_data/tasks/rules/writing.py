@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from mmicl.config import Section, as_list
-from mmicl.files import Folder, derive_seed, to_json_lines, write_bytes
-from mmicl.media import is_whole
-from mmicl.progress import track
+from mmicl.io.files import Folder, derive_seed, to_json_lines, write_bytes
+from mmicl.io.images import is_whole
+from mmicl.io.progress import track
 from mmicl.shards.format import SPLITS
 from mmicl_data.tasks.rules import arithmetic, comparing, counting
 from mmicl_data.tasks.rules.canvas import Canvas

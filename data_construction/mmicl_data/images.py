@@ -1,0 +1,164 @@
+"""The distinct pictures of a build: listing them, and checking and hashing them in parallel."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+
+import numpy as np
+import PIL
+
+from mmicl.episodes.records import ImageRef
+from mmicl.errors import UserError
+from mmicl.io.files import cache_root, fingerprint, read_cache, write_cache
+from mmicl.io.images import MAX_IMAGE_BYTES, content_hash, load_image, perceptual_hash
+from mmicl.io.progress import Progress
+from mmicl.layouts.images import PictureReader, whole_pixels
+from mmicl.layouts.own_files import RECENT_IMAGES
+from mmicl.layouts.rows import Picture
+from mmicl_data.executors import Executor
+from mmicl_data.spool import Spool
+
+CHUNK = 128
+_PROBE_VERSION = 1
+Finding = tuple[str, int, int] | str
+"""A picture's hash, stored size and perceptual hash; or what is wrong with it."""
+
+
+class PictureList:
+    """Numbers pictures in order of first mention."""
+
+    def __init__(self) -> None:
+        self._records, self._embedded = Spool(), Spool()
+        self._numbers: dict[bytes, int] = {}
+        self._blobs: dict[str, int] = {}
+        self._origins: set[int] = set()
+        self._recent = lru_cache(RECENT_IMAGES)(lambda path: self._add(Picture(path)))
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def add(self, picture: Picture) -> int:
+        """Raises `UserError` at once for a file that is missing, or data that is too large."""
+        if picture.path and not picture.box and not picture.frame and picture.data is None:
+            return self._recent(picture.path)
+        return self._add(picture)
+
+    def _add(self, picture: Picture) -> int:
+        data = picture.data  # It may be read from a file at each use.
+        content = "" if data is None else content_hash(data)
+        key = repr((picture.path, content, picture.box, picture.frame)).encode(errors="replace")
+        key = hashlib.blake2b(key, digest_size=15).digest()
+        if (number := self._numbers.get(key)) is None:
+            state, blob = content or _file_state(picture), None
+            if data is not None:
+                if len(data) > MAX_IMAGE_BYTES:
+                    raise UserError(
+                        f"an embedded picture is larger than {MAX_IMAGE_BYTES >> 20} MB"
+                    )
+                if (blob := self._blobs.get(content)) is None:
+                    blob = self._blobs[content] = self._embedded.append(data)
+            record = [picture.path, picture.box, picture.frame, state, blob]
+            number = self._numbers[key] = self._records.append_json(record)
+            if picture.box or picture.frame:
+                self._origins.add(number)
+        return number
+
+    def seal(self) -> None:
+        """Free the memory that only adding needs."""
+        self._numbers.clear()
+        self._blobs.clear()
+
+    def __getitem__(self, number: int) -> Picture:
+        path, box, frame, _, blob = json.loads(self._records[number])
+        data = None if blob is None else self._embedded[blob]
+        return Picture(path, data, box and tuple(box), frame and tuple(frame))
+
+    def reference(self, number: int, digest: str) -> str | ImageRef:
+        """Just the hash for a whole picture, which is much quicker to send to a worker."""
+        if number not in self._origins:
+            return digest
+        path, box, frame, *_ = json.loads(self._records[number])
+        parent = Path(path).name or "embedded"
+        return ImageRef(digest, parent, box and whole_pixels(box), frame and frame[0])
+
+    def state(self, numbers: range) -> str:
+        """Changes when any of these pictures does."""
+        return content_hash(b"".join(self._records[number] for number in numbers))
+
+    def close(self) -> None:
+        self._records.close()
+        self._embedded.close()
+
+
+def _file_state(picture: Picture) -> list[int]:
+    try:
+        status = os.stat(picture.path)  # noqa: PTH116
+    except (OSError, ValueError):
+        kind = "video" if picture.frame else "picture"
+        raise UserError(f"{kind} {picture.path:.300} does not exist") from None
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+@dataclass(frozen=True)
+class Findings:
+    """For each picture, by its number."""
+
+    hashes: np.ndarray
+    sizes: np.ndarray
+    perceptual: np.ndarray
+    problems: dict[int, str]
+
+    def hash(self, number: int) -> str:
+        return str(self.hashes[number].decode())
+
+
+def examine(pictures: PictureList, executor: Executor, *, perceptual: bool) -> Findings:
+    """Decode and hash every picture. Findings are cached in chunks, so a rerun is quick."""
+    total = len(pictures)
+    found = Findings(np.zeros(total, "S64"), np.zeros(total, "<u4"), np.zeros(total, "<u8"), {})
+    chunks = [range(start, min(start + CHUNK, total)) for start in range(0, total, CHUNK)]
+
+    def path(chunk: range) -> Path:
+        name = fingerprint([_PROBE_VERSION, PIL.__version__, perceptual, pictures.state(chunk)])
+        return cache_root() / "pictures" / name[:2] / f"{name}.json"
+
+    def tasks() -> Iterator[Callable[[], list[Finding]]]:
+        for chunk in chunks:
+            try:
+                yield partial(list, json.loads(read_cache(path(chunk)) or b""))
+            except ValueError:
+                yield partial(_examine, [pictures[number] for number in chunk], perceptual)
+
+    with Progress("Checking pictures", total) as progress:
+        for chunk, results in zip(chunks, executor.run(tasks()), strict=True):
+            for number, result in zip(chunk, results, strict=True):
+                if isinstance(result, str):
+                    found.problems[number] = result
+                else:
+                    found.hashes[number], found.sizes[number], found.perceptual[number] = result
+            # A problem may pass, as when a disk was busy, so only clean chunks are remembered.
+            if found.problems.keys().isdisjoint(chunk):
+                write_cache(path(chunk), json.dumps(results).encode())
+            progress.advance(len(chunk))
+    return found
+
+
+def _examine(pictures: list[Picture], perceptual: bool) -> list[Finding]:
+    reader = PictureReader()
+
+    def finding(picture: Picture) -> Finding:
+        try:
+            data, _ = reader.read(picture)
+            return (
+                content_hash(data),
+                len(data),
+                perceptual_hash(load_image(data)) if perceptual else 0,
+            )
+        except UserError as error:
+            return str(error)
+
+    return [finding(picture) for picture in pictures]

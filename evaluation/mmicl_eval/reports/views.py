@@ -1,0 +1,117 @@
+"""Reports and summaries, made from saved results alone."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from mmicl.errors import one_line
+from mmicl.io.pages import render_page
+from mmicl.io.results import subject
+from mmicl_eval.reports import plots
+
+REPORT = "report.html"
+FEW_DRAWS = 10
+Results = Mapping[str, Any]
+
+
+def distinct_names(paths: Sequence[Path]) -> list[str]:
+    """The last parts of the paths, as few as tell them apart. A repeated one is numbered."""
+    parts, depth = [path.resolve().parts for path in paths], 1
+    while len({found[-depth:] for found in parts}) < len(set(parts)):
+        depth += 1
+    names = [str(Path(*found[-depth:])) for found in parts]
+    return [f"{name} ({n + 1})" if name in names[:n] else name for n, name in enumerate(names)]
+
+
+def figure(value: float, interval: Sequence[float]) -> str:
+    return f"{value:.2f} ({interval[0]:.2f} to {interval[1]:.2f})"
+
+
+def signed_figure(value: float, interval: Sequence[float]) -> str:
+    return f"{value:+.1f} ({interval[0]:+.1f} to {interval[1]:+.1f})"
+
+
+def aligned(grid: Sequence[Sequence[str]], named: int) -> list[list[str]]:
+    """Cells padded to their column's width: the first `named` left, and the rest right."""
+    widths = [max(3, *map(len, column)) for column in zip(*grid, strict=True)]
+    return [
+        [(str.ljust if n < named else str.rjust)(cell, widths[n]) for n, cell in enumerate(row)]
+        for row in grid
+    ]
+
+
+def markdown_table(grid: Sequence[Sequence[str]], named: int) -> str:
+    head, *rows = aligned(grid, named)
+    rule = ["-" * (len(cell) - 1) + ("-" if n < named else ":") for n, cell in enumerate(head)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *rows))
+
+
+def few_draws(count: int) -> str:
+    """A warning, if the intervals are wide because they rest on few draws of demonstrations."""
+    if not 0 < count < FEW_DRAWS:
+        return ""
+    draws = "one draw" if count == 1 else f"only {count} draws"
+    return f"The queries share {draws} of demonstrations. More draws would narrow the intervals."
+
+
+def metrics_text(found: Results) -> list[str]:
+    """Each metric on a line, with its interval and baselines where it has them."""
+    lines = []
+    for name, value in found["metrics"].items():
+        interval, baselines = found["intervals"].get(name), found.get("baselines", {})
+        beside = "".join(f"  {kind} {b[name]:.2f}" for kind, b in baselines.items() if name in b)
+        lines.append(
+            f"  {name:<24}{figure(value, interval) if interval else f'{value:.2f}'}{beside}"
+        )
+    return lines
+
+
+def trial_text(trial: Results) -> str:
+    lines = [f"{trial.get('name', 'Scored')}: {trial['n']:,} questions", *metrics_text(trial)]
+    if not trial["metrics"]:
+        lines.append("  The answers are not published. See the submission folder.")
+    if trial.get("unparsable"):
+        lines.append(f"  {trial['unparsable']:.1f}% of the answers were unparsable or tied.")
+    if count := trial.get("only_reasoning"):
+        lines.append(f"  {count:,} replies hold only reasoning. Raise max_new_tokens.")
+    if warning := few_draws(trial.get("draws", 0)):
+        lines.append(f"  {warning}")
+    if trial["truncated"]:
+        lines.append(f"  {trial['truncated']} prompts were too long, and lost demonstrations.")
+    return "\n".join(lines)
+
+
+def audit_text(results: Results) -> str:
+    if results["kind"] == "pid_validation":
+        return "\n".join(
+            f"{name:<13}share of X2 {found['share2']:.2f}  {found['verdict']:<14}"
+            f"{'agrees with theory' if found['agrees'] else 'DISAGREES with theory'}"
+            for name, found in results["rules"].items()
+        )
+    rows = results.get("audits") or results.get("categories", {})
+    verdicts = [f"  {one_line(name):<24}{found['verdict']}" for name, found in rows.items()]
+    if results["kind"] == "overview":
+        return "\n".join(verdicts)
+    lines = [f"{results['trial']}: {results['n']:,} questions", *metrics_text(results)]
+    return "\n".join([*lines, results["verdict_text"], *verdicts, *results.get("notes", ())])
+
+
+def audit_view(results: Results, figures: Mapping[str, Figure] | None = None) -> dict[str, Any]:
+    drawn = figures or plots.audit_figures(results)
+    return {**results, "plots": {name: plots.uri(found) for name, found in drawn.items()}}
+
+
+def _evaluation_view(results: Results) -> dict[str, Any]:
+    trials, drawn = results["trials"], {}
+    if len({trial["shots"] for trial in trials}) > 1 and results["metrics"]:
+        drawn["shots"] = plots.uri(plots.shot_curves(trials, next(iter(results["metrics"]))))
+    if "coverage_curve" in trials[-1]:
+        drawn["coverage"] = plots.uri(plots.coverage_curve(trials[-1]))
+    return {**results, "plots": drawn}
+
+
+def evaluation_page(results: Results) -> bytes:
+    values = {"title": f"Evaluation: {subject(results)}", "results": _evaluation_view(results)}
+    return render_page("mmicl_eval", "evaluation.html", values)

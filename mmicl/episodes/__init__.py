@@ -1,0 +1,1 @@
+"""The records, their formats, the one renderer, and choosing demonstrations and labels."""

@@ -1,0 +1,145 @@
+"""The formats in which an episode is written out, and the wording that a chat model knows."""
+
+import string
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Literal
+
+from pydantic import field_validator
+
+from mmicl.config import PRESETS, Section, read_yaml
+from mmicl.episodes.records import Episode, Sample, Template
+
+Kind = Literal["choice", "yes_no", "statement", "short", "caption", "label", "plain"]
+AS_WORDED = Template("{question}", after_image="")
+"""The template of an episode whose samples already hold their whole text."""
+
+_TASKS: Mapping[str, Kind] = {
+    "vqa": "short",
+    "knowledge_vqa": "short",
+    "text_vqa": "short",
+    "video_qa": "short",
+    "multiple_choice": "choice",
+    "statement": "statement",
+    "caption": "caption",
+    "classification": "label",
+    "dialogue": "plain",
+}
+_OF_BENCHMARKS: Mapping[str, Kind] = {
+    "{question} Answer in a word or phrase. Answer:": "short",
+    "{question} Is this true? Answer yes or no. Answer:": "statement",
+    "{question} Answer yes or no. Answer:": "yes_no",
+    "Describe it in one sentence. Caption:": "caption",
+    "{question} Answer:": "plain",
+}
+
+
+class Phrase(Section):
+    """How one kind of question is put, and how it is answered."""
+
+    ask: str
+    """The user's text, with `{question}`, and `{options}` as lettered lines."""
+    say: str = "{answer}"
+    """The assistant's text, with `{answer}`, `{Answer}` with a capital, or the `{letter}`."""
+
+    @field_validator("ask", "say")
+    @classmethod
+    def _has_known_fields(cls, text: str, info: object) -> str:
+        asks = getattr(info, "field_name", "") == "ask"
+        known = ("question", "options") if asks else ("answer", "Answer", "letter")
+        for _, name, spec, conversion in string.Formatter().parse(text):
+            if name not in (None, *known) or spec or conversion:
+                raise ValueError(f"unknown field {{{name}}}; use {', '.join(known)}")
+        return text
+
+
+Wording = dict[Kind, Phrase]
+
+
+@cache
+def family_wording(name: str = "usual") -> Wording:
+    """A family's phrases, and the usual ones where it has none of its own."""
+    known = read_yaml(PRESETS / "wordings.yaml")
+    return {kind: Phrase(**phrase) for kind, phrase in (known["usual"] | known[name]).items()}
+
+
+@cache
+def _kinds() -> Mapping[str, Kind]:
+    """What each of our own templates asks for. A user's template is not among them."""
+    templates = read_yaml(PRESETS / "templates.yaml")
+    return {text: kind for task, kind in _TASKS.items() for text in templates[task]} | {
+        **_OF_BENCHMARKS
+    }
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a model reads an episode. The default is MIC's flat text."""
+
+    turns: bool = False
+    """Whether each demonstration is a user's turn and an assistant's."""
+    wording: Wording = field(default_factory=dict)
+    """It takes the place of our own templates."""
+    system: str = ""
+    instruction: str = ""
+
+    def rewords(self, episode: Episode) -> bool:
+        return bool(self.wording) and episode.template.text in _kinds()
+
+    def word(self, episode: Episode) -> Episode:
+        """The episode in this format's wording. One with a user's template stays as it is."""
+        if not self.rewords(episode):
+            return episode
+
+        def worded(sample: Sample) -> Sample:
+            if sample.turns:
+                return replace(sample, answers=tuple(map(episode.shown, sample.answers)))
+            lines = zip(_letters(sample), map(episode.shown, sample.options), strict=True)
+            options = "\n".join(f"{letter}. {text}" for letter, text in lines)
+            text = self._phrase(episode, sample).ask.format(
+                question=sample.question, options=options
+            )
+            answers = self._said(episode, sample, sample.answers)
+            return replace(sample, question=text.strip(), options=(), answers=answers)
+
+        shown, query = tuple(map(worded, episode.demonstrations)), worded(episode.query)
+        return replace(episode, query=query, demonstrations=shown, template=AS_WORDED, labels=None)
+
+    def say(self, episode: Episode, answers: Sequence[str]) -> tuple[str, ...]:
+        """Answers to the query, as they read after `word`."""
+        rewords = self.rewords(episode)
+        return self._said(episode, episode.query, answers) if rewords else tuple(answers)
+
+    def _phrase(self, episode: Episode, sample: Sample) -> Phrase:
+        """The template says what is asked, unless the sample is of another shape."""
+        kind = _kinds()[episode.template.text]
+        if sample.options:
+            return self.wording["choice"]
+        if sample.question:
+            return self.wording["short" if kind in ("choice", "caption", "label") else kind]
+        return self.wording[kind if kind in ("caption", "label") else "plain"]
+
+    def _said(self, episode: Episode, sample: Sample, answers: Sequence[str]) -> tuple[str, ...]:
+        letters = dict(zip(sample.options[::-1], _letters(sample)[::-1], strict=True))
+        say = self._phrase(episode, sample).say
+
+        def said(answer: str) -> str:
+            text = episode.shown(answer)
+            if sample.turns or (letters and answer not in letters):  # Such as "I don't know".
+                return text
+            capital = text[:1].upper() + text[1:]
+            return say.format(answer=text, Answer=capital, letter=letters.get(answer, text))
+
+        return tuple(map(said, answers))
+
+
+def _letters(sample: Sample) -> list[str]:
+    """What each option is called: a letter, or a number where the alphabet is too short."""
+    count, alphabet = len(sample.options), string.ascii_uppercase
+    return [*alphabet[:count]] if count <= len(alphabet) else [str(n + 1) for n in range(count)]
+
+
+FLAT = Format()
+TURNS = Format(turns=True)
+"""Turns, in the episode's own wording."""

@@ -1,0 +1,1 @@
+"""Files, text, tables, images and progress. Nothing here knows of episodes."""

@@ -1,0 +1,128 @@
+"""Reading JSON and JSON Lines within stated limits, with errors that name the place."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, cast
+
+import ijson
+import numpy as np
+
+from mmicl.errors import UserError, first_line
+from mmicl.io.ledger import use_file
+from mmicl.io.text import ADVICE, decode, unicode_encoding, unreadable
+
+MAX_DEPTH = 32
+MAX_LINE_BYTES = 256 << 20
+MAX_WHOLE_BYTES = 512 << 20
+
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
+_BRACKET = re.compile(r"[\[\]{}]")
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file, or what a `.gz` holds."""
+    if not path.is_file():
+        raise UserError(f"The file {path} does not exist.")
+    use_file(path)
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
+            yield cast(IO[bytes], stream)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(f"{path} is damaged: {error}") from None
+
+
+def parse_json(text: str, where: object, *, numbers_as_text: bool = False) -> Any:
+    """Parse one document. With `numbers_as_text`, `3.10` stays as it was written."""
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        depth = 0
+        for bracket in _BRACKET.finditer(_STRING.sub("", text)):
+            depth += 1 if bracket[0] in "[{" else -1
+            if depth > MAX_DEPTH:
+                raise UserError(f"{where} is nested more than {MAX_DEPTH} levels deep.")
+    number = str if numbers_as_text else None
+    try:
+        return json.loads(text, parse_int=number, parse_float=number, parse_constant=number)
+    except ValueError as error:
+        raise UserError(f"{where} is not valid JSON: {error}.") from None
+
+
+def read_json(path: Path, *, numbers_as_text: bool = False) -> Any:
+    """A whole file. Use `json_items` or `json_lines` for large ones."""
+    with open_bytes(path) as stream:
+        data = stream.read(MAX_WHOLE_BYTES + 1)
+    if len(data) > MAX_WHOLE_BYTES:
+        raise UserError(f"{path} is larger than {MAX_WHOLE_BYTES >> 20} MB. Save it as JSON Lines.")
+    return parse_json(decode(data, path), path, numbers_as_text=numbers_as_text)
+
+
+def json_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The number and text of each line that is not blank."""
+    with open_bytes(path) as stream:
+        encoding = unicode_encoding(stream, path)
+        lines = io.TextIOWrapper(stream, encoding)
+        number = 0
+        try:
+            while line := lines.readline(MAX_LINE_BYTES + 1):
+                number += 1
+                if len(line) > MAX_LINE_BYTES:
+                    raise UserError(
+                        f"{path}, line {number} is over {MAX_LINE_BYTES >> 20} MB long."
+                    )
+                if line.strip():
+                    yield number, line
+        except UnicodeError as error:
+            raise unreadable(f"{path}, after line {number},", encoding, error) from None
+
+
+def json_items(path: Path, key: str = "", *, pairs: bool = False) -> Iterator[Any]:
+    """Stream the list at a dotted key of a large file; with `pairs`, the object's entries."""
+    with open_bytes(path) as stream:
+        encoding = unicode_encoding(stream, path)
+        # The parser takes UTF-8 without a byte order mark.
+        recoded = stream if encoding == "utf-8" else codecs.EncodedFile(stream, "utf-8", encoding)
+        checked = _DepthChecked(recoded, path)
+        try:
+            if pairs:
+                yield from ijson.kvitems(checked, key, use_float=True)
+            else:
+                yield from ijson.items(checked, f"{key}.item".lstrip("."), use_float=True)
+        except (ijson.JSONError, UnicodeError) as error:
+            cause = first_line(error)
+            advice = f" {ADVICE}" if isinstance(error, UnicodeError) or "UTF8" in cause else ""
+            raise UserError(f"{path} is not valid UTF-8 JSON: {cause}{advice}") from None
+
+
+def json_start(path: Path) -> str:
+    """The first text of a JSON file, to see what it holds."""
+    with open_bytes(path) as stream:
+        encoding = unicode_encoding(stream, path)
+        return stream.read(1 << 16).decode(encoding, "replace").lstrip()
+
+
+class _DepthChecked:
+    """Refuses deep nesting before the parser, which is quadratic in it, sees it."""
+
+    def __init__(self, stream: IO[bytes], path: Path) -> None:
+        self._stream, self._path = stream, path
+        self._depth, self._in_string, self._pending = 0, 0, b""
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size) if size else b""
+        plain = (self._pending + data).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._pending = b"\\" if plain.endswith(b"\\") else b""
+        parts = plain.split(b'"')
+        outside = np.frombuffer(b"".join(parts[self._in_string :: 2]), np.uint8) | 0x20
+        self._in_string ^= (len(parts) - 1) % 2
+        depths = self._depth + np.cumsum((outside == ord("{")).astype(int) - (outside == ord("}")))
+        if depths.max(initial=0) > MAX_DEPTH:
+            raise UserError(f"{self._path} is nested more than {MAX_DEPTH} levels deep.")
+        self._depth = int(depths[-1]) if len(depths) else self._depth
+        return data

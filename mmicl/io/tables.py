@@ -1,0 +1,314 @@
+"""Tables as people save them: CSV, TSV, JSON, JSON Lines, Parquet and xlsx. Cells stay text."""
+
+import csv
+import datetime
+import io
+import re
+import unicodedata
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from mmicl.errors import UserError, shorten
+from mmicl.io.jsonfiles import json_lines, open_bytes, parse_json, read_json
+from mmicl.io.ledger import leave_unread, use_file, watch
+from mmicl.io.text import table_encoding, unreadable
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+MAX_CELL_CHARACTERS = 16 << 20
+MAX_TITLE_ROWS = 20
+MAX_XLSX_BYTES = 1 << 30
+_SEPARATORS = ",;\t|"
+
+HeaderTest = Callable[[set[str]], bool]
+Lines = Iterator[tuple[int, list[str]]]
+
+
+class NoHeader(UserError):
+    """A table has no row with the columns that were looked for."""
+
+
+@dataclass(frozen=True, slots=True)
+class TableRow:
+    """`cells` are keyed by `column_key`. A row that cannot be read has a `problem` instead."""
+
+    where: str
+    cells: dict[str, Any]
+    problem: str = ""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """Each column's name as it is written, by its key."""
+    number: int = 0
+    """Its row in a text table or a sheet."""
+
+
+def column_key(name: object) -> str:
+    """A header without its case or spacing: `Image 0` is `image_0`."""
+    return re.sub(r"[\s_-]+", "_", _header_text(name).lower())
+
+
+def _header_text(name: object) -> str:
+    return unicodedata.normalize("NFC", str(name).strip("\ufeff\u200b \t\r\n\xa0"))
+
+
+def table_suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_table(
+    path: Path,
+    is_header: HeaderTest,
+    expected: str,
+    *,
+    encoding: str | None = None,
+    sheet: str | None = None,
+) -> Iterator[TableRow]:
+    """The rows that are not empty. `is_header` finds the header, under any title rows."""
+    if not path.is_file():
+        raise UserError(f"The file {path} does not exist.")
+    use_file(path)
+    suffix = table_suffix(path)
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return _read_json(path)
+    if suffix == ".parquet":
+        return keyed_rows(parquet_records(path))
+    if suffix == ".xlsx":
+        return _read_xlsx(path, is_header, expected, sheet)
+    if suffix not in TABLE_SUFFIXES:
+        raise UserError(f"{path} is not a table. Save it as one of {', '.join(TABLE_SUFFIXES)}.")
+    return _read_delimited(path, is_header, expected, encoding or text_encoding(path))
+
+
+def text_encoding(path: Path) -> str:
+    """The encoding of a CSV, TSV or other text table."""
+    with open_bytes(path) as stream:
+        return table_encoding(stream, path)
+
+
+def delimited_lines(path: Path, separator: str, encoding: str, *, quoted: bool = True) -> Lines:
+    """The number and cells of each row, as a spreadsheet numbers them."""
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    number = 0
+    with open_bytes(path) as stream:
+        try:
+            reader = csv.reader(
+                io.TextIOWrapper(stream, encoding, newline=""),
+                delimiter=separator,
+                skipinitialspace=True,
+                strict=True,
+                quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            )
+            for number, cells in enumerate(reader, 1):
+                yield number, cells
+        except (UnicodeError, LookupError) as error:
+            raise unreadable(path, encoding, error) from None
+        except csv.Error as error:
+            raise UserError(
+                f"{path}, row {number + 1}: {error}. A cell that starts with a quote must end with "
+                'one, and a quote inside it is written "".'
+            ) from None
+
+
+def _read_delimited(
+    path: Path, is_header: HeaderTest, expected: str, encoding: str
+) -> Iterator[TableRow]:
+    failures = []
+    for separator in _SEPARATORS:
+        lines = delimited_lines(path, separator, encoding)
+        try:
+            header = _find_header(lines, is_header)
+        except UserError as error:  # With the wrong separator, quotes look misplaced.
+            failures.append(error)
+            continue
+        if header:
+            return _rows_under(header, lines, str(path))
+    if len(failures) == len(_SEPARATORS):
+        raise failures[0]
+    raise _no_header(path, expected, delimited_lines(path, ",", encoding, quoted=False))
+
+
+def _find_header(lines: Lines, is_header: HeaderTest) -> list[str] | None:
+    filled = (cells for _, cells in lines if any(cell.strip() for cell in cells))
+    for cells in islice(filled, MAX_TITLE_ROWS + 1):
+        if is_header(set(map(column_key, cells))):
+            return cells
+    return None
+
+
+def _no_header(path: Path, expected: str, lines: Lines) -> UserError:
+    first = next((cells for _, cells in lines if any(cells)), None)
+    found = "It is empty." if first is None else f"Its first row is {shorten(first, 200)}."
+    return NoHeader(f"{path} has no header row with {expected}. {found}")
+
+
+def _rows_under(written: list[str], lines: Lines, place: str) -> Iterator[TableRow]:
+    header = [column_key(name) for name in written]
+    headers = {column_key(name): _header_text(name) for name in written}
+    _check_distinct([key for key in header if key], place)
+    unnamed = [number for number, key in enumerate(header) if not key]
+    for number, cells in lines:
+        cells = [cell.strip() for cell in cells]
+        where = f"{place}, row {number}"
+        if any(cells[len(header) :]):
+            problem = f"it has {len(cells)} cells under {len(header)} headers"
+            yield TableRow(
+                where,
+                {},
+                f"{problem}; put quotes round a cell that holds the separator",
+                number=number,
+            )
+        elif any(cells) and (
+            column_key(cells[0]) != header[0] or [*map(column_key, cells)] != header
+        ):
+            for column in (column for column in unnamed if any(cells[column : column + 1])):
+                leave_unread(f"column {column + 1}, which has no header")
+            named = {key: cell for key, cell in zip(header, cells, strict=False) if key}
+            yield TableRow(where, watch(named, "columns"), headers=headers, number=number)
+
+
+def _check_distinct(keys: Sequence[str], place: object) -> None:
+    if len(set(keys)) < len(keys):
+        repeated = next(key for key in keys if keys.count(key) > 1)
+        raise UserError(f"{place} has two columns named '{repeated}'.")
+
+
+def keyed_rows(records: Iterable[tuple[str, Any]]) -> Iterator[TableRow]:
+    """Rows from records that carry their own column names, each with its place."""
+    names: tuple[str, ...] = ()
+    headers: dict[str, str] = {}
+    for where, record in records:
+        if isinstance(record, UserError):
+            yield TableRow(where, {}, str(record))
+        elif not isinstance(record, dict):
+            yield TableRow(
+                where, {}, f"expected an object with named fields, got {shorten(record)}"
+            )
+        elif any(value is not None and value != "" for value in record.values()):
+            if names != (names := tuple(record)):
+                _check_distinct([column_key(name) for name in names], where)
+                headers = {column_key(name): _header_text(name) for name in names}
+            cells = dict(zip(headers, record.values(), strict=True))
+            yield TableRow(where, watch(cells, "columns"), headers=headers)
+
+
+def _read_json(path: Path) -> Iterator[TableRow]:
+    """One list, an object around one list, or one object on each line, whatever the suffix."""
+    head = [line for _, line in islice(json_lines(path), 2)]
+    one_each = bool(head) and head[0].strip().startswith("{") and head[0].strip().endswith("}")
+    if not head or (one_each and (len(head) > 1 or table_suffix(path) != ".json")):
+        return keyed_rows((f"{path}, line {n}", _parse_line(line)) for n, line in json_lines(path))
+    records = read_json(path, numbers_as_text=True)
+    if isinstance(records, dict):
+        lists = [
+            k for k, v in records.items() if isinstance(v, list) and v and isinstance(v[0], dict)
+        ]
+        records = watch(records, "file")[lists[0]] if len(lists) == 1 else [records]
+    if not isinstance(records, list):
+        raise UserError(f"{path} must hold a list of objects, or one object on each line.")
+    return keyed_rows((f"{path}, item {n}", record) for n, record in enumerate(records, 1))
+
+
+def _parse_line(line: str) -> Any:
+    try:
+        return parse_json(line.lstrip("\ufeff"), "it", numbers_as_text=True)
+    except UserError as error:
+        return error
+
+
+def parquet_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record with its place. Class numbers become the names that the file gives them."""
+    import pyarrow.parquet
+
+    use_file(path)
+    try:
+        file = pyarrow.parquet.ParquetFile(path)
+        described = (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
+        classes = _class_labels(parse_json(described.decode(errors="replace"), path))
+        batches = file.iter_batches(batch_size=256)
+        for n, record in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
+            yield f"{path}, row {n}", name_classes(record, classes)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def _class_labels(described: Any) -> dict[str, list[str]]:
+    """The names of each `ClassLabel` column's classes, from what `datasets` writes in a file."""
+    found = {}
+    match described:
+        case {"info": {"features": dict(features)}}:
+            for key, kind in features.items():
+                match kind:
+                    case {"names": names} | {"feature": {"names": names}} | [{"names": names}]:
+                        if isinstance(names, list):
+                            found[key] = names
+    return found
+
+
+def name_classes(record: dict[str, Any], classes: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """Replace class numbers with their names. -1, which stands for no label, becomes `None`."""
+
+    def named(value: Any, names: Sequence[str]) -> Any:
+        if isinstance(value, list):
+            return [named(item, names) for item in value]
+        if not isinstance(value, int):
+            return value
+        return names[value] if 0 <= value < len(names) else None
+
+    for key in classes.keys() & record.keys():
+        record[key] = named(record[key], classes[key])
+    return record
+
+
+def _read_xlsx(
+    path: Path, is_header: HeaderTest, expected: str, sheet: str | None
+) -> Iterator[TableRow]:
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_XLSX_BYTES:
+                raise UserError(
+                    f"{path} unpacks to over {MAX_XLSX_BYTES >> 30} GB. Save it as CSV."
+                )
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        sheets = [s for s in book.worksheets if sheet in (None, s.title)]
+        if not sheets:
+            raise UserError(f"{path} has no sheet '{sheet}'. Its sheets: {book.sheetnames}.")
+        found = [(s.title, _sheet_lines(s)) for s in sheets]
+        tables = [(t, h, lines) for t, lines in found if (h := _find_header(lines, is_header))]
+        if not tables:
+            raise _no_header(path, expected, _sheet_lines(sheets[0]))
+        if len(tables) > 1:
+            titles = [title for title, _, _ in tables]
+            raise UserError(f"{path} has a table on each of the sheets {titles}. Set sheet=…")
+        title, header, lines = tables[0]
+        for other in sheets:
+            if other.title != title and any(any(cells) for _, cells in _sheet_lines(other)):
+                leave_unread(f"the sheet {shorten(other.title)}")
+        yield from _rows_under(header, lines, f"{path}, sheet {title}")
+    except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
+        raise UserError(f"{path} is not a readable xlsx file: {error}") from None
+
+
+def _sheet_lines(sheet: Any) -> Lines:
+    sheet.reset_dimensions()  # The stored size of a sheet is often wrong.
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        yield number, [_shown(cell.value, cell.number_format or "") for cell in row]
+
+
+def _shown(value: Any, number_format: str) -> str:
+    """A cell as the spreadsheet shows it: 7 in the format `000` is `007`."""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    if not isinstance(value, int | float):
+        return "" if value is None else str(value)
+    if not (match := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", number_format)):
+        return f"{value:.15g}"
+    grouped, digits, decimals, percent = match.groups("")
+    width = len(digits) + (len(decimals) + 1 if decimals else 0)
+    style = f"0{width}{',' if grouped else ''}.{len(decimals)}f"
+    return format(value * (100 if percent else 1), style) + percent

@@ -1,0 +1,147 @@
+"""Turning a `Picture` into the bytes that are stored: a whole file, a crop, or a video frame."""
+
+import bisect
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from mmicl.episodes.records import Box
+from mmicl.errors import UserError
+from mmicl.io.images import (
+    MAX_IMAGE_PIXELS,
+    content_hash,
+    encode_image,
+    load_image,
+    read_image_file,
+    stored_extension,
+    stored_form,
+)
+from mmicl.layouts.rows import FloatBox, Picture
+
+BOX_TOLERANCE = 2.0
+"""Published boxes often pass an edge by a pixel or so. Those are clipped; others are errors."""
+# Playlists and concatenation scripts, which make FFmpeg open other files and URLs, are not here.
+_CONTAINERS = "mov,mp4,m4a,3gp,3g2,mj2,matroska,webm,avi,mpeg,mpegts,flv,ogg,asf,gif"
+
+
+class PictureReader:
+    """Remembers the last scene and clip that it decoded, since their parts come together."""
+
+    def __init__(self) -> None:
+        self._key: object = None
+        self._decoded: list[Image.Image] = []
+
+    def read(self, picture: Picture, *, check: bool = True) -> tuple[bytes, str]:
+        """The stored bytes and their extension."""
+        name = picture.path or "embedded in the row"
+        if picture.box is None and picture.frame is None:
+            return stored_form(_file_bytes(picture), name, check=check)
+        index, count = picture.frame or (0, 0)
+        if (key := (picture.path, picture.data, count)) != self._key:
+            self._decoded = (
+                read_frames(picture, count) if count else [load_image(_file_bytes(picture), name)]
+            )
+            self._key = key
+        image = self._decoded[index]
+        if picture.box:
+            image = image.crop(_clip(picture.box, image.size, name))
+        return encode_image(image, lossless=False)
+
+    def read_again(self, picture: Picture, digest: str) -> tuple[bytes, str]:
+        """As `read`, for a picture whose hash is known. A file kept as it is, is not decoded."""
+        if picture.box is None and picture.frame is None:
+            data = _file_bytes(picture)
+            if content_hash(data) == digest:
+                return data, stored_extension(data)
+        data, extension = self.read(picture, check=False)
+        if content_hash(data) != digest:
+            raise UserError(f"picture {picture.path} changed while it was in use. Run it again.")
+        return data, extension
+
+
+class PictureBank:
+    """Rows' pictures by content hash, read again when asked for. It is an `ImageLoader`."""
+
+    def __init__(self) -> None:
+        self._reader = PictureReader()
+        self._hashes: dict[Picture, str] = {}
+        self._pictures: dict[str, Picture] = {}
+
+    def add(self, picture: Picture) -> str:
+        """Check a picture, and return the hash that a data set would give it."""
+        if picture not in self._hashes:
+            digest = self._hashes[picture] = content_hash(self._reader.read(picture)[0])
+            self._pictures[digest] = picture
+        return self._hashes[picture]
+
+    def stored(self, digest: str) -> tuple[bytes, str]:
+        """The bytes and their extension."""
+        return self._reader.read_again(self._pictures[digest], digest)
+
+    def __call__(self, digest: str) -> Image.Image:
+        return load_image(self.stored(digest)[0])
+
+
+def _file_bytes(picture: Picture) -> bytes:
+    return read_image_file(picture.path) if picture.data is None else picture.data
+
+
+def whole_pixels(box: FloatBox) -> Box:
+    return math.floor(box[0]), math.floor(box[1]), math.ceil(box[2]), math.ceil(box[3])
+
+
+def _clip(box: FloatBox, size: tuple[int, int], name: str) -> Box:
+    left, top, right, bottom = box
+    width, height = size
+    inside = (
+        min(left, top) >= -BOX_TOLERANCE and max(right - width, bottom - height) <= BOX_TOLERANCE
+    )
+    clipped = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
+    if not (inside and clipped[0] < clipped[2] and clipped[1] < clipped[3]):
+        shown = [round(value, 1) for value in box]
+        raise UserError(f"the box {shown} is empty or outside picture {name} ({width}×{height})")
+    return whole_pixels(clipped)
+
+
+def read_frames(picture: Picture, count: int) -> list[Image.Image]:
+    """The frames on screen at i/(count + 1) of a clip's duration, for i = 1…count."""
+    import av
+
+    name = picture.path or "embedded in the row"
+    if picture.data is None and not Path(picture.path).is_file():
+        raise UserError(f"video {name} does not exist")
+    try:
+        file = Path(picture.path).open("rb") if picture.data is None else io.BytesIO(picture.data)  # noqa: SIM115
+        with file, av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container:
+            return _spread_frames(container, count, name)
+    except (av.FFmpegError, OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"video {name} is damaged: {cause}") from None
+
+
+def _spread_frames(container: Any, count: int, name: str) -> list[Image.Image]:
+    if not container.streams.video:
+        raise UserError(f"video {name} has no pictures")
+    stream = container.streams.video[0]
+    if stream.width * stream.height > MAX_IMAGE_PIXELS:
+        raise UserError(f"video {name} has more than {MAX_IMAGE_PIXELS:,} pixels in a frame")
+    # Packets give the timeline without decoding. A frame is then known by its rank in time.
+    packets = [(p.pts, p.dts, p.is_discard) for p in container.demux(stream) if p.size]
+    if not packets or len(packets) < 0.9 * stream.frames:
+        raise UserError(f"video {name} is cut short: {len(packets)} of {stream.frames} frames")
+    stamps = [dts if pts is None else pts for pts, dts, hidden in packets if not hidden]
+    times = list(range(len(stamps))) if None in stamps else sorted(stamps)
+    duration = (times[-1] - times[0]) * len(times) / max(len(times) - 1, 1)
+    moments = [times[0] + duration * i / (count + 1) for i in range(1, count + 1)]
+    ranks = [bisect.bisect_right(times, moment) - 1 for moment in moments]
+    container.seek(0)
+    frames: list[Image.Image] = []
+    for rank, frame in enumerate(container.decode(stream)):
+        if rank in ranks:
+            frames += [frame.to_image().rotate(frame.rotation, expand=True)] * ranks.count(rank)
+        if len(frames) == count:
+            return frames
+    raise UserError(f"video {name} is damaged: only part of it can be decoded")

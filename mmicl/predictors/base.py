@@ -1,0 +1,197 @@
+"""What evaluation, audits and users ask of any model."""
+
+import random
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from mmicl.episodes.fewshot import TERSE, made_up_labels
+from mmicl.episodes.formats import FLAT, Format
+from mmicl.episodes.prompt import Image, Prompt, Segment, declare, frame, render_answers, truncate
+from mmicl.episodes.records import Episode, ImageRef, Sample
+from mmicl.episodes.templates import builtin_templates
+from mmicl.errors import UserError, note
+from mmicl.io.images import ImageBank, ImageInput, ImageLoader
+
+Parts = Sequence[str | ImageInput]
+Label = TypeVar("Label")
+
+
+def probabilities(scores: Sequence[float]) -> list[float]:
+    """Candidates' log-probabilities as shares of their total."""
+    return [float(share) for share in np.exp(np.array(scores) - np.logaddexp.reduce(scores))]
+
+
+def _are_texts(items: object) -> bool:
+    listed = isinstance(items, Collection) and not isinstance(items, str) and list(items)
+    return bool(listed and all(isinstance(item, str) for item in listed))
+
+
+class Representations(NamedTuple):
+    """A model's hidden states for some prompts, each pooled over its tokens."""
+
+    text: np.ndarray
+    """[prompts, layers, width]: the mean over all tokens but the slots and the last."""
+    image: np.ndarray
+    """[prompts, layers, width]: the mean over the slots of all the prompt's pictures."""
+    output: np.ndarray
+    """[prompts, width]: the mean of the last layer's states that emit the prompt's target."""
+
+
+class Predictor(ABC):
+    """A model that answers prompts.
+
+    Users call `generate`, `score` and `classify`. A new kind of model implements the two abstract
+    methods, which take rendered prompts and a function that gives the picture for a hash.
+    """
+
+    fingerprint: str = ""
+    """Changes whenever the answers could. Saved predictions are keyed by it."""
+    made_up_labels: bool = False
+    """Whether the model was tuned on made-up labels, so that `classify` should speak in them."""
+    trained_classes: frozenset[str] = frozenset()
+    """The classes that training saw, where they are known."""
+    trained_weights: str = ""
+    """A digest of the weights that mmicl trained. It ties results to a run and its exports."""
+    parameters: int | None = None
+    """The model's size, where it is known."""
+    scores_any_text: bool = True
+    """False for a model that can score only short words, and should otherwise generate."""
+    format: Format = FLAT
+    """How episodes are written out for it."""
+    least_new_tokens: int = 0
+    """How long its replies may be by default, if that is more than usual: thinking takes room."""
+
+    @abstractmethod
+    def generate_prompts(
+        self, prompts: Sequence[Prompt], images: ImageLoader, max_new_tokens: int = 32
+    ) -> list[str]:
+        """The greedy answer to each prompt."""
+
+    @abstractmethod
+    def score_prompts(
+        self, prompts: Sequence[Prompt], candidates: Sequence[Sequence[str]], images: ImageLoader
+    ) -> list[list[float]]:
+        """The log-probability of each of a prompt's candidates, as a whole answer."""
+
+    def fits(self, prompt: Prompt) -> bool:
+        """Whether a prompt is within the model's limits."""
+        return True
+
+    def measure(self, hashes: Iterable[str], images: ImageLoader) -> None:  # noqa: B027
+        """Look at the images that `fits` will be asked about, if their size matters to it."""
+
+    def fitted(
+        self, episode: Episode, images: ImageLoader, form: Format | None = None
+    ) -> tuple[Episode, Prompt]:
+        """What the model's limits leave of an episode, and its prompt in the model's format."""
+        self.measure(episode.image_hashes(), images)
+        return truncate(episode, self.fits, form or self.format)
+
+    def prompt_text(self, prompt: Prompt) -> str:
+        """The prompt as the model is given it, with one marker for each image."""
+        return prompt.text
+
+    def image_features(self, hashes: Sequence[str], images: ImageLoader) -> np.ndarray | None:
+        """One frozen feature vector for each picture, if the model has them."""
+        return None
+
+    def represent(self, prompts: Sequence[Prompt], images: ImageLoader) -> Representations | None:
+        """The pooled hidden states, if the model exposes them."""
+        return None
+
+    def generate(self, prompts: Sequence[Parts], *, max_new_tokens: int = 32) -> list[str]:
+        """Answer prompts, each a list of strings and images. The `mic` format declares images."""
+        bank = ImageBank()
+        return self.generate_prompts(self.interleave(prompts, bank), bank, max_new_tokens)
+
+    def score(
+        self, prompts: Sequence[Parts], candidates: Sequence[Sequence[str]]
+    ) -> list[list[float]]:
+        """For each prompt, the log-probability of each of its candidate answers."""
+        if len(candidates) != len(prompts) or not all(map(_are_texts, candidates)):
+            raise UserError("Give one list of candidate answers for each prompt, all strings.")
+        bank = ImageBank()
+        return self.score_prompts(self.interleave(prompts, bank), candidates, bank)
+
+    def classify(
+        self, images: Sequence[ImageInput], examples: Sequence[tuple[ImageInput, Label]]
+    ) -> list[Label]:
+        """Give each image one of the examples' labels."""
+        rows = self.label_probabilities(images, examples)
+        return [max(row, key=row.__getitem__) for row, _ in rows]
+
+    def label_probabilities(
+        self, images: Sequence[ImageInput], examples: Sequence[tuple[ImageInput, Label]]
+    ) -> list[tuple[dict[Label, float], str]]:
+        """For each image, the probability of each of the examples' labels, and the prompt."""
+        if isinstance(images, str | bytes) or not isinstance(images, Iterable):
+            raise UserError("Give a list of images, even of one.")
+        examples = list(examples) if isinstance(examples, Iterable) else []
+        if not examples or not all(isinstance(e, tuple | list) and len(e) == 2 for e in examples):
+            raise UserError("Give at least one labelled example: a list of (image, label) pairs.")
+        bank = ImageBank()
+        labels = dict(sorted({str(label): label for _, label in examples}.items()))
+        names = list(labels)
+
+        def sample(image: ImageInput, *answers: str) -> Sample:
+            return Sample("image", "classification", (ImageRef(bank.add(image)),), answers=answers)
+
+        # Training shows classes in random order, and users tend to list them one after another.
+        rng = random.Random(0)
+        shown = [sample(image, str(label)) for image, label in examples]
+        rng.shuffle(shown)
+        words = made_up_labels(names, "train", rng) if self.made_up_labels else None
+        template = TERSE if words else builtin_templates()["classification"][0]
+        fitted = [
+            self.fitted(Episode(sample(image), tuple(shown), template, words), bank)
+            for image in images
+        ]
+        if any(len(Counter(s.answers for s in e.demonstrations)) < len(names) for e, _ in fitted):
+            raise UserError(
+                f"The model's prompt cannot hold an example of all {len(names)} labels."
+            )
+        kept = min((len(e.demonstrations) for e, _ in fitted), default=len(shown))
+        if kept < len(shown):
+            note(
+                f"Only {kept} of the {len(shown)} examples fit in a prompt. The rest are unused: "
+                "model.max_tokens and model.max_images set the limits."
+            )
+        candidates = [render_answers(episode, names, self.format) for episode, _ in fitted]
+        scores = self.score_prompts([prompt for _, prompt in fitted], candidates, bank)
+        return [
+            (dict(zip(labels.values(), probabilities(row), strict=True)), self.prompt_text(prompt))
+            for row, (_, prompt) in zip(scores, fitted, strict=True)
+        ]
+
+    def interleave(self, prompts: Sequence[Parts], bank: ImageBank) -> list[Prompt]:
+        """Lists of strings and images as prompts. The pictures go into `bank`."""
+        rendered = []
+        for index, parts in enumerate(prompts):
+            if not isinstance(parts, list | tuple) or not parts:
+                raise UserError("Give a list of prompts, each a list of strings and images.")
+            segments: list[Segment] = []
+            number = 0
+            for part in parts:
+                last = segments[-1] if segments else " "
+                spaced = isinstance(last, str) and last[-1:].isspace()
+                attached = isinstance(part, str) and (part[:1].isspace() or part[:1] in ".,;:?!")
+                by_image = self.format.turns and not (
+                    isinstance(last, str) and isinstance(part, str)
+                )
+                segments.append("" if spaced or attached or by_image else " ")
+                if isinstance(part, str):
+                    segments.append(part)
+                elif self.format.turns:
+                    segments.append(Image(bank.add(part)))
+                else:
+                    segments += declare(number, bank.add(part))
+                    number += 1
+            rendered.append(frame(segments, self.format))
+            self.measure(rendered[-1].images, bank)
+            if not self.fits(rendered[-1]):
+                raise UserError(f"Prompt {index} has more tokens or images than the model takes.")
+        return rendered

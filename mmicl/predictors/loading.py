@@ -1,0 +1,90 @@
+"""Finding the kind of model that a name stands for, and loading it."""
+
+from pathlib import Path
+from typing import Any
+
+from mmicl.config import Section, merge, preset_names, validate
+from mmicl.errors import UserError, note
+from mmicl.models.checkpoint import INFO, find_checkpoint, is_ours, read_info, trained_config
+from mmicl.models.config import ModelConfig
+from mmicl.models.hub import SETTINGS, fetch_base, fetch_folder
+from mmicl.predictors.base import Predictor
+
+
+class Trust(Section):
+    """Apart from a model's settings, so that nothing stored with a model can grant it."""
+
+    trust_remote_code: bool = False
+    """Let it run its own code."""
+
+
+def check_local(name: str) -> Path | None:
+    """The checkpoint that a local path stands for. Refuses a path that can be no hub name."""
+    if is_endpoint(name):
+        return None
+    if is_ours(path := Path(name)):
+        return find_checkpoint(path)
+    local = path.is_absolute() or name.startswith(".") or len(path.parts) > 2 or path.exists()
+    if local and not path.is_dir():
+        raise UserError(f"{name} is not a folder. Give a run, an export or a hub model.")
+    return None
+
+
+def locate(name: str) -> Path | None:
+    """The checkpoint that a name stands for, or nothing for a stock model. It needs no torch."""
+    if checkpoint := check_local(name):
+        return checkpoint
+    if _is_preset(name):
+        return None
+    has_record = (fetch_folder(name, patterns=SETTINGS) / INFO).is_file()
+    return fetch_folder(name) if has_record else None
+
+
+def _is_preset(name: str) -> bool:
+    return name in preset_names("model") and not Path(name).exists()
+
+
+def model_config(name: str, checkpoint: Path | None, changes: dict[str, Any]) -> ModelConfig:
+    """The settings of a checkpoint, a preset or a stock model, with a user's changes."""
+    if not checkpoint:
+        own = {"extends" if _is_preset(name) else "pretrained": name}
+        return validate(ModelConfig, merge(own, changes), "model")
+    info = read_info(checkpoint)
+    return trained_config(
+        info, validate(ModelConfig, merge(info.model.model_dump(), changes), "model")
+    )
+
+
+def is_endpoint(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
+def load_predictor(name: str, device: str, precision: str, settings: dict[str, Any]) -> Predictor:
+    if is_endpoint(name):
+        from mmicl.predictors.endpoint import EndpointConfig, EndpointPredictor
+
+        return EndpointPredictor(name, validate(EndpointConfig, settings, "model"))
+    checkpoint = locate(name)
+
+    from mmicl.models.chat.processor import Unsupported
+    from mmicl.models.hardware import inference_hardware
+    from mmicl.predictors.loading import backbone, blip_vqa, stock
+
+    hardware = inference_hardware(device, precision)
+    own = {key: value for key, value in settings.items() if key in Trust.model_fields}
+    remote_code = validate(Trust, own, "model").trust_remote_code
+    settings = {key: value for key, value in settings.items() if key not in own}
+    config = model_config(name, checkpoint, settings)
+    base = None if checkpoint or config.assemble else fetch_base(str(config.pretrained))
+    if base and base.read().get("model_type") == "blip":
+        config.note_unused("BLIP VQA", " ".join(ModelConfig.model_fields.keys() - {"pretrained"}))
+        return blip_vqa.BlipVqaPredictor(base, *hardware)
+    if base and (remote_code or config.family == "stock"):
+        return stock.StockPredictor(config, *hardware, remote_code=remote_code)
+    try:
+        return backbone.BackbonePredictor.load(config, checkpoint, *hardware)
+    except Unsupported as error:
+        if checkpoint:
+            raise
+        note(f"{error} It runs from pixels, one prompt at a time.")
+        return stock.StockPredictor(config, *hardware)

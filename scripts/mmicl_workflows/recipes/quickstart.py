@@ -1,0 +1,106 @@
+"""From class folders to a model that learns new classes from its context, with the proof."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from mmicl.config import merge, parse_overrides, validate
+from mmicl.errors import UserError, note
+from mmicl.layouts.class_folders import MIN_CLASSES_TO_HOLD_OUT, read_class_folders
+from mmicl.training.config import TrainConfig
+from mmicl_data.inputs import load_data_config
+from mmicl_data.tasks.scenes import ScenesConfig
+from mmicl_eval.benchmarks.fewshot import FewShot
+from mmicl_workflows.recipes.base import Command, Recipe, Settings, places, words
+
+
+class Quickstart(Recipe):
+    stage1: Settings = {}
+    folders: Settings = {}
+    """How the folder is read, for building and evaluation alike: `class_split`, `on_error`."""
+    scenes: Settings = {}
+    """For the scenes that are generated when no `data` is given."""
+    shapes: Settings = {}
+    """Changes to `evaluate`, for the table of other ways and shots."""
+    audits: Settings = {}
+    """Changes to `evaluate`, for the demonstration and information audits."""
+    with_scenes: Settings | None = None
+    """Changes to this recipe when no data is given."""
+
+    def record(self) -> Settings:
+        return {"model": "stage2", "results": ["eval", "audit-shuffle", "audit-demos", "audit-pid"]}
+
+    def commands(self, out: Path) -> Iterator[Command]:
+        data = str(Path(self.data).absolute() if self.data else out / "scenes")
+        if not self.data:
+            yield ["scenes", "--out", data, *words({"seed": self.seed} | self.scenes)]
+        for name, settings in (("captions", self.captions), ("episodes", self.episodes)):
+            yield ["build", data, "--out", str(out / name), *self._build(settings)]
+        yield ["inspect", str(out / "episodes"), "--html", str(out / "preview.html")]
+        first, second = out / "stage1", out / "stage2"
+        given = {"data": out / "captions", "out": first}
+        yield self.train("stage1", self.stage1, given)
+        given = {"data": out / "episodes", "init": first, "out": second}
+        yield self.train("stage2", self.stage2, given)
+        for name, (stage, settings) in self._evaluations().items():
+            where = places(out / stage, data, out / name)
+            command = ["audit", name[6:]] if name.startswith("audit-") else ["eval"]
+            yield [*command, "fewshot", *where, *words(settings | {"answers": out / "answers"})]
+        yield ["report", str(out)]
+
+    def check(self, out: Path) -> dict[str, TrainConfig]:
+        for settings in (self.captions, self.episodes):
+            load_data_config(".", self._build(settings))
+        for _, settings in self._evaluations().values():
+            validate(FewShot, parse_overrides(words(settings)) | {"data": ""}, "evaluate")
+        return {name: self.training(name, getattr(self, name)) for name in ("stage1", "stage2")}
+
+    def _build(self, settings: Settings) -> list[str]:
+        return words({"kind": "class_folders", "seed": self.seed} | self.folders | settings)
+
+    def _evaluations(self) -> dict[str, tuple[str, Settings]]:
+        settings = {"seed": self.seed} | self.folders | self.evaluate
+        return {
+            "eval": ("stage2", settings),
+            "eval-stage1": ("stage1", settings),
+            "eval-shapes": ("stage2", settings | self.shapes),
+            "audit-shuffle": ("stage2", settings),
+            "audit-demos": ("stage2", settings | self.audits),
+            "audit-pid": ("stage2", settings | self.audits),
+        }
+
+
+def load_quickstart(name: str, values: Settings, changes: Settings) -> Quickstart:
+    recipe = validate(Quickstart, merge(values, changes), name)
+    if not recipe.data and recipe.with_scenes:
+        recipe = validate(Quickstart, merge(merge(values, recipe.with_scenes), changes), name)
+    return _fit_to_data(recipe)
+
+
+def _fit_to_data(recipe: Quickstart) -> Quickstart:
+    """Refuse a folder that is too small, and ask for no more shots than its classes allow."""
+    if recipe.data:
+        sizes = {name: len(paths) for name, paths in read_class_folders(Path(recipe.data)).items()}
+    else:
+        scenes = validate(ScenesConfig, recipe.scenes, "scenes")
+        sizes = {str(number): scenes.pictures for number in range(scenes.classes)}
+    if len(sizes) < MIN_CLASSES_TO_HOLD_OUT:
+        raise UserError(
+            f"{recipe.data or 'scenes'} has {len(sizes)} classes. At least "
+            f"{MIN_CLASSES_TO_HOLD_OUT} are needed: two to train on, and two to hold out."
+        )
+    smallest, size = min(sizes.items(), key=lambda item: item[1])
+    if size < 2 and recipe.folders.get("on_error") != "skip":
+        raise UserError(
+            f"The class '{smallest}' has 1 picture, and needs 2: a demonstration and a query. "
+            "Add some, or set folders.on_error=skip to leave it out."
+        )
+    most, changes = max(size - 1, 1), {}
+    for key in ("episodes", "shapes"):
+        settings = getattr(recipe, key)
+        shots = validate(FewShot, {"data": "", "shots": settings.get("shots", 1)}, key).shots
+        if max(shots) > most:
+            note(
+                f"The class '{smallest}' has only {size} pictures: lowering {key}.shots to {most}."
+            )
+            changes[key] = settings | {"shots": [min(count, most) for count in shots]}
+    return recipe.model_copy(update=changes)

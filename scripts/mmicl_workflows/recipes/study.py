@@ -1,0 +1,182 @@
+"""A recipe with arms: models trained in several ways, and evaluated by one suite."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from mmicl.config import (
+    YAML_SUFFIXES,
+    Section,
+    as_list,
+    load_config,
+    merge,
+    parse_overrides,
+    preset_names,
+    suggest,
+    validate,
+)
+from mmicl.errors import UserError
+from mmicl.io.files import fingerprint
+from mmicl.training.config import TrainConfig
+from mmicl_data.inputs import load_data_config
+from mmicl_data.tasks.writing import TasksConfig
+from mmicl_eval.reports.arms import audits_of
+from mmicl_eval.suites import Suite
+from mmicl_workflows.recipes.base import Command, Recipe, Settings, places, split_config, words
+
+Names = Annotated[list[str], BeforeValidator(as_list)]
+
+
+class Arm(Section):
+    episodes: Settings = {}
+    """Changes to the recipe's section of that name, as are the next two."""
+    stage2: Settings | None = {}
+    """`null` evaluates Stage I alone."""
+    evaluate: Settings = {}
+    seeds: int = Field(1, ge=1, le=100)
+    """Trainings, each with its own episodes. They share Stage I and the test questions."""
+    paper: Literal["lower", "higher"] | None = None
+    """How the paper found it to score against the first arm."""
+
+
+class _Run(NamedTuple):
+    """One seed of an arm. Paths are relative to the recipe's folder."""
+
+    name: str
+    arm: Arm
+    seed: int
+    model: str
+    evaluation: str
+
+
+class Study(Recipe):
+    tasks: Settings | None = None
+    """For `mmicl tasks`, whose output is then the data. Without it, `data` is read as it is."""
+    split: Literal["validation", "test"] = "test"
+    """Which of the tasks' held-out questions are asked."""
+    arms: dict[Annotated[str, Field(pattern=r"^\w[\w-]*$")], Arm] = Field(min_length=1)
+    """By name. The others are compared with the first."""
+    only: Names = []
+    """Run just these arms."""
+    audits: Names = []
+    """Runs of the suite, for shuffle audits of the first arm."""
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        for name in sorted(set(self.only) - set(self.arms)):
+            raise ValueError(f"only: there is no arm '{name}'. {suggest(name, self.arms)}")
+        for name, arm in self.arms.items():
+            if arm.stage2 is None and self.stage1 is None:
+                raise ValueError(f"the arm '{name}' has no Stage II, and there is no Stage I")
+            if arm.stage2 is None and (arm.seeds > 1 or arm.episodes):
+                raise ValueError(f"the arm '{name}' has no Stage II, so no seeds or episodes")
+        if self.tasks is None and self.split != "test":
+            raise ValueError("split is of the tasks. For a suite's data, set evaluate.split")
+        return self
+
+    def record(self) -> Settings:
+        arms: Settings = {}
+        for run in (runs := self._runs()):
+            arm = arms.setdefault(run.name, {"paper": run.arm.paper, "evaluations": []})
+            arm["evaluations"].append(run.evaluation)
+        first = Path(runs[0].evaluation)
+        results = [first, *(audits_of(first) / name for name in self.audits)]
+        return {"model": runs[0].model, "results": [*map(str, results)], "arms": arms}
+
+    def commands(self, out: Path) -> Iterator[Command]:
+        start: Settings = {}
+        if self.tasks is not None:
+            settings = words({"seed": self.seed} | self.tasks)
+            yield ["tasks", str(self._data), "--out", str(out / "tasks"), *settings]
+        if self.stage1 is not None:
+            source, changes = self._source(self.captions, self.seed, out)
+            yield ["build", source, "--out", str(out / "captions"), *changes]
+            given: Settings = {"data": out / "captions", "out": out / "stage1"}
+            yield self.train("stage1", self.stage1, given)
+            start = {"init": out / "stage1"}
+        built = set()
+        for run in self._runs():
+            if run.arm.stage2 is not None:
+                source, changes = self._source(
+                    merge(self.episodes, run.arm.episodes), run.seed, out
+                )
+                own = sorted(change for change in changes if not change.startswith("root="))
+                data = out / "episodes" / fingerprint([Path(source).name, own])[:12]
+                if data not in built:
+                    yield ["build", source, "--out", str(data), *changes]
+                built.add(data)
+                given = {"data": data, "out": out / run.model, "seed": run.seed}
+                yield self.train("stage2", merge(self.stage2, run.arm.stage2), start | given)
+            suite, settings = self._evaluation(run, out)
+            where = places(out / run.model, self._root(out, self.split), out / run.evaluation)
+            yield ["eval", suite, *where, *settings]
+        yield from self._audits(out)
+        yield ["report", str(out)]
+
+    def check_data(self) -> None:
+        if not self.data or not self._data.is_dir():
+            raise UserError("Give --data, the folder that holds this recipe's data sets.")
+        if self.tasks is None:
+            suite, changes = self._suite(self._runs()[0], Path())
+            suite.present(self._data, changes)
+
+    def check(self, out: Path) -> dict[str, TrainConfig]:
+        validate(TasksConfig, parse_overrides(words(self.tasks or {})), "tasks")
+        trainings, builds = {}, []
+        if self.stage1 is not None:
+            trainings["stage1"], builds = self.training("stage1", self.stage1), [self.captions]
+        for run in self._runs():
+            if run.arm.stage2 is not None:
+                trainings[run.name] = self.training("stage2", merge(self.stage2, run.arm.stage2))
+                builds.append(merge(self.episodes, run.arm.episodes))
+            suite, changes = self._suite(run, out)
+            known = suite.benchmarks(Path(), changes)
+            for name in sorted(set(self.audits) - set(known)):
+                raise UserError(f"audits: the suite has no run '{name}'. {suggest(name, known)}")
+        for settings in builds:
+            load_data_config(*self._source(settings, self.seed, out))
+        return trainings
+
+    @property
+    def _data(self) -> Path:
+        return Path(self.data or "DATA").absolute()
+
+    def _root(self, out: Path, split: str) -> Path:
+        return self._data if self.tasks is None else out / "tasks" / split
+
+    def _runs(self) -> list[_Run]:
+        runs = []
+        for name, arm in self.arms.items():
+            if name in (self.only or self.arms):
+                for seed in range(self.seed, self.seed + arm.seeds):
+                    folder = f"arms/{name}-seed{seed}"
+                    model = "stage1" if arm.stage2 is None else f"{folder}/stage2"
+                    evaluation = f"{folder}/{'eval' if self.tasks is None else self.split}"
+                    runs.append(_Run(name, arm, seed, model, evaluation))
+        return runs
+
+    def _source(self, settings: Settings, seed: int, out: Path) -> tuple[str, list[str]]:
+        """The arguments of a build."""
+        config, changes = split_config(settings, "mic")
+        root, changes = self._root(out, "train"), {"seed": seed} | changes
+        if config in preset_names("data") or config.endswith(YAML_SUFFIXES):
+            return config, words({"root": root} | changes)
+        return str(root / config), words({"kind": "table"} | changes)
+
+    def _evaluation(self, run: _Run, out: Path) -> tuple[str, list[str]]:
+        suite, changes = split_config(merge(self.evaluate, run.arm.evaluate), "paper")
+        return suite, words(changes | {"answers": out / "answers"})
+
+    def _suite(self, run: _Run, out: Path) -> tuple[Suite, Settings]:
+        name, changes = self._evaluation(run, out)
+        return load_config(Suite, name, "suites"), parse_overrides(changes)
+
+    def _audits(self, out: Path) -> Iterator[Command]:
+        suite, changes = self._suite(first := self._runs()[0], out)
+        for name in self.audits:
+            settings = suite.settings(name, self._root(out, self.split), changes)
+            benchmark, data = settings.pop("benchmark"), settings.pop("data")
+            where = places(out / first.model, data, audits_of(out / first.evaluation) / name)
+            yield ["audit", "shuffle", benchmark, *where, *words(settings)]
