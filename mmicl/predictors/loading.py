@@ -68,7 +68,7 @@ def load_predictor(name: str, device: str, precision: str, settings: dict[str, A
 
     from mmicl.models.chat.processor import Unsupported
     from mmicl.models.hardware import inference_hardware
-    from mmicl.predictors.loading import backbone, blip_vqa, stock
+    from mmicl.predictors import backbone, blip_vqa, stock
 
     hardware = inference_hardware(device, precision)
     own = {key: value for key, value in settings.items() if key in Trust.model_fields}
