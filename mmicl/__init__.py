@@ -1,17 +1,41 @@
 """Teach vision-language models to learn from interleaved image-and-text examples."""
 
 import sys
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmicl.errors import UserError
 from mmicl.moved import Forwarder
 from mmicl.predictors.base import Predictor
 
-__all__ = ["Predictor", "UserError", "load"]
+if TYPE_CHECKING:
+    from mmicl_workflows.audit import audit
+    from mmicl_workflows.build import build
+    from mmicl_workflows.evaluate import evaluate
+    from mmicl_workflows.export import export
+    from mmicl_workflows.recipes.running import run
+    from mmicl_workflows.train import train
+
+__all__ = ["Predictor", "UserError", "audit", "build", "evaluate", "export", "load", "run", "train"]
 __version__ = "0.1.0"
 
 sys.meta_path.append(Forwarder())
+
+# The workflows stand above this package, so each is imported when it is first used.
+_WORKFLOWS = {name: name for name in ("audit", "build", "evaluate", "export", "train")}
+_WORKFLOWS["run"] = "recipes.running"
+
+if not TYPE_CHECKING:  # A type checker would take any name for valid.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _WORKFLOWS:
+            raise AttributeError(f"module 'mmicl' has no attribute '{name}'", name=name)
+        return getattr(import_module(f"mmicl_workflows.{_WORKFLOWS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def load(

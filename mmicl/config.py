@@ -144,8 +144,13 @@ def resolve(
     return resolve(read_yaml(path), kind, (*chain, path))
 
 
-def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
-    """Nested settings from `a.b=value`. Values stay text until their field's type is known."""
+def parse_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> dict[str, Any]:
+    """Nested settings from `a.b=value`. Values stay text until their field's type is known.
+
+    Settings that are nested already stay as they are.
+    """
+    if isinstance(overrides, Mapping):
+        return dict(overrides)
     values: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = override.partition("=")

@@ -1,12 +1,16 @@
 """The errors that a user can put right, and notes for the user."""
 
+import json
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Any, TextIO, cast
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+PATH_ERRORS = (PermissionError, FileNotFoundError, NotADirectoryError)
+"""The system's errors that count as a user's mistake."""
 
 
 class UserError(Exception):
@@ -15,6 +19,14 @@ class UserError(Exception):
 
 class TrainingError(Exception):
     """A run that cannot go on, such as one whose loss is not finite. Exit status 1."""
+
+
+class LaunchError(TrainingError):
+    """Training processes that ended with no error of ours. The command exits with their status."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(f"Training ended with status {status}, before its last step.")
+        self.status = status
 
 
 def printable(text: str) -> str:
@@ -67,16 +79,35 @@ def first_line(error: BaseException) -> str:
 
 
 @contextmanager
-def exit_on_error() -> Iterator[None]:
-    """Turn expected failures into one message and an exit status."""
+def exit_on_error(saved: Path | None = None) -> Iterator[None]:
+    """Turn expected failures into one message and an exit status.
+
+    A child process adds its message to the file `saved`, for its parent to raise.
+    """
     try:
         yield
-    except (UserError, PermissionError, FileNotFoundError, NotADirectoryError) as error:
-        note(f"error: {error}")
-        raise SystemExit(2) from None
-    except (TrainingError, OSError) as error:
-        note(f"error: {error}")
-        raise SystemExit(1) from None
+    except (UserError, TrainingError, OSError) as error:
+        status = 2 if isinstance(error, (UserError, *PATH_ERRORS)) else 1
+        if not (saved and _save(saved, status, error)):
+            note(f"error: {error}")
+        raise SystemExit(error.status if isinstance(error, LaunchError) else status) from None
     except KeyboardInterrupt:
         note("Interrupted. The same command carries on from here.")
         raise SystemExit(130) from None
+
+
+def _save(path: Path, status: int, error: Exception) -> bool:
+    try:
+        with path.open("a") as stream:
+            stream.write(json.dumps([status, str(error)]) + "\n")
+    except OSError:  # The disk may be full.
+        return False
+    return True
+
+
+def raise_saved_error(path: Path) -> None:
+    """Raise the first error that a child process saved, if there is one."""
+    line, whole, _ = (path.read_text() if path.exists() else "").partition("\n")
+    if whole:
+        status, message = json.loads(line)
+        raise (UserError if status == 2 else TrainingError)(message)

@@ -1,4 +1,6 @@
+import gc
 import os
+import runpy
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,14 @@ from mmicl_cli.main import main
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+
+SITE = Path(__file__).with_name("site")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
+runpy.run_path(str(SITE / "sitecustomize.py"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Later collections then pass over the libraries' millions of objects.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -86,6 +96,18 @@ def world():
         for name, value in (values | {"MASTER_ADDR": "127.0.0.1"}).items():
             patch.setenv(name, value)
         yield World.join()
+
+
+@pytest.fixture
+def in_process(world, monkeypatch):
+    """Workflows train in this process, which spares each training the launcher and its imports."""
+    from mmicl.training.job import prepare_job
+    from mmicl.training.loop import train
+
+    def run(config, overrides, ranks):
+        train(prepare_job(config, overrides), world)
+
+    monkeypatch.setattr("mmicl_workflows.train._launch", run)
 
 
 @pytest.fixture(scope="session")

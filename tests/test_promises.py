@@ -3,6 +3,7 @@
 import inspect
 import json
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from jobs import assert_same_run
 from mmicl.episodes.prompt import render
 from mmicl.io.results import read_results
 from mmicl.models.features import FeatureStore
+from mmicl.moved import MOVED
 from mmicl.shards import Dataset
 from mmicl.shards.verify import verify
 from mmicl.training.job import prepare_job
@@ -28,13 +30,15 @@ STORED = Path(__file__).with_name("stored") / "v1"
     ("module", "names"),
     [
         (mmicl, "Predictor UserError load"),
+        (mmicl, "audit build evaluate export run train"),
         (mmicl.layouts, "Layout Picture Row"),
         (mmicl_eval.benchmarks, "Benchmark Published"),
         (mmicl_eval.pid, "Contributions Decomposition contributions decompose"),
     ],
 )
 def test_public_names(module, names):
-    assert module.__all__ == names.split()
+    assert set(names.split()) <= set(module.__all__)
+    assert all(hasattr(module, name) for name in module.__all__)
 
 
 @pytest.mark.parametrize(
@@ -97,3 +101,24 @@ def test_a_stored_quickstart_gives_its_summary(cli, tmp_path):
         json.loads((p / "summary.json").read_text()) for p in (STORED / "quickstart", tmp_path)
     )
     assert stored.items() <= found.items()
+
+
+@pytest.mark.parametrize(
+    ("old", "name"),
+    [
+        ("mmicl.episode", "Episode"),
+        ("mmicl.layouts.pictures", "PictureBank"),
+        ("mmicl.media", "ImageBank"),
+        ("mmicl.predict", "Predictor"),
+        ("mmicl.prompt", "Prompt"),
+        ("mmicl_eval.plots", "bars"),
+    ],
+)
+def test_a_moved_module_keeps_its_names(old, name):
+    assert getattr(import_module(old), name)
+
+
+def test_an_old_path_gives_the_same_module_as_the_new():
+    for old, new in MOVED.items():
+        assert import_module(old) is import_module(new)
+        assert import_module(new).__spec__.name == new

@@ -11,7 +11,6 @@ import pytest
 import mmicl
 from helpers import class_folders, digests, image, save_text
 from jobs import ROOT
-from mmicl_workflows.recipes import running
 
 
 def command(*words):
@@ -47,12 +46,8 @@ def test_the_output_folder_is_a_model(finished):
     assert set(mmicl.load(finished).classify([image(3), image(4)], examples)) <= {7, "b"}
 
 
-def test_a_changed_audit_is_refused_and_not_reported_from_the_old(cli, finished, monkeypatch):
-    def child(command):
-        return cli(*command[3:], status=2).status if "demos" in command else 0
-
-    monkeypatch.setattr(running, "run_child", child)
-    cli("run", "smoke", "--out", finished, "audits.limit=50", status=2)
+def test_a_changed_audit_is_refused_and_not_reported_from_the_old(cli, finished):
+    assert "limit was 60" in cli("run", "smoke", "--out", finished, "audits.limit=50", status=2).err
 
 
 def test_a_recipes_model_serves_both_stages(cli):

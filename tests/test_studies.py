@@ -12,7 +12,6 @@ from helpers import class_folders, question_rows, save_table
 from mmicl.io.results import read_results
 from mmicl_eval.reports.arms import report_arms
 from mmicl_eval.suites import Suite, run_suite
-from mmicl_workflows.recipes import running
 
 TINY = [
     "model=tiny",
@@ -22,22 +21,6 @@ TINY = [
 ]
 
 
-@pytest.fixture
-def in_process(cli, world, monkeypatch):
-    """Runs a recipe's commands in this process, which spares each its imports."""
-    from mmicl.training import launch
-    from mmicl.training.job import prepare_job
-    from mmicl.training.loop import train
-
-    def child(command):
-        printed.append(cli(*command[3:]).out)
-
-    printed = []
-    monkeypatch.setattr(running, "run_child", child)
-    monkeypatch.setattr(launch, "launch", lambda a, _: train(prepare_job(a[1], a[2:]), world) or 0)
-    return printed
-
-
 def test_arms_train_are_compared_and_are_skipped_once_finished(
     cli, in_process, tmp_path, monkeypatch
 ):
@@ -45,12 +28,12 @@ def test_arms_train_are_compared_and_are_skipped_once_finished(
         class_folders(tmp_path / name, 24, 16)
     words = ["run", "ablations", "--data", tmp_path, "--out", out := tmp_path / "out", *TINY]
     words += ["only=full,stage1,none,lora", "arms.full.seeds=1", "arms.none.seeds=1"]
-    cli(*words, "audits=which_photograph")
+    printed = cli(*words, "audits=which_photograph").out
     results, page = read_results(out, "arms"), (out / "report.html").read_text()
     assert list(results["means"]) == ["Reference", "Relations", "In context", "All"]
     assert list(results["metrics"]) == ["full", "stage1", "none", "lora"]
     assert results["tasks"]["Relations"]["Odd one out"]["chance"] == 25
-    assert "need the images" in page and "| lora" in in_process[-1]
+    assert "need the images" in page and "| lora" in printed
     assert len(list((out / "episodes").iterdir())) == 2
     bare = (out / "arms/none-seed0/test/odd/predictions/0-shot.jsonl").read_text()
     assert "<image0>" not in bare and "option" not in bare
@@ -69,8 +52,8 @@ def test_the_papers_recipe_runs_on_real_samples(cli, in_process, samples, tmp_pa
     for name in ("coco_mini", "vqav2", "refcoco", "scienceqa", "iconqa", "raven", "websrc"):
         (data / name.removesuffix("_mini")).symlink_to(samples / name)
     recipe = Path(__file__).with_name("data") / "paper-on-samples.yaml"
-    cli("run", recipe, "--data", data, "--out", tmp_path / "out")
-    lines = {line.split("  ")[1]: line for line in in_process[-1].splitlines() if "  " in line}
+    printed = cli("run", recipe, "--data", data, "--out", tmp_path / "out").out
+    lines = {line.split("  ")[1]: line for line in printed.splitlines() if "  " in line}
     assert " to " in lines["VQAv2, 4 shots"] and "70.56" in lines["VQAv2, 4 shots"]
     assert "not run" in lines["MME perception"]
     assert "published" in (tmp_path / "out" / "report.html").read_text()

@@ -1,5 +1,6 @@
 # One small model with the paper's three abilities, and which parts of the method it needs.
 # --data holds caltech101, omniglot and coco_mini.
+kind: study
 model: small
 tasks: {}
 captions: {config: abilities-captions}

@@ -1,5 +1,6 @@
 # The MMICL paper at its published size, from raw data to its tables. --data holds the folders that
 # the presets `mic` and `paper` name. As in the paper's scripts, InstructBLIP is Stage I.
+kind: study
 model: instructblip-xl
 ranks: 6
 episodes: {config: mic, episodes: 580000}

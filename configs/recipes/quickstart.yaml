@@ -1,4 +1,5 @@
 # From class folders to a model that learns new classes from its context, with the proof.
+kind: quickstart
 model: small
 captions: {task: caption}
 episodes:

@@ -1,6 +1,7 @@
 """What each rank runs under the DeepSpeed launcher."""
 
 import argparse
+from pathlib import Path
 
 from mmicl.errors import TrainingError, exit_on_error
 from mmicl.io.processes import follow_supervisors, name_accelerator
@@ -12,10 +13,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="deepspeed train.py", description="Train one stage.")
     parser.add_argument("--config", required=True, help="a YAML file, or a preset's name")
     parser.add_argument("--local_rank", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--errors", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_intermixed_args()
     follow_supervisors()
-    with exit_on_error():
+    with exit_on_error(arguments.errors):
         job = prepare_job(arguments.config, arguments.overrides)
         if not job.report_if_finished():
             _run(job)

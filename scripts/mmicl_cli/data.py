@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+import mmicl
 from mmicl.errors import UserError, note
 from mmicl_cli.options import Json, OptionalModel, Overrides, Seed, only_one, settings
 
@@ -23,12 +24,8 @@ def build(
     workers: Annotated[int | None, typer.Option(help="[default: all cores]")] = None,
 ) -> None:
     """Turn raw data into episodes in webdataset shards."""
-    from mmicl_data.build import build
-    from mmicl_data.inputs import load_data_config
-
-    build(
-        load_data_config(source, settings(overrides, shots=shots, seed=seed, workers=workers)), out
-    )
+    given = settings(overrides, shots=shots, seed=seed, workers=workers)
+    mmicl.build(source, out, overrides=given)
 
 
 def inspect(

@@ -105,8 +105,7 @@ def reference() -> str:
     from mmicl_data.tasks.writing import TasksConfig
     from mmicl_eval.benchmarks import BUILT_IN, Benchmark, Published
     from mmicl_workflows.recipes.base import Recipe
-    from mmicl_workflows.recipes.quickstart import Quickstart
-    from mmicl_workflows.recipes.study import Study
+    from mmicl_workflows.recipes.kinds import KINDS
 
     def own(kinds: dict[str, Any], base: Any) -> list[str]:
         """Each setting once, with the kinds that have it."""
@@ -118,8 +117,7 @@ def reference() -> str:
 
     tables = {
         "mmicl run": [*_rows(Recipe)],
-        "A recipe like quickstart": [*_rows(Quickstart, known=Recipe)],
-        "A recipe with arms": [*_rows(Study, known=Recipe)],
+        **{f"A recipe with `kind: {n}`": [*_rows(k, known=Recipe)] for n, k in KINDS.items()},
         "mmicl build": [*_rows(DataConfig)],
         "Each source": [*_rows(SourceConfig), *_rows(Layout)],
         "Some layouts": own(LAYOUTS, Layout),

@@ -39,18 +39,10 @@ def export(
     public: Annotated[bool, typer.Option("--public", help="Make a new repository public.")] = False,
 ) -> None:
     """Write a model that stock transformers loads, with its card."""
-    from mmicl.models.checkpoint import EXPORT_INFO, find_checkpoint
-    from mmicl.models.config import ModelConfig
-
-    exported = (run / EXPORT_INFO).is_file()
-    if not exported:
-        find_checkpoint(run)  # A wrong path is named before torch loads.
-    from mmicl.release import export as release
-
-    source = ModelConfig(pretrained=str(run)) if exported else run
-    gap = release.export(source, out, form.value, precision, results or [])
-    note(f"Exported to {out}. Reloaded, its log-probabilities are within {gap:.1g}.")
+    mmicl.export(run, out, form=form.value, precision=precision, results=results or [])
     if push:
+        from mmicl.release import export as release
+
         note(f"Pushed to {release.push(out, push, public=public)}")
 
 

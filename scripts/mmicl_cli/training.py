@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+import mmicl
 from mmicl.errors import UserError
 from mmicl_cli.options import Json, Overrides, Seed, settings
 
@@ -22,10 +23,15 @@ def run(
         bool, typer.Option("--dry-run", help="Print the commands and what each stage needs.")
     ] = False,
 ) -> None:
-    """Build, train both stages, evaluate and report. Finished steps are skipped."""
-    from mmicl_workflows.recipes.running import run_recipe
+    """Build, train, evaluate and report. Finished steps are skipped."""
+    from mmicl_workflows.recipes import running
 
-    run_recipe(recipe, settings(overrides, data=data, seed=seed), out, dry_run=dry_run)
+    given = settings(overrides, data=data, seed=seed)
+    if dry_run:
+        print(running.describe(recipe, given, out))
+    else:
+        result = running.run(recipe, out, overrides=given)
+        print(f"{result}\nReport: {result.path / 'report.html'}")
 
 
 def train(
@@ -40,11 +46,8 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train one stage on this machine, through the DeepSpeed launcher."""
-    from mmicl.training.config import load_training
-    from mmicl.training.job import prepare_job
-    from mmicl.training.launch import launch
-
     if dry_run:
+        from mmicl.training.config import load_training
         from mmicl.training.dry_run import describe_job, job_text
 
         chosen = load_training(config, overrides or [], {"data": "", "out": ""})
@@ -53,5 +56,4 @@ def train(
         return
     if as_json:
         raise UserError("--json goes with --dry-run. A run writes its figures to metrics.jsonl.")
-    if not prepare_job(config, overrides or []).report_if_finished():
-        raise typer.Exit(launch(["--config", config, *(overrides or [])], ranks))
+    mmicl.train(config, ranks=ranks, overrides=overrides or [])

@@ -1,4 +1,4 @@
-"""Recipes: the whole flow as a chain of the commands that a user would type.
+"""Recipes: the whole flow as a chain of workflows.
 
-Each command knows its own finished work, so a recipe needs no state of its own.
+Each workflow knows its own finished work, so a recipe needs no state of its own.
 """

@@ -1,39 +1,40 @@
-"""What all recipes have: settings for each command, and their spelling as its arguments."""
+"""What every kind of recipe has, and what the kinds with the paper's two stages share."""
 
-import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 from pydantic import Field
 
-from mmicl.config import Section, merge
+from mmicl.config import Section, merge, validate
 from mmicl.training.config import TrainConfig, load_training
-
-Settings = dict[str, Any]
-Command = list[str]
+from mmicl_workflows.arguments import Settings, words
+from mmicl_workflows.recipes import steps
+from mmicl_workflows.recipes.steps import Step
 
 
 class Recipe(Section, ABC):
-    """Each section holds `key=value` settings for one command."""
+    """Each section of a recipe holds the settings of one workflow."""
 
     data: str | None = None
-    """For quickstart, class folders; by default, generated scenes. With arms, the folder that
+    """Class folders; for quickstart, generated scenes by default. With arms, the folder that
     holds the data sets."""
     seed: int = 0
+    """For every step."""
     model: str | Settings
-    """For both stages, whatever their configs name."""
+    """For every training, whatever its config names."""
     ranks: int = Field(1, ge=1)
-    captions: Settings = {}
-    """The build for Stage I."""
-    episodes: Settings = {}
-    """The build for Stage II. With arms, each build's `config` names a data config or a table."""
-    stage1: Settings | None = None
-    """`config` names the training config; the other keys change it."""
-    stage2: Settings = {}
-    evaluate: Settings = {}
-    """With arms, `config` names the suite."""
+    """Processes that train."""
+
+    @classmethod
+    def load(cls, name: str, values: Settings, changes: Settings) -> Self:
+        """The recipe of a file's values and a user's changes."""
+        return validate(cls, merge(values, changes), name)
+
+    def title(self, name: str) -> str:
+        """Starts the name of the default output folder."""
+        return Path(name).stem
 
     def check_data(self) -> None:
         """Refuse data that a late step would miss. A dry run needs none."""
@@ -43,17 +44,24 @@ class Recipe(Section, ABC):
         """Find every mistake in the settings, before any long work. Returns each training's."""
 
     @abstractmethod
-    def commands(self, out: Path) -> Iterator[Command]: ...
+    def steps(self, out: Path) -> Iterator[Step]:
+        """The steps before the report, in order. A dry run lists them, and runs none."""
 
     @abstractmethod
     def record(self) -> Settings:
         """What the output folder says of itself: the `model` that it stands for, and that model's
         `results`."""
 
-    def train(self, stage: str, settings: Settings, given: Settings) -> Command:
+    @classmethod
+    @abstractmethod
+    def report(cls, out: Path) -> str:
+        """Write `report.html` and the figures from the finished folder alone. Returns a summary."""
+
+    def train(self, stage: str, settings: Settings, given: Settings) -> Step:
+        """`stage` is the config if `settings` name none. `given` has `data`, `out` and `init`."""
         config, changes = split_config(settings, stage)
         changes = {"seed": self.seed} | merge({"model": self.model} | given, changes)
-        return ["train", "--config", config, "--ranks", str(self.ranks), *words(changes)]
+        return steps.train(config, self.ranks, changes)
 
     def training(self, stage: str, settings: Settings) -> TrainConfig:
         """A stage's settings, as far as they are known before the earlier steps have run."""
@@ -62,25 +70,20 @@ class Recipe(Section, ABC):
         return load_training(config, words(merge(given, changes)))
 
 
+class TwoStages(Recipe, ABC):
+    captions: Settings = {}
+    """The build for Stage I."""
+    episodes: Settings = {}
+    """The build for Stage II. With arms, each build's `config` names a data config or a table."""
+    stage1: Settings | None = None
+    """`config` names the training config; the other keys change it."""
+    stage2: Settings = {}
+    """As `stage1`."""
+    evaluate: Settings = {}
+    """The evaluation's settings. With arms, `config` names the suite."""
+
+
 def split_config(settings: Settings, default: str) -> tuple[str, Settings]:
     """The file or preset that a section names, and its changes to it."""
     changes = {key: value for key, value in settings.items() if key != "config"}
     return str(settings.get("config", default)), changes
-
-
-def places(model: Path, data: Path | str, out: Path) -> list[str]:
-    """The options of an evaluation or an audit."""
-    return ["--model", str(model), "--data", str(data), "--out", str(out)]
-
-
-def words(settings: Mapping[str, Any], prefix: str = "") -> list[str]:
-    found = []
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            found += words(value, f"{prefix}{key}.")
-        elif isinstance(value, list) and value and all(isinstance(item, int) for item in value):
-            found.append(f"{prefix}{key}={','.join(map(str, value))}")
-        else:
-            text = value if isinstance(value, str | Path) else json.dumps(value)
-            found.append(f"{prefix}{key}={text}")
-    return found

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, Self
 
 from mmicl.config import merge, parse_overrides, validate
 from mmicl.errors import UserError, note
@@ -10,10 +11,14 @@ from mmicl.training.config import TrainConfig
 from mmicl_data.inputs import load_data_config
 from mmicl_data.tasks.scenes import ScenesConfig
 from mmicl_eval.benchmarks.fewshot import FewShot
-from mmicl_workflows.recipes.base import Command, Recipe, Settings, places, words
+from mmicl_workflows.arguments import Settings, words
+from mmicl_workflows.recipes import steps
+from mmicl_workflows.recipes.base import TwoStages
+from mmicl_workflows.recipes.steps import Step
+from mmicl_workflows.recipes.summary import summarise
 
 
-class Quickstart(Recipe):
+class Quickstart(TwoStages):
     stage1: Settings = {}
     folders: Settings = {}
     """How the folder is read, for building and evaluation alike: `class_split`, `on_error`."""
@@ -26,36 +31,51 @@ class Quickstart(Recipe):
     with_scenes: Settings | None = None
     """Changes to this recipe when no data is given."""
 
+    @classmethod
+    def load(cls, name: str, values: Settings, changes: Settings) -> Self:
+        recipe = validate(cls, merge(values, changes), name)
+        if not recipe.data and recipe.with_scenes:
+            recipe = validate(cls, merge(merge(values, recipe.with_scenes), changes), name)
+        return recipe.model_copy(update=_fit_to_data(recipe))
+
+    def title(self, name: str) -> str:
+        return Path(self.data or "scenes").absolute().name
+
+    @classmethod
+    def report(cls, out: Path) -> str:
+        return summarise(out)
+
     def record(self) -> Settings:
         return {"model": "stage2", "results": ["eval", "audit-shuffle", "audit-demos", "audit-pid"]}
 
-    def commands(self, out: Path) -> Iterator[Command]:
-        data = str(Path(self.data).absolute() if self.data else out / "scenes")
+    def steps(self, out: Path) -> Iterator[Step]:
+        data = Path(self.data).absolute() if self.data else out / "scenes"
         if not self.data:
-            yield ["scenes", "--out", data, *words({"seed": self.seed} | self.scenes)]
+            yield steps.scenes(data, {"seed": self.seed} | self.scenes)
         for name, settings in (("captions", self.captions), ("episodes", self.episodes)):
-            yield ["build", data, "--out", str(out / name), *self._build(settings)]
-        yield ["inspect", str(out / "episodes"), "--html", str(out / "preview.html")]
+            yield steps.build(data, out / name, self._build(settings))
+        yield steps.preview(out / "episodes", out / "preview.html")
         first, second = out / "stage1", out / "stage2"
         given = {"data": out / "captions", "out": first}
         yield self.train("stage1", self.stage1, given)
         given = {"data": out / "episodes", "init": first, "out": second}
         yield self.train("stage2", self.stage2, given)
         for name, (stage, settings) in self._evaluations().items():
-            where = places(out / stage, data, out / name)
-            command = ["audit", name[6:]] if name.startswith("audit-") else ["eval"]
-            yield [*command, "fewshot", *where, *words(settings | {"answers": out / "answers"})]
-        yield ["report", str(out)]
+            how = "fewshot", out / stage, data, out / name, settings | {"answers": out / "answers"}
+            if (kind := name.removeprefix("audit-")) == name:
+                yield steps.evaluate(*how)
+            else:
+                yield steps.audit(kind, *how, optional=kind != "shuffle")
 
     def check(self, out: Path) -> dict[str, TrainConfig]:
         for settings in (self.captions, self.episodes):
-            load_data_config(".", self._build(settings))
+            load_data_config(".", words(self._build(settings)))
         for _, settings in self._evaluations().values():
             validate(FewShot, parse_overrides(words(settings)) | {"data": ""}, "evaluate")
         return {name: self.training(name, getattr(self, name)) for name in ("stage1", "stage2")}
 
-    def _build(self, settings: Settings) -> list[str]:
-        return words({"kind": "class_folders", "seed": self.seed} | self.folders | settings)
+    def _build(self, settings: Settings) -> Settings:
+        return {"kind": "class_folders", "seed": self.seed} | self.folders | settings
 
     def _evaluations(self) -> dict[str, tuple[str, Settings]]:
         settings = {"seed": self.seed} | self.folders | self.evaluate
@@ -69,15 +89,8 @@ class Quickstart(Recipe):
         }
 
 
-def load_quickstart(name: str, values: Settings, changes: Settings) -> Quickstart:
-    recipe = validate(Quickstart, merge(values, changes), name)
-    if not recipe.data and recipe.with_scenes:
-        recipe = validate(Quickstart, merge(merge(values, recipe.with_scenes), changes), name)
-    return _fit_to_data(recipe)
-
-
-def _fit_to_data(recipe: Quickstart) -> Quickstart:
-    """Refuse a folder that is too small, and ask for no more shots than its classes allow."""
+def _fit_to_data(recipe: Quickstart) -> dict[str, Any]:
+    """Refuse a folder that is too small. Returns changes that lower the shots to what it allows."""
     if recipe.data:
         sizes = {name: len(paths) for name, paths in read_class_folders(Path(recipe.data)).items()}
     else:
@@ -103,4 +116,4 @@ def _fit_to_data(recipe: Quickstart) -> Quickstart:
                 f"The class '{smallest}' has only {size} pictures: lowering {key}.shots to {most}."
             )
             changes[key] = settings | {"shots": [min(count, most) for count in shots]}
-    return recipe.model_copy(update=changes)
+    return changes

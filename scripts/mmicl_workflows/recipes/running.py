@@ -1,59 +1,67 @@
-"""Running a recipe's commands in turn."""
+"""Running a recipe's steps in turn, and reporting on them."""
 
 import shlex
-import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from mmicl.config import merge, parse_overrides, resolve, validate
+from mmicl.config import resolve
 from mmicl.errors import note
 from mmicl.io.files import Folder, to_json
-from mmicl.io.processes import run_child
-from mmicl.io.results import RESULTS
-from mmicl.models.checkpoint import RECIPE_FORMAT, RECIPE_INFO
+from mmicl.models.checkpoint import RECIPE_FORMAT, RECIPE_INFO, read_recipe
 from mmicl.models.hub import fetch_bases
+from mmicl_workflows.arguments import PathLike, Settings, as_text, gather, workflow
 from mmicl_workflows.recipes.base import Recipe
-from mmicl_workflows.recipes.quickstart import load_quickstart
-from mmicl_workflows.recipes.study import Study
+from mmicl_workflows.recipes.kinds import KINDS, kind_of
+from mmicl_workflows.results import RecipeRun
 
 KIND = "recipe"
 
 
-def run_recipe(name: str, overrides: Sequence[str], out: Path | None, *, dry_run: bool) -> None:
-    values, changes = resolve(name, "recipes"), parse_overrides(overrides)
-    recipe: Recipe
-    if "arms" in values:
-        recipe, title = validate(Study, merge(values, changes), name), Path(name).stem
-    else:
-        recipe = load_quickstart(name, values, changes)
-        title = Path(recipe.data or "scenes").absolute().name
-    folder = Folder(out := out or Path("runs", f"{title}-seed{recipe.seed}"))
-    folder.check_owner(KIND)
-    if dry_run:
-        _describe(recipe, out)
-        return
-    recipe.check_data()
-    for model in {t.model.model_dump_json(): t.model for t in recipe.check(out).values()}.values():
+@workflow
+def run(
+    recipe: PathLike, out: PathLike | None = None, *, overrides: Sequence[str] = (), **settings: Any
+) -> RecipeRun:
+    """Run a recipe, or carry on with it, as `mmicl run` does. Finished steps are skipped."""
+    kind, chosen, path = _load(recipe, gather(overrides, settings), out)
+    chosen.check_data()
+    trainings = chosen.check(path).values()
+    for model in {each.model.model_dump_json(): each.model for each in trainings}.values():
         fetch_bases(model)
-    with folder.claim(KIND, {}):
-        folder.write(
-            RECIPE_INFO, to_json({"format": RECIPE_FORMAT, "version": 1} | recipe.record())
-        )
-        for command in recipe.commands(out):
-            note(f"\n$ mmicl {shlex.join(command)}")
-            status = run_child([sys.executable, "-m", "mmicl_cli", *command])
-            # With very few pictures these two cannot answer. They have said why.
-            excused = status == 2 and command[1] in ("demos", "pid")
-            if status and not (excused and not (out / f"audit-{command[1]}" / RESULTS).exists()):
-                raise SystemExit(status)
+    with (folder := Folder(path)).claim(KIND, {}):
+        head = {"format": RECIPE_FORMAT, "version": 1, "kind": kind}
+        folder.write(RECIPE_INFO, to_json(head | chosen.record()))
+        for step in chosen.steps(path):
+            if step.command:
+                note(f"\n$ mmicl {shlex.join(step.command)}")
+            step.run()
+        note(f"\n$ mmicl {shlex.join(['report', str(path)])}")
+        return report(path)
 
 
-def _describe(recipe: Recipe, out: Path) -> None:
+def report(out: Path) -> RecipeRun:
+    """Write the summary and `report.html` from a recipe's finished steps."""
+    return RecipeRun(out, KINDS[kind_of(read_recipe(out), out / RECIPE_INFO)].report(out))
+
+
+def describe(name: str, overrides: Sequence[str], out: Path | None) -> str:
+    """A dry run: the commands, and what each training needs."""
+    _, recipe, out = _load(name, gather(overrides, {}), out)
     trainings = recipe.check(out)
-    for command in recipe.commands(out):
-        print(f"mmicl {shlex.join(command)}")
+    commands = [*(step.command for step in recipe.steps(out)), ["report", str(out)]]
+    lines = [f"mmicl {shlex.join(command)}" for command in commands if command]
 
     from mmicl.training.dry_run import describe_job, job_text
 
-    for name, training in trainings.items():
-        print(f"\n{name}: {job_text(describe_job(training, recipe.ranks))}")
+    lines += [f"\n{key}: {job_text(describe_job(t, recipe.ranks))}" for key, t in trainings.items()]
+    return "\n".join(lines)
+
+
+def _load(given: PathLike, changes: Settings, out: PathLike | None) -> tuple[str, Recipe, Path]:
+    name = as_text("recipe", given, "a preset's name or a YAML file")
+    kind = kind_of(values := resolve(name, "recipes"), name)
+    values.pop("kind", None)
+    recipe = KINDS[kind].load(name, values, changes)
+    usual = Path("runs", f"{recipe.title(name)}-seed{recipe.seed}")
+    Folder(path := usual if out is None else Path(as_text("out", out))).check_owner(KIND)
+    return kind, recipe, path

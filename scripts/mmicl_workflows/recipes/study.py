@@ -19,12 +19,16 @@ from mmicl.config import (
 )
 from mmicl.errors import UserError
 from mmicl.io.files import fingerprint
+from mmicl.models.checkpoint import read_recipe
 from mmicl.training.config import TrainConfig
 from mmicl_data.inputs import load_data_config
 from mmicl_data.tasks.writing import TasksConfig
-from mmicl_eval.reports.arms import audits_of
+from mmicl_eval.reports.arms import audits_of, report_arms
 from mmicl_eval.suites import Suite
-from mmicl_workflows.recipes.base import Command, Recipe, Settings, places, split_config, words
+from mmicl_workflows.arguments import Settings, words
+from mmicl_workflows.recipes import steps
+from mmicl_workflows.recipes.base import TwoStages, split_config
+from mmicl_workflows.recipes.steps import Step
 
 Names = Annotated[list[str], BeforeValidator(as_list)]
 
@@ -51,7 +55,7 @@ class _Run(NamedTuple):
     evaluation: str
 
 
-class Study(Recipe):
+class Study(TwoStages):
     tasks: Settings | None = None
     """For `mmicl tasks`, whose output is then the data. Without it, `data` is read as it is."""
     split: Literal["validation", "test"] = "test"
@@ -85,14 +89,17 @@ class Study(Recipe):
         results = [first, *(audits_of(first) / name for name in self.audits)]
         return {"model": runs[0].model, "results": [*map(str, results)], "arms": arms}
 
-    def commands(self, out: Path) -> Iterator[Command]:
+    @classmethod
+    def report(cls, out: Path) -> str:
+        return report_arms(out, read_recipe(out)["arms"])
+
+    def steps(self, out: Path) -> Iterator[Step]:
         start: Settings = {}
         if self.tasks is not None:
-            settings = words({"seed": self.seed} | self.tasks)
-            yield ["tasks", str(self._data), "--out", str(out / "tasks"), *settings]
+            yield steps.tasks(self._data, out / "tasks", {"seed": self.seed} | self.tasks)
         if self.stage1 is not None:
             source, changes = self._source(self.captions, self.seed, out)
-            yield ["build", source, "--out", str(out / "captions"), *changes]
+            yield steps.build(source, out / "captions", changes)
             given: Settings = {"data": out / "captions", "out": out / "stage1"}
             yield self.train("stage1", self.stage1, given)
             start = {"init": out / "stage1"}
@@ -102,18 +109,17 @@ class Study(Recipe):
                 source, changes = self._source(
                     merge(self.episodes, run.arm.episodes), run.seed, out
                 )
-                own = sorted(change for change in changes if not change.startswith("root="))
+                own = sorted(word for word in words(changes) if not word.startswith("root="))
                 data = out / "episodes" / fingerprint([Path(source).name, own])[:12]
                 if data not in built:
-                    yield ["build", source, "--out", str(data), *changes]
+                    yield steps.build(source, data, changes)
                 built.add(data)
                 given = {"data": data, "out": out / run.model, "seed": run.seed}
                 yield self.train("stage2", merge(self.stage2, run.arm.stage2), start | given)
             suite, settings = self._evaluation(run, out)
-            where = places(out / run.model, self._root(out, self.split), out / run.evaluation)
-            yield ["eval", suite, *where, *settings]
+            root = self._root(out, self.split)
+            yield steps.evaluate(suite, out / run.model, root, out / run.evaluation, settings)
         yield from self._audits(out)
-        yield ["report", str(out)]
 
     def check_data(self) -> None:
         if not self.data or not self._data.is_dir():
@@ -136,7 +142,8 @@ class Study(Recipe):
             for name in sorted(set(self.audits) - set(known)):
                 raise UserError(f"audits: the suite has no run '{name}'. {suggest(name, known)}")
         for settings in builds:
-            load_data_config(*self._source(settings, self.seed, out))
+            source, changes = self._source(settings, self.seed, out)
+            load_data_config(source, words(changes))
         return trainings
 
     @property
@@ -157,26 +164,26 @@ class Study(Recipe):
                     runs.append(_Run(name, arm, seed, model, evaluation))
         return runs
 
-    def _source(self, settings: Settings, seed: int, out: Path) -> tuple[str, list[str]]:
+    def _source(self, settings: Settings, seed: int, out: Path) -> tuple[str, Settings]:
         """The arguments of a build."""
         config, changes = split_config(settings, "mic")
         root, changes = self._root(out, "train"), {"seed": seed} | changes
         if config in preset_names("data") or config.endswith(YAML_SUFFIXES):
-            return config, words({"root": root} | changes)
-        return str(root / config), words({"kind": "table"} | changes)
+            return config, {"root": root} | changes
+        return str(root / config), {"kind": "table"} | changes
 
-    def _evaluation(self, run: _Run, out: Path) -> tuple[str, list[str]]:
+    def _evaluation(self, run: _Run, out: Path) -> tuple[str, Settings]:
         suite, changes = split_config(merge(self.evaluate, run.arm.evaluate), "paper")
-        return suite, words(changes | {"answers": out / "answers"})
+        return suite, changes | {"answers": out / "answers"}
 
     def _suite(self, run: _Run, out: Path) -> tuple[Suite, Settings]:
         name, changes = self._evaluation(run, out)
-        return load_config(Suite, name, "suites"), parse_overrides(changes)
+        return load_config(Suite, name, "suites"), parse_overrides(words(changes))
 
-    def _audits(self, out: Path) -> Iterator[Command]:
+    def _audits(self, out: Path) -> Iterator[Step]:
         suite, changes = self._suite(first := self._runs()[0], out)
         for name in self.audits:
             settings = suite.settings(name, self._root(out, self.split), changes)
             benchmark, data = settings.pop("benchmark"), settings.pop("data")
-            where = places(out / first.model, data, audits_of(out / first.evaluation) / name)
-            yield ["audit", "shuffle", benchmark, *where, *words(settings)]
+            folder = audits_of(out / first.evaluation) / name
+            yield steps.audit("shuffle", benchmark, out / first.model, data, folder, settings)

@@ -1,0 +1,57 @@
+"""Auditing whether a model uses the image, the text and the demonstrations."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mmicl.config import suggest, validate
+from mmicl.errors import UserError
+from mmicl.predictors.base import Predictor
+from mmicl_eval.audits import runner
+from mmicl_eval.benchmarks import find_benchmark
+from mmicl_workflows.arguments import PathLike, as_integer, as_text, gather, workflow, wrong_type
+from mmicl_workflows.models import Model, find_model, freeing_models
+from mmicl_workflows.results import Audit
+
+
+@workflow
+@freeing_models()
+def audit(
+    kind: str,
+    benchmark: str,
+    model: Model | Sequence[Model],
+    data: PathLike,
+    out: PathLike,
+    *,
+    layer: int = 0,
+    overrides: Sequence[str] = (),
+    **settings: Any,
+) -> Audit:
+    """Run the audit `shuffle`, `demos` or `pid`, or carry on with it, as `mmicl audit` does.
+
+    In a shuffle audit, several models vote. `layer` is the one that `pid` gives its verdict for.
+    """
+    if as_text("kind", kind, f"one of {', '.join(runner.VERDICTS)}") not in runner.VERDICTS:
+        raise UserError(f"Unknown audit '{kind}'. {suggest(kind, runner.VERDICTS)}")
+    if (layer := as_integer("layer", layer)) and kind != "pid":
+        raise UserError("layer goes with the audit pid.")
+    folder, values = Path(as_text("out", out)), gather(overrides, settings)
+    found = find_benchmark(as_text("benchmark", benchmark, "the name of a benchmark"))
+    given = list(model) if isinstance(model, list | tuple) else [model]
+    if not given:
+        raise wrong_type("model", model, "a model, or a list of one or more")
+    usual = {"shots": 4} if kind == "demos" and not found.text_is_labels else {}
+    chosen = validate(found, usual | values | {"data": as_text("data", data)})
+    loaders, weights = zip(*(find_model(each, values, folder) for each in given), strict=True)
+    models = dict(zip(_names(given), loaders, strict=True))
+    return Audit(folder, runner.run_audit(kind, benchmark, chosen, models, folder, layer, weights))
+
+
+def _names(models: Sequence[Any]) -> list[str]:
+    """The last part of each model's path, or the whole paths if two would then be the same."""
+    whole = [
+        f"model {number}" if isinstance(model, Predictor) else as_text("model", model)
+        for number, model in enumerate(models, 1)
+    ]
+    short = [Path(name).name or name for name in whole]
+    return short if len(set(short)) == len(short) else whole

@@ -1,0 +1,23 @@
+"""The kinds of recipe, by the name that a recipe's key `kind` gives."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmicl.config import suggest
+from mmicl.errors import UserError
+from mmicl_workflows.recipes.base import Recipe
+from mmicl_workflows.recipes.quickstart import Quickstart
+from mmicl_workflows.recipes.study import Study
+
+KINDS: dict[str, type[Recipe]] = {
+    "quickstart": Quickstart,
+    "study": Study,
+}
+
+
+def kind_of(values: Mapping[str, Any], where: object) -> str:
+    """The kind of a recipe or of its folder's record. The first release named none."""
+    kind = str(values.get("kind") or ("study" if "arms" in values else "quickstart"))
+    if kind not in KINDS:
+        raise UserError(f"{where}: unknown kind '{kind}'. {suggest(kind, KINDS)}")
+    return kind
