@@ -28,7 +28,7 @@ class Assembly(Section):
     queries: int = Field(32, ge=1)
     """Slots for each image."""
     seed: int = 0
-    """Seeds the random parts."""
+    """Seeds the random parts. Default in training: the run's `seed`."""
 
 
 class Lora(Section):
@@ -136,6 +136,12 @@ class ModelConfig(Section):
         """The hub names or folders whose weights this model starts from."""
         parts = (self.assemble.vision, self.assemble.language) if self.assemble else ()
         return [name for name in (self.pretrained, *parts) if name]
+
+    def seeded(self, seed: int) -> "ModelConfig":
+        """With this seed for an assembly that names none of its own."""
+        if not seed or not self.assemble or "seed" in self.assemble.model_fields_set:
+            return self
+        return self.model_copy(update={"assemble": self.assemble.model_copy(update={"seed": seed})})
 
     def with_defaults(self, **values: Any) -> "ModelConfig":
         """Fill in those of these settings that are still open."""

@@ -36,7 +36,9 @@ class LoadedModel:
     """The weights that differ from the bases. Every checkpoint made from this model has them."""
 
 
-def _build(config: ModelConfig, bases: Mapping[str, Base], dtype: torch.dtype | None) -> Backbone:
+def _build(
+    config: ModelConfig, bases: Mapping[str, Base], dtype: torch.dtype | None, seed: int = 0
+) -> Backbone:
     family = "instructblip"
     if config.pretrained:
         base = bases[config.pretrained]
@@ -48,7 +50,7 @@ def _build(config: ModelConfig, bases: Mapping[str, Base], dtype: torch.dtype | 
         raise UserError(f"Unknown model family '{family}'. {suggest(family, known)}")
     backbone: Backbone = EntryPoint(family, known[family], "").load().build(config, bases, dtype)
     if config.lora:
-        add_lora(backbone, config.lora)
+        add_lora(backbone, config.lora, seed)
     return backbone
 
 
@@ -60,10 +62,14 @@ def build_skeleton(config: ModelConfig) -> Backbone:
 
 
 def build_model(
-    config: ModelConfig, dtype: torch.dtype | None, revisions: dict[str, str] | None = None
+    config: ModelConfig,
+    dtype: torch.dtype | None,
+    revisions: dict[str, str] | None = None,
+    seed: int = 0,
 ) -> LoadedModel:
+    """`seed` decides how LoRA's adapters start."""
     bases = fetch_bases(config, revisions)
-    backbone = _build(config, bases, dtype)
+    backbone = _build(config, bases, dtype, seed)
     own = {
         name: parameter.detach().clone()
         for name, parameter in weights.named_weights(backbone).items()
@@ -87,11 +93,11 @@ def read_weights(checkpoint: Path) -> dict[str, Tensor]:
 
 
 def load_model(
-    checkpoint: Path, dtype: torch.dtype | None, config: ModelConfig | None = None
+    checkpoint: Path, dtype: torch.dtype | None, config: ModelConfig | None = None, seed: int = 0
 ) -> LoadedModel:
     """The model of a checkpoint. `config` may give it other limits, or its first adapters."""
     info, tensors = read_info(checkpoint), read_weights(checkpoint)
-    model = build_model(trained_config(info, config), dtype, info.revisions)
+    model = build_model(trained_config(info, config), dtype, info.revisions, seed)
     for name in sorted(set(model.own_weights) - set(tensors)):
         if ".lora_" not in name or info.model.lora:
             raise UserError(f"{checkpoint} lacks {name}, which would be left random.")

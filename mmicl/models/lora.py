@@ -19,7 +19,7 @@ def peft_config(lora: Lora, targets: list[str]) -> Any:
     )
 
 
-def add_lora(backbone: Backbone, lora: Lora) -> None:
+def add_lora(backbone: Backbone, lora: Lora, seed: int = 0) -> None:
     import peft
 
     linear = [
@@ -31,7 +31,7 @@ def add_lora(backbone: Backbone, lora: Lora) -> None:
         known = ", ".join(sorted({name.rsplit(".", 1)[1] for name in linear}))
         raise UserError(f"model.lora.targets names no layer of this model. It has: {known}.")
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         peft.inject_adapter_in_model(peft_config(lora, targets), backbone)
 
 

@@ -52,6 +52,11 @@ class PromptTokenizer(ABC):
     def answer_ids(self, answer: str) -> list[int]:
         """An answer's tokens and the end token, spelt as they are after a prompt."""
 
+    @property
+    def most_slots(self) -> float:
+        """No image takes more."""
+        return self.slots
+
     def measure(  # noqa: B027
         self, hashes: Iterable[str], images: ImageLoader, mapper: Mapper = map
     ) -> None:

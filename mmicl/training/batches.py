@@ -15,10 +15,10 @@ from mmicl.models.language import Answers
 from mmicl.models.packing import rows_for
 from mmicl.models.tokens import ImageLayout
 from mmicl.shards import Dataset
+from mmicl.training.plan import Location
 
 STEPS_AHEAD = 2
-Locations = Sequence[tuple[str, int]]
-"""Episodes by shard and position."""
+Locations = Sequence[Location]
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class Batches:
         return rows
 
     def _example(
-        self, episode: Episode, location: tuple[str, int], counts: Counter[str], rivals: bool
+        self, episode: Episode, location: Location, counts: Counter[str], rivals: bool
     ) -> _Example:
         tokens, limit = self._tokens, self._tokens.config.max_target_tokens
         where = f"{self._dataset.folder}/{location[0]}, episode {location[1]}"

@@ -58,6 +58,11 @@ class TrainConfig(Section):
     embeddings, lora, and self_attention_query, all that the original code trained of T5."""
     loss_on: Literal["last", "all"] = "last"
     """Which answers carry loss: the query's alone, or in the `chat` format all of them."""
+    too_long: Literal["refuse", "skip"] = "refuse"
+    """What to do about episodes that do not fit the model even without demonstrations. They are
+    found before step 1. `skip` shows other episodes in their place."""
+    keep_demonstrations: bool = False
+    """Never drop demonstrations to fit: an episode that does not fit whole is too long."""
     steps: int | None = Field(None, ge=1)
     """Updates to make. If it is not set, or only `epochs=N` is given, `epochs` decides."""
     epochs: float = Field(1, gt=0)
@@ -86,6 +91,7 @@ class TrainConfig(Section):
     ]
     """Beside `metrics.jsonl`. Weights & Biases reads its own `WANDB_*` variables."""
     seed: int = 0
+    """Decides the order of episodes, dropout, and how new weights start."""
     save_every: int = Field(500, ge=1)
     """Steps between checkpoints."""
     keep_checkpoints: int = Field(1, ge=1)

@@ -38,6 +38,7 @@ _FREE_SETTINGS = {
     "log_to",
     "save_every",
     "keep_checkpoints",
+    "too_long",
 }
 
 

@@ -5,13 +5,14 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 
 from mmicl.errors import TrainingError, note
-from mmicl.io.files import Folder, cache_root, derive_seed
+from mmicl.io.files import LOCK, OWNER_FILE, Folder, cache_root, derive_seed
 from mmicl.io.progress import Progress
 from mmicl.models.checkpoint import read_info
 from mmicl.models.features import FeatureStore
@@ -20,11 +21,12 @@ from mmicl.models.loading import build_model, load_model
 from mmicl.training import stopping
 from mmicl.training.batches import Batches, Division, Fetched
 from mmicl.training.engine import Engine
+from mmicl.training.fitting import Fitting, Share
 from mmicl.training.job import KIND, Job
 from mmicl.training.plan import BatchPlan
 from mmicl.training.saving import OPTIMIZER, RunWriter, last_resumable
 from mmicl.training.trackers import open_trackers
-from mmicl.training.validation import validate
+from mmicl.training.validation import choose_episodes, validate
 from mmicl.training.world import World
 
 _COUNTS = ("target_tokens", "tokens", "padded_tokens", "dropped_demonstrations", "cut_targets")
@@ -36,8 +38,15 @@ def train(job: Job, world: World, stop: threading.Event | None = None) -> None:
     with ExitStack() as stack:
         if world.rank == 0:
             stack.enter_context(Folder(job.config.out).claim(KIND, job.identity))
+            stack.callback(_release_if_unused, job.config.out)
         world.wait()
         Trainer(job, world, stack).run(stop or threading.Event())
+
+
+def _release_if_unused(out: Path) -> None:
+    """A run that was refused before it wrote anything may be started with other settings."""
+    if {path.name for path in out.iterdir()} <= {OWNER_FILE, LOCK}:
+        (out / OWNER_FILE).unlink(missing_ok=True)
 
 
 class Trainer:
@@ -47,10 +56,11 @@ class Trainer:
         resumed = last_resumable(config.out)
         self.start = read_info(resumed).step if resumed else 0
         origin, loaded_as = resumed or job.init, None if config.zero_stage == 3 else dtype
+        settings = config.model if job.init else config.model.seeded(config.seed)
         if origin:
-            model = load_model(origin, loaded_as, config.model)
+            model = load_model(origin, loaded_as, settings, config.seed)
         else:
-            model = build_model(config.model, loaded_as)
+            model = build_model(settings, loaded_as, seed=config.seed)
         backbone, cache = model.backbone, config.cache
         config.check_model(backbone.config)
         groups = backbone.choose_trainable(config.trainable)
@@ -70,6 +80,10 @@ class Trainer:
             slots,
             grouped=config.group_by_length,
         )
+        share = Share(world.rank, world.size, world.total)
+        fitting = Fitting(config, job.dataset, backbone.tokens, share)
+        self.plan.skip(fitting.too_long("training", self.plan.episodes()))
+        self.held_out = choose_episodes(fitting) if config.validation.every else []
         # A packed T5 goes round the layers that `compile` replaces.
         compiled_t5 = config.compile and backbone.language_model.config.is_encoder_decoder
         packs = backbone.decoder.packs if backbone.is_causal else not compiled_t5
@@ -116,7 +130,7 @@ class Trainer:
             for step in range(self.start + 1, total + 1):
                 metrics = self.step(step - 1, stream, config.optimizer.rate(step - 1, total))
                 if (every := config.validation.every) and (step % every == 0 or step == total):
-                    metrics |= validate(self.job, self.batches, self.engine, self.world)
+                    metrics |= self.validate()
                     self._note(f"Step {step}: validation loss {metrics['validation_loss']:.3f}")
                 best = self.writer.log(metrics) if self.writer else False
                 best, stopped = map(bool, self.world.total([best, stop.is_set()]))
@@ -158,6 +172,10 @@ class Trainer:
             "encoding_seconds": round(encoded - read, 4),
             "peak_memory_gb": round(peak_memory(self.world.device) / 1e9, 3),
         }
+
+    def validate(self) -> dict[str, float]:
+        size = self.job.config.batch_size
+        return validate(self.held_out, size, self.batches, self.engine, self.world)
 
     def save(self, step: int, validation_loss: float | None = None) -> None:
         weights = self.engine.trained_weights()

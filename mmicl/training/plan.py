@@ -1,5 +1,6 @@
 """Which episodes make up each step: a function of the seed and the step, and of nothing else."""
 
+from collections.abc import Set
 from functools import lru_cache
 
 import numpy as np
@@ -11,6 +12,8 @@ WINDOW_SHARDS = 8
 GROUP_BATCHES = 32
 CHARACTERS_PER_TOKEN = 4
 
+Location = tuple[str, int]
+"""An episode's shard and position."""
 _ENTRY = np.dtype([("shard", "<u4"), ("position", "<u4"), ("length", "<u4")])
 
 
@@ -38,12 +41,37 @@ class BatchPlan:
         self._windows = lru_cache(2)(self._epoch_windows)
         self._window = lru_cache(2)(self._shuffled_window)
         self._group = lru_cache(2)(self._grouped_batches)
+        self._skipped: Set[Location] = frozenset()
+        self._spares = np.zeros(0, _ENTRY)
 
-    def batch(self, step: int) -> list[tuple[str, int]]:
+    def batch(self, step: int) -> list[Location]:
         """The shard and position of each episode of a step, counted from 0."""
         group, index = divmod(step, self._group_steps)
-        entries = self._group(group)[index].tolist()
-        return [(self._shards[shard].name, position) for shard, position, _ in entries]
+        batch = [self._locate(entry) for entry in self._group(group)[index]]
+        for row in range(len(batch)):
+            if batch[row] in self._skipped:
+                rng = self._rng("spare", step, row)
+                while batch[row] in self._skipped:
+                    batch[row] = self._locate(rng.choice(self._spares))
+        return batch
+
+    def episodes(self) -> dict[str, np.ndarray]:
+        """The positions, in each shard, of the episodes that the steps show."""
+        shown = np.sort(self._shown(), order=["shard", "position"])
+        shards, starts = np.unique(shown["shard"], return_index=True)
+        parts = np.split(shown["position"], starts[1:])
+        return {self._shards[n].name: part for n, part in zip(shards, parts, strict=True)}
+
+    def skip(self, episodes: Set[Location]) -> None:
+        """Put others of the plan's episodes in the place of these. The rest stay where they are."""
+        if episodes:
+            self._skipped, self._spares = episodes, self._shown()
+
+    def _shown(self) -> np.ndarray:
+        return self._stream(0, min(self._total, self._steps * self._batch_size))
+
+    def _locate(self, entry: np.void) -> Location:
+        return self._shards[entry["shard"]].name, int(entry["position"])
 
     def _rng(self, *purpose: object) -> np.random.Generator:
         return np.random.default_rng(derive_seed(self._seed, *purpose))

@@ -1,18 +1,31 @@
 """Loss and few-shot accuracy on held-out episodes, during training."""
 
-from itertools import islice
+from collections.abc import Sequence
+
+import numpy as np
 
 from mmicl.training.batches import Batches
 from mmicl.training.engine import Engine
-from mmicl.training.job import Job
+from mmicl.training.fitting import Fitting
+from mmicl.training.plan import Location
 from mmicl.training.world import World
 
 
-def validate(job: Job, batches: Batches, engine: Engine, world: World) -> dict[str, float]:
+def choose_episodes(fitting: Fitting) -> list[Location]:
+    """The first episodes of the validation split, without those that are skipped as too long."""
+    left, positions = fitting.config.validation.episodes, {}
+    for shard in fitting.dataset.shards("validation"):
+        if count := min(left, shard.count):
+            positions[shard.name], left = np.arange(count), left - count
+    skipped = fitting.too_long("validation", positions)
+    chosen = ((shard, position) for shard, some in positions.items() for position in some.tolist())
+    return [location for location in chosen if location not in skipped]
+
+
+def validate(
+    chosen: Sequence[Location], size: int, batches: Batches, engine: Engine, world: World
+) -> dict[str, float]:
     """Accuracy is over the episodes that have a choice of answers. A tie is wrong."""
-    shards, size = job.dataset.shards("validation"), job.config.batch_size
-    everything = ((shard.name, position) for shard in shards for position in range(shard.count))
-    chosen = list(islice(everything, job.config.validation.episodes))
     groups = (chosen[start : start + size] for start in range(0, len(chosen), size))
     loss = tokens = right = asked = 0.0
     for fetched in batches.stream(groups, rivals=True):

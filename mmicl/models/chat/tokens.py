@@ -1,5 +1,6 @@
 """A chat model's prompts as token ids: those of its processor, but without touching pixels."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -18,6 +19,7 @@ SQUASHED_SIDE = 448
 """In the `mic` format, for a model whose number of slots would otherwise vary."""
 USUAL_SIZE = (640, 480)
 _MOST_SIZES = 1 << 18
+_FEWEST_PIXELS_PER_SLOT = 14 * 14
 
 
 class ChatTokenizer(PromptTokenizer):
@@ -56,6 +58,11 @@ class ChatTokenizer(PromptTokenizer):
     @property
     def usual_layout(self) -> ImageLayout:
         return self._layout(USUAL_SIZE, False)
+
+    @property
+    def most_slots(self) -> float:
+        pixels = self.config.max_pixels or math.inf
+        return max(2 * self.slots, pixels / _FEWEST_PIXELS_PER_SLOT) if self.varies else self.slots
 
     def measure(self, hashes: Iterable[str], images: ImageLoader, mapper: Mapper = map) -> None:
         if self.varies:
