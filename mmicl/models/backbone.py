@@ -17,6 +17,7 @@ from mmicl.errors import UserError
 from mmicl.models import language
 from mmicl.models.config import ModelConfig
 from mmicl.models.decoder import Decoder, Past, Tokens
+from mmicl.models.hardware import send
 from mmicl.models.hub import Base
 from mmicl.models.tokens import ImageLayout, PromptTokenizer
 from mmicl.models.weights import named_weights
@@ -231,6 +232,6 @@ class Backbone(nn.Module, ABC):
 
     def _vectors(self, prompts: Sequence[Tokens]) -> Sequence[Tensor]:
         device = self.language_model.get_input_embeddings().weight.device
-        ids = torch.cat([prompt.ids for prompt in prompts]).to(device)
+        ids = send(torch.cat([prompt.ids for prompt in prompts]), device)
         found = self.arguments(ids, [image for prompt in prompts for image in prompt.images])
         return torch.split(found["inputs_embeds"], [len(prompt.ids) for prompt in prompts])

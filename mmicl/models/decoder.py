@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from mmicl.models.hardware import send
 from mmicl.models.language import Answers, Reading, run_head_at, stack, total_scores
 from mmicl.models.packing import decoder_masks
 
@@ -194,9 +195,8 @@ class Decoder:
         like = self.model.get_input_embeddings().weight
 
         def joined(of: Callable[[Part], Tensor], padding: int) -> Tensor:
-            return stack([torch.cat([*map(of, row)]) for row in rows], padding, side).to(
-                like.device
-            )
+            padded = stack([torch.cat([*map(of, row)]) for row in rows], padding, side)
+            return send(padded, like.device)
 
         ids, positions = (
             joined(lambda p: p[0].ids, self.pad_id),
@@ -222,7 +222,7 @@ class Decoder:
             "use_cache": cache is not None,
             "output_hidden_states": states,
         }
-        return *run_head_at(self.model, arguments, ids.new_tensor(sources).T), keys
+        return *run_head_at(self.model, arguments, send(torch.tensor(sources), ids.device).T), keys
 
     def _marks(self, part: Part) -> Tensor:
         """[tokens, 4]: each token's prompt, its answer, its place, and the last place it sees."""

@@ -1,4 +1,4 @@
-"""Choosing the device and the precision."""
+"""Choosing the device, the precision and the attention kernels."""
 
 import os
 import resource
@@ -20,7 +20,25 @@ def choose_device(name: str = "auto") -> torch.device:
         raise UserError(f"Unknown device '{name}'. Use auto, cpu, cuda or cuda:N.") from None
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise UserError(f"This machine has no device {name}.")
+    if device.type == "cuda":
+        choose_attention()
     return device
+
+
+def choose_attention() -> None:
+    """Use flash attention, or with a mask the memory-efficient kernel, in this whole process.
+
+    From the H100 on, torch prefers cuDNN's. That builds a plan for each new shape, and our shapes
+    change with every batch.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy to a device. A plain copy would wait until a GPU has done all its queued work."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def has_native_bf16(device: torch.device) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from mmicl.models import t5
+from mmicl.models.hardware import send
 from mmicl.models.packing import additive
 
 Answers = list[list[list[int]]]
@@ -48,7 +49,7 @@ def run_head_at(model: Any, arguments: dict[str, Any], sources: Tensor) -> tuple
 
 def total_scores(logits: Tensor, targets: Sequence[tuple[int, ...]], answers: Answers) -> Tensor:
     """[prompts, most answers]. `targets` has the prompt, answer and token of each row of logits."""
-    prompt, answer, token = torch.tensor(targets, device=logits.device).T
+    prompt, answer, token = send(torch.tensor(targets), logits.device).T
     losses = torch.nn.functional.cross_entropy(logits.float(), token, reduction="none")
     totals = losses.new_zeros(len(answers), max(map(len, answers)))
     return totals.index_put((prompt, answer), -losses, accumulate=True)
@@ -90,7 +91,7 @@ def _answers_in_a_row(
     owners = [[number for number, ids in enumerate(row) for _ in ids] for row in answers]
     owner = stack([torch.tensor(row) for row in owners], _PADDING)
     visible = (owner.unsqueeze(2) == owner.unsqueeze(1)).tril()
-    return fed.to(device), visible.to(device), (owner != _PADDING).nonzero().T.to(device)
+    return send(fed, device), send(visible, device), send((owner != _PADDING).nonzero().T, device)
 
 
 def generate(

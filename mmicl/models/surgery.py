@@ -1,11 +1,17 @@
 """Changes to a stock language model that leave its answers as they were."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import GELUTanh, NewGELUActivation
+
+# These all compute `weight * x / rms(x)`. Gemma's and Qwen3.5's add one to the weight.
+_PLAIN_NORMS = {"T5LayerNorm", "MT5LayerNorm"} | {
+    f"{name}RMSNorm" for name in ("Llama", "Qwen2", "Qwen2VL", "Qwen2_5_VL", "Qwen3", "Qwen3VLText")
+}
 
 
 def grow_vocabulary(model: Any, rows: int) -> None:
@@ -45,3 +51,14 @@ def fuse_activations(model: nn.Module) -> None:
         for name, child in module.named_children():
             if isinstance(child, NewGELUActivation | GELUTanh):
                 setattr(module, name, _TanhGelu())
+
+
+def _rms_norm(norm: Any, x: Tensor) -> Tensor:
+    return nn.functional.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+
+
+def fuse_norms(model: nn.Module) -> None:
+    """On a GPU, one kernel takes the place of seven, and keeps no fp32 copy for the gradient."""
+    for module in model.modules():
+        if type(module).__name__ in _PLAIN_NORMS:
+            vars(module)["forward"] = partial(_rms_norm, module)

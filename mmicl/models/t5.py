@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from mmicl.models.hardware import send
 from mmicl.models.packing import additive
+
+_MASK_ALIGNMENT = 16
 
 
 class _Ragged:
@@ -20,11 +23,14 @@ class _Ragged:
 
     def __init__(self, prompts: Sequence[Tensor]) -> None:
         lengths = torch.tensor([len(prompt) for prompt in prompts])
-        real = torch.arange(int(lengths.max())) < lengths.unsqueeze(1)
+        device, longest = prompts[0].device, int(lengths.max())
+        if device.type == "cuda":  # Otherwise each layer would pad its own copy of the bias.
+            longest += -longest % _MASK_ALIGNMENT
+        real = torch.arange(longest) < lengths.unsqueeze(1)
         self._shape, self._even = real.shape, bool(real.all())
-        self._places = real.flatten().nonzero().flatten().to(prompts[0].device)
+        self._places = send(real.flatten().nonzero().flatten(), device)
         self.longest = real.shape[1]
-        self.mask = additive(real.unsqueeze(1).to(prompts[0].device), prompts[0].dtype)
+        self.mask = additive(send(real.unsqueeze(1), device), prompts[0].dtype)
         """[prompts, 1, 1, longest]"""
 
     def padded(self, tokens: Tensor) -> Tensor:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import Any
 
 import deepspeed
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mmicl.errors import TrainingError
-from mmicl.models import weights
+from mmicl.models import surgery, weights
 from mmicl.models.backbone import Backbone
+from mmicl.training import deepspeed_compat
 from mmicl.training.batches import Division, MicroBatch
 from mmicl.training.config import TrainConfig
 from mmicl.training.world import World
@@ -30,6 +31,7 @@ class Update:
 
 
 def _speed_switches(backbone: Backbone, config: TrainConfig) -> None:
+    surgery.fuse_norms(backbone.language_model)
     if config.gradient_checkpointing:  # The reentrant kind gives no gradients after frozen inputs.
         backbone.language_model.activation_checkpointing_enable({"use_reentrant": False})
     if config.compile:  # Layers are alike, so one graph serves all.
@@ -37,16 +39,6 @@ def _speed_switches(backbone: Backbone, config: TrainConfig) -> None:
         for layer in backbone.language_model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.compile(backend=backend, dynamic=True)
-
-
-def _partition(backbone: Backbone, settings: dict[str, Any], dtype: torch.dtype) -> None:
-    """Take the weights from their mapped files one at a time, keeping only this rank's part."""
-    # Only when given a module does DeepSpeed replace `linear` with its own. The stock one keeps
-    # each gathered weight until the backward pass.
-    partitioner = deepspeed.zero.Init(torch.nn.Module(), config_dict_or_path=settings, dtype=dtype)
-    for parameter in backbone.parameters():
-        parameter.data = parameter.data.to(dtype, copy=True)
-        partitioner._convert_to_zero_parameters([parameter])
 
 
 class Engine:
@@ -59,7 +51,7 @@ class Engine:
         dtype: torch.dtype,
     ) -> None:
         self.backbone, self._world, self._sharded = backbone, world, config.zero_stage > 0
-        self._stage, self._linear = config.zero_stage, torch.nn.functional.linear
+        self._stage, self._undo = config.zero_stage, ExitStack()
         self._accumulation = division.accumulation(config.batch_size)
         self._skips_in_a_row = 0
         self.trained = {n: p for n, p in weights.named_weights(backbone).items() if p.requires_grad}
@@ -79,10 +71,12 @@ class Engine:
             "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
             "zero_force_ds_cpu_optimizer": False,
         }
-        merged = config.deepspeed | derived
+        # DeepSpeed's timer would wait for the GPU twice in each micro-batch.
+        merged = {"timers": {"throughput": {"enabled": False}}} | config.deepspeed | derived
         _speed_switches(backbone, config)
         if config.zero_stage == 3:
-            _partition(backbone, merged, dtype)
+            self._undo.enter_context(deepspeed_compat.restoring_linear())
+            deepspeed_compat.partition(backbone.parameters(), merged, dtype)
         else:
             weights.cast(backbone, world.device, dtype)
         buffers = [(m, n, b) for m in backbone.modules() for n, b in m.named_buffers(recurse=False)]
@@ -94,7 +88,7 @@ class Engine:
 
     def close(self) -> None:
         """Undo what ZeRO-3 changed for the whole process."""
-        torch.nn.functional.linear = self._linear
+        self._undo.close()
 
     @torch.no_grad()
     def score(self, batch: MicroBatch) -> Tensor:
@@ -157,7 +151,7 @@ class Engine:
         counts = [state["step"] for state in self._adam.state.values()]
         if not counts:  # No update has been applied yet.
             return {}
-        self._link_state()
+        deepspeed_compat.link_optimizer_state(self._engine)
         found = {"step": counts[0].to("cpu", copy=True)}
         for name, parameter in self.trained.items():
             for moment in MOMENTS:
@@ -168,11 +162,6 @@ class Engine:
                 if self._world.rank == 0:
                     found[f"{moment}/{name}"] = value.to("cpu", copy=True)
         return found
-
-    def _link_state(self) -> None:
-        """ZeRO 1 and 2 link weights to Adam's state when only the first group has any."""
-        if self._stage in (1, 2):
-            self._engine.optimizer._relink_hp_params_optimizer_state()
 
     def restore(
         self,
@@ -185,7 +174,7 @@ class Engine:
         Adam makes its state lazily, so any step's `batches` first give an update of nothing.
         """
         self.update([replace(batch, weight=0) for batch in batches], 1, lr=0)
-        self._link_state()
+        deepspeed_compat.link_optimizer_state(self._engine)
         for name, parameter in self.trained.items():
             self._set(parameter, values[name])
             for moment in MOMENTS:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from mmicl import __version__
 from mmicl.errors import TrainingError, UserError, note
 from mmicl.io.files import (
     PARTIAL,
@@ -69,9 +70,8 @@ class RunWriter:
             "data_sources": job.dataset.manifest.sources,
             "total_steps": job.total_steps,
             "revisions": model.revisions,
-            "versions": {
-                name: version(name) for name in ("mmicl", "torch", "transformers", "deepspeed")
-            },
+            "versions": {"mmicl": __version__}
+            | {name: version(name) for name in ("torch", "transformers", "deepspeed")},
             **facts,
         }
         write_bytes(self._out / RUN_INFO, to_json(record))

@@ -8,6 +8,12 @@ import psutil
 from mmicl.io.processes import when_gone
 
 STATUS = 128 + signal.SIGTERM
+_LAUNCHERS = (
+    "/deepspeed",
+    "deepspeed.launcher.runner",
+    "deepspeed.launcher.launch",
+    "mmicl.training.launch",
+)
 
 
 def listen_for_stop() -> threading.Event:
@@ -20,7 +26,7 @@ def listen_for_stop() -> threading.Event:
             program = parent.cmdline()[:4]
         except psutil.Error:
             break
-        if not any(word.endswith("/deepspeed") or "deepspeed.launcher" in word for word in program):
+        if not any(word.endswith(_LAUNCHERS) for word in program):
             break
         launchers.append(parent.pid)
     when_gone(launchers, asked.set)

@@ -13,6 +13,8 @@ from torch import distributed
 
 from mmicl.errors import UserError
 from mmicl.models import memory
+from mmicl.models.hardware import choose_attention
+from mmicl.training import deepspeed_compat
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,14 @@ class World:
             )
         deepspeed.utils.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
-        # DeepSpeed would compile a shared-memory extension on a CPU. Plain gloo needs no compiler.
-        deepspeed.ops.__compatible_ops__ = {}
+        deepspeed_compat.compile_no_extensions()
         accelerator, local_rank = get_accelerator(), int(os.environ.get("LOCAL_RANK", "0"))
         device = torch.device(accelerator.device_name(local_rank))
         if device.type == "cpu":
             memory.reuse_freed(2000)  # A step's activations, which the next one needs again.
         else:
             accelerator.set_device(local_rank)
+            choose_attention()
         if "OMP_NUM_THREADS" not in os.environ:
             neighbours = int(os.environ.get("LOCAL_SIZE", "1"))
             torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))

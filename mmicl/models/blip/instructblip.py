@@ -19,6 +19,7 @@ from mmicl.models.backbone import Backbone, FrozenEncoder, FrozenStage, Inputs
 from mmicl.models.blip import assemble
 from mmicl.models.config import ModelConfig
 from mmicl.models.decoder import Decoder
+from mmicl.models.hardware import send
 from mmicl.models.hub import Base
 from mmicl.models.tokens import PlainTokenizer
 
@@ -129,7 +130,8 @@ class InstructBlip(Backbone):
 
     def embed_images(self, inputs: Inputs) -> Sequence[Tensor]:
         like = self.language_model.get_input_embeddings().weight
-        features = torch.stack(list(inputs.features) or [torch.zeros(self._frozen_shape)]).to(like)
+        features = torch.stack(list(inputs.features) or [torch.zeros(self._frozen_shape)])
+        features = send(features, like.device).to(like)
         order, texts = inputs.order or [0], [""]
         if self._reader and inputs.order:  # An image's slots then depend on the prompt showing it.
             texts = [t for t, row in zip(inputs.texts, inputs.layouts, strict=True) for _ in row]
@@ -137,7 +139,7 @@ class InstructBlip(Backbone):
         if hasattr(self, "qformer"):
             features = self.query(self.qformer, self.query_tokens, features, texts)
         projected: Tensor = self.language_projection(features)
-        return projected[order].unbind()
+        return projected[send(torch.tensor(order), like.device)].unbind()
 
     def detach_encoder(self, device: torch.device, dtype: torch.dtype) -> FrozenEncoder:
         config = self.config

@@ -22,6 +22,7 @@ from mmicl.models.chat.processor import Processor, Unsupported, probe_image
 from mmicl.models.chat.tokens import USUAL_SIZE, ChatTokenizer
 from mmicl.models.config import ModelConfig
 from mmicl.models.decoder import Decoder
+from mmicl.models.hardware import send
 from mmicl.models.hub import Base
 from mmicl.models.tokens import ImageLayout
 
@@ -85,7 +86,7 @@ class Chat(Backbone):
 
     def embed_images(self, inputs: Inputs) -> list[Tensor]:
         like = self.language_model.get_input_embeddings().weight
-        features, order = [each.to(like) for each in inputs.features], inputs.order
+        features, order = [send(f, like.device).to(like) for f in inputs.features], inputs.order
         if self._blank is None:
             return [features[row] for row in order]
         layouts = [layout for row in inputs.layouts for layout in row][-len(order) :]
