@@ -44,6 +44,8 @@ class FrozenStage:
     """Of its output for an image of the usual size."""
     batched: bool = True
     """False where images differ in shape, and so go through one at a time."""
+    title: str = ""
+    """For `mmicl cache`: the model, and the part of it."""
 
 
 @dataclass(frozen=True)

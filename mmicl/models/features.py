@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mmicl.episodes.prompt import Prompt
 from mmicl.errors import UserError
-from mmicl.io.files import read_cache, write_cache
+from mmicl.io.feature_cache import FeatureCache
 from mmicl.io.images import ImageLoader
 from mmicl.models.backbone import FrozenEncoder, Inputs
 from mmicl.models.decoder import Past
@@ -42,16 +42,19 @@ class FeatureStore:
         self,
         encoder: FrozenEncoder,
         root: Path | None = None,
-        max_bytes: float = math.inf,
+        max_bytes: float | None = None,
         pictures: int = 1,
     ) -> None:
-        """A stage is kept if its output for this many `pictures` fits in `max_bytes`."""
+        """`max_bytes` takes the place of the folder's budget.
+
+        An earlier stage is kept beside the last only if all fit for this many `pictures`.
+        """
         self.encoder = encoder
         self.encoded = 0
         """How many pictures went through the first stage."""
-        self._root, self._room = root, max_bytes
-        sizes = [math.prod(stage.shape) * encoder.dtype.itemsize for stage in encoder.stages]
-        self._kept = [sum(sizes[level:]) * pictures <= max_bytes for level in range(len(sizes))]
+        self._cache = FeatureCache(root, max_bytes) if root else None
+        size = sum(math.prod(stage.shape) for stage in encoder.stages) * encoder.dtype.itemsize
+        self._keeps_all = bool(self._cache and size * pictures <= self._cache.budget)
         # A picture's last bits depend on its batch's shape. One shape makes resuming exact.
         self._batch = 1 if encoder.device.type == "cpu" else GPU_BATCH
 
@@ -116,26 +119,24 @@ class FeatureStore:
                 batch = waiting[start : start + size]
                 values = [found[digest].value for digest in batch]
                 outputs = stage.run(values + values[:1] * (size - len(batch)))
-                for digest, output in zip(batch, outputs, strict=False):
-                    output = output.cpu().clone(memory_format=torch.contiguous_format)
-                    found[digest] = Partial(level + 1, output)
-                    self._write(level, digest, output)
+                new = {
+                    digest: output.cpu().clone(memory_format=torch.contiguous_format)
+                    for digest, output in zip(batch, outputs, strict=False)
+                }
+                found |= {digest: Partial(level + 1, output) for digest, output in new.items()}
+                self._write(level, new)
         return {digest: partial.value for digest, partial in found.items()}
 
-    def _path(self, level: int, digest: str) -> Path | None:
-        if not digest.isalnum():
-            raise UserError(f"{digest!r:.80} is not a picture's hash.")
-        folder = self._root and self._root / "v1" / self.encoder.stages[level].fingerprint
-        return folder and folder / digest[:2] / f"{digest}.safetensors"
-
-    def _write(self, level: int, digest: str, features: Tensor) -> None:
-        if self._kept[level] and self._room > 0 and (path := self._path(level, digest)):
-            write_cache(path, safetensors.torch.save({"features": features}))
-            self._room -= features.nbytes
+    def _write(self, level: int, features: Mapping[str, Tensor]) -> None:
+        stage, early = self.encoder.stages[level], level < len(self.encoder.stages) - 1
+        if self._cache and (self._keeps_all or not early):
+            files = {key: safetensors.torch.save({"features": t}) for key, t in features.items()}
+            self._cache.write(stage.fingerprint, stage.title, files, spare=early)
 
     def _read(self, level: int, digest: str) -> Tensor | None:
-        path = self._path(level, digest)
-        data = path and read_cache(path)
+        if not digest.isalnum():
+            raise UserError(f"{digest!r:.80} is not an image's hash.")
+        data = self._cache and self._cache.read(self.encoder.stages[level].fingerprint, digest)
         try:
             return safetensors.torch.load(data)["features"] if data else None
         except SafetensorError:  # A damaged entry is computed again.

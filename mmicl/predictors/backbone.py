@@ -27,13 +27,12 @@ from mmicl.predictors.base import Predictor, Representations
 from mmicl.predictors.prefixes import Spelling, group
 
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
-MAX_CACHED_BYTES = 20e9
 PROMPTS_AT_ONCE = 128
 """So many are tokenised together, so memory does not grow with their number."""
 
 
 def cached(encoder: FrozenEncoder) -> FeatureStore:
-    return FeatureStore(encoder, cache_root() / "features", MAX_CACHED_BYTES)
+    return FeatureStore(encoder, cache_root() / "features")
 
 
 class BackbonePredictor(Predictor):

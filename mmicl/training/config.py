@@ -32,8 +32,9 @@ class CacheConfig(Section):
     """Keep frozen image features on disk, for later steps, stages and runs."""
     folder: Path | None = None
     """Default: `features` under `MMICL_CACHE`."""
-    max_gb: float = Field(50, ge=0)
-    """A frozen stage's output is kept only if all of the data set's would fit in this."""
+    max_gb: float | None = Field(None, ge=0)
+    """The size to which this run may fill the folder. Default: the folder's budget, which is 50
+    unless `mmicl cache --max-gb` has changed it."""
 
 
 class ValidationConfig(Section):

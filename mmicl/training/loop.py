@@ -67,7 +67,7 @@ class Trainer:
         self.features = FeatureStore(
             backbone.detach_encoder(world.device, dtype),
             (cache.folder or cache_root() / "features") if cache.enabled else None,
-            cache.max_gb * 1e9,
+            cache.max_gb and cache.max_gb * 1e9,
             job.dataset.manifest.pictures,
         )
         division = Division(config.micro_batch_size, world.rank, world.size)

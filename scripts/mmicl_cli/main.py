@@ -9,7 +9,17 @@ import typer
 import mmicl
 from mmicl.errors import exit_on_error, plain_output
 from mmicl.io.processes import follow_supervisors
-from mmicl_cli import data, evaluation, export_data, information, release, rules, scoring, training
+from mmicl_cli import (
+    cache,
+    data,
+    evaluation,
+    export_data,
+    information,
+    release,
+    rules,
+    scoring,
+    training,
+)
 
 app = typer.Typer(
     help="Teach vision-language models to learn from their context, and show whether they did.",
@@ -34,6 +44,7 @@ app.command()(release.ask)
 app.command()(release.serve)
 app.command()(information.doctor)
 app.command()(information.settings)
+app.command()(cache.cache)
 app.command()(data.scenes)
 app.command()(data.tasks)
 app.command()(rules.rules)

@@ -148,7 +148,15 @@ class InstructBlip(Backbone):
         pixels = [config.image_size, config.image_mean, config.image_std, "bicubic"]
         mark = fingerprint([pixels, str(dtype), weights.module_fingerprint(vision)])
         shape = (vision.embeddings.num_positions, vision.config.hidden_size)
-        stages = [FrozenStage(lambda x: vision(torch.stack(x).to(device, dtype))[0], mark, shape)]
+        name = next(iter(config.sources()), "a random model")
+        stages = [
+            FrozenStage(
+                lambda x: vision(send(torch.stack(x), device).to(dtype))[0],
+                mark,
+                shape,
+                title=f"{name}, ViT at {config.image_size} px",
+            )
+        ]
         if not self.query_tokens.requires_grad and not self._reader:
             qformer = weights.cast(self.qformer, device, dtype).eval()
             queries = self.query_tokens.detach().to(device, dtype)
@@ -159,6 +167,7 @@ class InstructBlip(Backbone):
                     lambda x: self.query(qformer, queries, torch.stack(x), []),
                     fingerprint([mark, config.qformer_text, state]),
                     tuple(queries.shape[1:]),
+                    title=f"{name}, Q-Former",
                 )
             )
         self._frozen_shape = stages[-1].shape

@@ -139,7 +139,8 @@ class Chat(Backbone):
             self._blank = run([processor.pixels(probe_image(*USUAL_SIZE))])[0]
             shape = tuple(self._blank.shape)
         mark = fingerprint([key, processor.fingerprint, str(dtype), frozen])
-        stage = FrozenStage(run, mark, shape, batched=not self.tokens.varies)
+        title = f"{self.config.pretrained}, {key.replace('_', ' ')}"
+        stage = FrozenStage(run, mark, shape, batched=not self.tokens.varies, title=title)
         alone = partial(processor.pixels, alone=True)
         return FrozenEncoder(processor.pixels, [stage], device, dtype, alone)
 
