@@ -20,6 +20,15 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), os.environ.g
 runpy.run_path(str(SITE / "sitecustomize.py"))
 
 
+def pytest_configure(config):
+    if config.option.markexpr == "cuda":
+        import torch
+
+        torch.backends.cudnn.allow_tf32 = False  # Results in fp32 are compared with a CPU's.
+    else:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+
+
 def pytest_collection_finish():
     gc.freeze()  # Later collections then pass over the libraries' millions of objects.
 

@@ -6,7 +6,6 @@ import io
 import json
 import zlib
 
-import av
 import numpy as np
 from PIL import Image
 
@@ -36,6 +35,8 @@ def save_image(path, seed=None, size=(48, 32)):
 
 def save_video(path, frames=18):
     """A clip whose frame `i` has the grey level `10 * i`."""
+    import av
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream("mpeg4", rate=9, width=32, height=32)

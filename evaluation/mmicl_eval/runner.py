@@ -40,7 +40,8 @@ def header(name: str, benchmark: Benchmark, kind: str) -> dict[str, Any]:
         "data": Path(benchmark.data).absolute().name,
         "rule": benchmark.rule,
         "settings": benchmark.settings(),
-        "versions": {package: version(package) for package in ("mmicl", "torch", "transformers")},
+        "versions": {"mmicl": mmicl.__version__}
+        | {package: version(package) for package in ("torch", "transformers")},
     }
 
 

@@ -39,16 +39,23 @@ def now() -> float:
     return time.perf_counter()
 
 
-def ours(job: Job) -> dict[str, Any]:
+def one_rank() -> Any:
+    """Make this process a job of one rank."""
     os.environ.update(
         RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0"
     )
     name_accelerator()
-    from mmicl.training.loop import Trainer
     from mmicl.training.world import World
 
+    return World.join()
+
+
+def ours(job: Job) -> dict[str, Any]:
+    world = one_rank()
+    from mmicl.training.loop import Trainer
+
     with ExitStack() as stack:
-        trainer, total = Trainer(job, World.join(), stack), job.total_steps
+        trainer, total = Trainer(job, world, stack), job.total_steps
         began, stream = now(), trainer.stream(0, total)
         log = [trainer.step(step, stream, 1e-4) for step in range(total)]
         seconds = now() - began
@@ -99,7 +106,7 @@ def bare(job: Job, shapes: list[list[int]]) -> dict[str, Any]:
     return {"seconds": sum(times[1:])}
 
 
-def original(job: Job, *, dynamic: bool) -> dict[str, Any]:
+def original(job: Job, *, dynamic: bool, steps: int = -1) -> dict[str, Any]:
     """The stock model under transformers' Trainer. It is spared decoding: pixels are in memory."""
     import torch
     import transformers
@@ -127,6 +134,7 @@ def original(job: Job, *, dynamic: bool) -> dict[str, Any]:
     settings = transformers.TrainingArguments(
         str(config.out),
         num_train_epochs=EPOCHS,
+        max_steps=steps,
         per_device_train_batch_size=min(config.micro_batch_size, config.batch_size),
         gradient_accumulation_steps=max(1, config.batch_size // config.micro_batch_size),
         save_strategy="no",
@@ -136,9 +144,12 @@ def original(job: Job, *, dynamic: bool) -> dict[str, Any]:
         use_cpu=device.type == "cpu",
     )
     trainer = transformers.Trainer(backbone.stock_model(), settings, collate, prompts)
+    clock, ends = transformers.TrainerCallback(), []
+    clock.on_step_end = lambda *_, **__: ends.append(now())
+    trainer.add_callback(clock)
     began = now()
     trainer.train()
-    return {"seconds": now() - began}
+    return {"seconds": now() - began, "step_ends": ends}
 
 
 def for_trl(dataset: Dataset, work: Path) -> Path:

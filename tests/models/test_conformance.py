@@ -88,7 +88,7 @@ def expected(stock):
 
 @pytest.fixture
 def predictor(folder):
-    return mmicl.load(folder)
+    return mmicl.load(folder, precision="fp32")
 
 
 def test_it_has_a_preset_and_a_projection(family, predictor):
@@ -96,15 +96,17 @@ def test_it_has_a_preset_and_a_projection(family, predictor):
     assert "projection" in predictor.backbone.image_groups
 
 
+@pytest.mark.cuda
 def test_scores_from_the_cache(folder, predictor, expected):
     assert our_scores(predictor) == close(expected)
-    again = mmicl.load(folder)
+    again = mmicl.load(folder, precision="fp32")
     assert our_scores(again) == close(expected)
     assert again.features.encoded == 0
 
 
+@pytest.mark.cuda
 def test_packed_scores(family, folder, expected, capfd):
-    predictor = mmicl.load(folder)
+    predictor = mmicl.load(folder, precision="fp32")
     assert ("Packing is off" in capfd.readouterr().err) == (family == "qwen3.5")
     backbone, tokens = predictor.backbone, predictor.backbone.tokens
     inputs = predictor.features.inputs(PROMPTS, tokens, IMAGES.get)
@@ -116,6 +118,7 @@ def test_packed_scores(family, folder, expected, capfd):
     assert backbone.decoder.packs == (family != "qwen3.5")
 
 
+@pytest.mark.cuda
 def test_scores_and_replies_after_a_shared_prefix(predictor, stock, expected, monkeypatch):
     read, start = [], decoder.Decoder.start
     monkeypatch.setattr(decoder, "PREFIX_CHUNK", 30)

@@ -57,6 +57,7 @@ def test_the_originals_training_changes_only_self_attentions_queries(world, data
     assert len(changed) == 4
 
 
+@pytest.mark.cuda
 def test_stage_1_changes_the_qformer_and_the_projection(world, data, tmp_path):
     changed, names = changed_by_steps(world, data, tmp_path, config="tiny-stage1")
     wanted = {n for n in names if n.startswith(("query_tokens", "qformer", "language_projection"))}
@@ -65,6 +66,7 @@ def test_stage_1_changes_the_qformer_and_the_projection(world, data, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.cuda
 def test_lora_changes_only_its_adapters_and_the_projection(world, data, tmp_path, models, family):
     changed, names = changed_by_steps(world, data, tmp_path, *model_words(family, models), *LORA)
     assert changed == {n for n in names if re.search(r"lora_|_project(ion|or)\.|merger", n)} - {
@@ -90,6 +92,7 @@ def test_lora_changes_only_its_adapters_and_the_projection(world, data, tmp_path
     ],
     ids=" ".join,
 )
+@pytest.mark.cuda
 def test_another_way_to_compute_gives_the_same_run(world, data, trained, tmp_path, more):
     assert_same_run(run(world, data, tmp_path, *more), trained)
 
@@ -104,6 +107,7 @@ def test_packed_and_compiled_runs_equal_the_plain_one(world, data, tmp_path):
 
 
 @pytest.mark.parametrize("stage", ["zero1", "zero2", "zero2-offload", "zero3"])
+@pytest.mark.cuda
 def test_bf16_follows_fp32_and_saves_fp32_weights(world, data, trained, tmp_path, stage):
     out = run(world, data, tmp_path, "precision=bf16", f"deepspeed={stage}", "micro_batch_size=2")
     assert log_of(out, "grad_norm") == pytest.approx(log_of(trained, "grad_norm"), rel=0.2)
@@ -111,6 +115,7 @@ def test_bf16_follows_fp32_and_saves_fp32_weights(world, data, trained, tmp_path
     assert {tensor.dtype for tensor in weights_of(out).values()} == {torch.float32}
 
 
+@pytest.mark.cuda
 def test_zero3_keeps_no_gathered_weight_for_the_backward_pass(world, data, tmp_path, monkeypatch):
     forward, layers = backbones.Backbone.forward, set()
 
@@ -176,6 +181,7 @@ def test_resuming_with_other_data_or_settings_is_refused(trained, data, tmp_path
 
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 @pytest.mark.parametrize("more", [[], ["deepspeed=zero0"], ["precision=bf16"]], ids=str)
+@pytest.mark.cuda
 def test_numbers_that_are_not_finite_stop_the_run(world, data, tmp_path, monkeypatch, fault, more):
     forward, calls = backbones.Backbone.forward, []
 

@@ -1,0 +1,246 @@
+"""The parts of the GPU check. Each raises if it fails, and records its figures as it gets them."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import gpu_inputs
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import mmicl
+import training as timing
+from mmicl.io.files import to_json, write_bytes
+from mmicl.models.hardware import choose_device, peak_memory
+from mmicl.models.hub import fetch_base
+from mmicl.release.export import export
+from mmicl.shards import Dataset
+from mmicl.training.damage import read_log
+from mmicl.training.job import METRICS, Job, prepare_job
+from mmicl.training.loop import Trainer, train
+
+STEPS, STOP_AFTER = 5, 2
+TOLERANCE = 0.03
+"""How far two bf16 computations of a loss may differ, as a share of the untrained model's."""
+_AVERAGED = ("episodes_per_second", "seconds", "data_wait_seconds", "encoding_seconds", "tokens")
+
+
+@dataclass(frozen=True)
+class Load:
+    episodes: int
+    batch: int
+    micro_batch: int
+
+
+TIMED = {
+    "full": {
+        "xl": Load(1152, 144, 48),
+        "original": Load(1152, 144, 24),  # Padded to 512 tokens, 48 episodes would not fit.
+        "chat": Load(288, 48, 12),
+    },
+    "tiny": {"xl": Load(8, 8, 8), "original": Load(8, 2, 2), "chat": Load(8, 8, 8)},
+}
+
+
+class _StopAfter(threading.Event):
+    """Stands for a SIGTERM during a step."""
+
+    def __init__(self, steps: int) -> None:
+        self._left = steps
+
+    def is_set(self) -> bool:
+        self._left -= 1
+        return self._left <= 0
+
+
+@dataclass(frozen=True)
+class Part:
+    """`name` is a model, `xl` or `chat`, and what is done with it."""
+
+    name: str
+    work: Path
+    size: str
+    profile: bool
+
+    def run(self) -> None:
+        action = self.name.partition("-")[2] or self.name
+        getattr(self, "zero" if action.startswith("zero") else action)()
+        self.record(peak_gb=round(peak_memory(choose_device()) / 1e9, 1))
+
+    def record(self, **figures: Any) -> None:
+        print(f"{self.name}: {json.dumps(figures)}", flush=True)
+        write_bytes(self.work / f"{self.name}.json", to_json(self.figures(self.name) | figures))
+
+    def figures(self, name: str) -> dict[str, Any]:
+        path = self.work / f"{name}.json"
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+    @property
+    def family(self) -> str:
+        return self.name.partition("-")[0]
+
+    @property
+    def home(self) -> Path:
+        return self.work / self.family
+
+    @property
+    def data(self) -> Path:
+        return self.home / "data" / "episodes"
+
+    def tests(self) -> None:
+        command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "--tb=short", "-rf"]
+        files = [
+            "tests/training/test_gpu.py",
+            "tests/training/test_steps.py",
+            "tests/models/test_conformance.py",
+        ]
+        root, env = Path(__file__).parents[2], os.environ | {"OMP_NUM_THREADS": "1"}
+        subprocess.run([*command, "-n", "4", *files], cwd=root, env=env, check=True)
+
+    def model(self) -> None:
+        device, pixels = choose_device(), (384, 288) if self.size == "full" else (64, 64)
+        gpu_inputs.write_episodes(self.data.parent, TIMED[self.size][self.family].episodes, pixels)
+        write = gpu_inputs.write_xl if self.family == "xl" else gpu_inputs.write_chat
+        self.record(weights=write(self.home / "model", self.size, self.data, device))
+        if self.family == "xl":
+            gpu_inputs.copy_with_dropout(self.home / "model", self.home / "model-dropout")
+        with ThreadPoolExecutor() as pool:  # Their digests are kept for the other parts.
+            list(pool.map(fetch_base, map(str, self.home.glob("model*"))))
+        if device.type == "cuda":
+            self.record(device=torch.cuda.get_device_name(), torch=torch.__version__)
+
+    def zero(self) -> None:
+        self._train(f"deepspeed={self.name.partition('-')[2]}")
+
+    def stop(self) -> None:
+        job = self._job("deepspeed=zero3", f"out={self.work / self.family}-resume")
+        with suppress(SystemExit):
+            train(job, timing.one_rank(), _StopAfter(STOP_AFTER))
+        self.record(steps=(steps := len(read_log(job.config.out / METRICS))))
+        if steps != STOP_AFTER:
+            raise AssertionError(f"The run did not stop after step {STOP_AFTER}.")
+
+    def resume(self) -> None:
+        """Under another ZeRO stage than it stopped in."""
+        before = read_log(self.work / self.name / METRICS)
+        if self._train("deepspeed=zero2")[:STOP_AFTER] != before:
+            raise AssertionError("The run began again from its start.")
+
+    def qlora(self) -> None:
+        self._train("model.quantization=nf4", "deepspeed=zero2")
+
+    def agreement(self) -> None:
+        """Every way to train gives ZeRO-1's losses. In 4 bits, they must only fall."""
+        reference = self.figures(f"{self.family}-zero1")["losses"]
+        names = [path.stem for path in self.work.glob(f"{self.family}-*.json")]
+        runs = {name: self.figures(name).get("losses") for name in names if "qlora" not in name}
+        gaps = {
+            name: round(max(abs(a - b) for a, b in zip(losses, reference, strict=True)), 4)
+            for name, losses in sorted(runs.items())
+            if losses
+        }
+        self.record(loss_gaps=gaps)
+        if max(gaps.values()) > TOLERANCE * reference[0]:
+            raise AssertionError("The runs disagree.")
+
+    def evaluate(self) -> None:
+        """The saved model scores a batch as the engine did, and an evaluation runs to its end."""
+        run, dataset = self.work / f"{self.family}-zero1", Dataset(self.data)
+        trained, predictor = self.figures(run.name), mmicl.load(run, precision="bf16")
+        episodes = [dataset.episode(*place) for place in trained["first_batch"]]
+        prompts = [predictor.fitted(episode, dataset.image)[1] for episode in episodes]
+        scores = predictor.score_prompts(prompts, [[p.target] for p in prompts], dataset.image)
+        loss = -sum(row[0] for row in scores) / trained["its_tokens"]
+        self.record(loss=round(loss, 4), loss_in_training=trained["its_last_loss"])
+        if not abs(loss - trained["its_last_loss"]) <= TOLERANCE * trained["losses"][0]:
+            raise AssertionError("The saved model is not the one that trained.")
+        del predictor
+        table, out = self.data.with_name("table.csv"), self.work / self.name
+        found = mmicl.evaluate("table", run, table, out, limit=8, precision="bf16")
+        self.record(metrics=dict(found.metrics))
+
+    def export(self) -> None:
+        """An export reloads itself, and fails if its scores are not the trained model's."""
+        out = self.work / self.name
+        self.record(
+            log_probability_gap=export(self.work / f"{self.family}-zero1", out, "full", "bf16")
+        )
+        shutil.rmtree(out)
+
+    def speed(self) -> None:
+        """Three epochs from a cold cache, and then some steps again with a warm one."""
+        job = self._timed_job(self.family)
+        with ExitStack() as stack:
+            trainer, total = Trainer(job, timing.one_rank(), stack), job.total_steps
+            began, stream = timing.now(), trainer.stream(0, total)
+            log = [trainer.step(step, stream, 1e-4) for step in range(total)]
+            episodes = total * job.config.batch_size
+            self.record(
+                episodes_per_second=round(episodes / (timing.now() - began), 2),
+                tokens_per_episode=round(sum(step["tokens"] for step in log) / episodes),
+                step_seconds=[round(step["seconds"], 2) for step in log],
+            )
+            stream = trainer.batches.stream(map(trainer.plan.batch, cycle(range(total))))
+            warm = [trainer.step(step, stream, 1e-4) for step in range(total // 3 + 1)][1:]
+            means = {key: round(statistics.mean(s[key] for s in warm), 4) for key in _AVERAGED}
+            self.record(warm=means)
+            with FlopCounterMode(display=False) as counter:
+                tokens = trainer.step(0, stream, 1e-4)["tokens"]
+            flops = counter.get_total_flops() * means["tokens"] / tokens
+            self.record(warm_tflops=round(flops / means["seconds"] / 1e12, 4))
+            if self.profile:
+                with torch.profiler.profile() as profiler:
+                    print(trainer.step(0, stream, 1e-4))
+                calls = profiler.key_averages()
+                for order in ("self_device_time_total", "self_cpu_time_total"):
+                    print(calls.table(sort_by=order, row_limit=50, max_name_column_width=90))
+
+    def original(self) -> None:
+        """Its steps all cost the same, so three are timed, after one to warm up."""
+        job = self._timed_job("original")
+        ends = timing.original(job, dynamic=False, steps=4)["step_ends"]
+        self.record(episodes_per_second=round(3 * job.config.batch_size / (ends[3] - ends[0]), 2))
+
+    def _job(self, *more: str, model: str = "model") -> Job:
+        words = [f"model.pretrained={self.home / model}", f"data={self.data}", "log_to=[]"]
+        words += [f"out={self.work / self.name}", f"cache.folder={self.work / self.name}-cache"]
+        words += ["precision=bf16", "batch_size=4", "micro_batch_size=2", f"steps={STEPS}"]
+        rate = {"xl": 1e-4, "chat": 3e-4}[self.family] if self.size == "full" else 1e-2
+        words += [f"optimizer.lr={rate}", "optimizer.schedule=constant", *more]
+        return prepare_job("stage2" if self.family == "xl" else "lora", words)
+
+    def _timed_job(self, side: str) -> Job:
+        load = TIMED[self.size][side]
+        sizes = [f"batch_size={load.batch}", f"micro_batch_size={load.micro_batch}"]
+        sizes.append("group_by_length=false")  # It would put an episode's epochs in one batch.
+        model = "model" if side == "chat" else "model-dropout"
+        return self._job(
+            *sizes, f"steps={timing.EPOCHS * load.episodes // load.batch}", model=model
+        )
+
+    def _train(self, *more: str) -> list[dict[str, Any]]:
+        job = self._job(*more)
+        with ExitStack() as stack:
+            trainer = Trainer(job, timing.one_rank(), stack)
+            trainer.run(threading.Event())
+            fetched = next(trainer.stream(0, 1))
+            scores = sum(trainer.engine.score(b).sum() for b in trainer.batches.finish(fetched))
+        log, tokens = read_log(job.config.out / METRICS), fetched.counts["target_tokens"]
+        losses, after = [round(step["loss"], 4) for step in log], round(-float(scores) / tokens, 4)
+        self.record(losses=losses, grad_norms=[step["grad_norm"] for step in log])
+        self.record(first_batch=trainer.plan.batch(0), its_tokens=tokens, its_last_loss=after)
+        if not self.name.endswith("zero1"):
+            shutil.rmtree(job.config.out)
+        if not after < (1 - 2 * TOLERANCE) * losses[0]:
+            raise AssertionError("The loss of the first batch has not fallen.")
+        return log
