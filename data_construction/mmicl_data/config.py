@@ -16,7 +16,7 @@ from mmicl_data.mixing import Holdout, MixMethod
 DEFAULT_SHOTS = 4
 MAX_EPISODES = 100_000_000
 MAX_WORKERS = 1024
-_LOCATIONS = {"path", "images"}
+_LOCATIONS = {"path", "images", "leave_out"}
 
 
 class SourceConfig(Section):

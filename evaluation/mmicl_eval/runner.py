@@ -169,6 +169,8 @@ def _class_facts(
     if seen := sorted(classes & predictor.trained_classes):
         note(f"Training saw {len(seen)} of these {len(classes)} classes, such as '{seen[0]}'.")
     facts: dict[str, Any] = {"classes": len(classes), "classes_seen_in_training": len(seen)}
+    if seen:
+        facts["seen_classes"] = seen
     if hits := nearest_neighbour(predictor, episodes, images):
         facts["nearest_neighbour"] = mean_percent(np.array(hits), groups_of(as_items(predictions)))
     return facts

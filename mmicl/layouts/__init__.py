@@ -11,6 +11,7 @@ from mmicl.layouts import (
     captions,
     choices,
     class_folders,
+    class_questions,
     coco,
     conversations,
     episode_shards,
@@ -37,6 +38,7 @@ __all__ = ["Layout", "Picture", "Row"]
 
 BUILT_IN: dict[str, type[Layout]] = {
     "class_folders": class_folders.ClassFolders,
+    "class_questions": class_questions.ClassQuestions,
     "table": table.Table,
     "imagefolder": labelled.ImageFolder,
     "caption_files": labelled.CaptionFiles,

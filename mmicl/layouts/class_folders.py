@@ -7,9 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from mmicl.errors import UserError, note
+from pydantic import Field
+
+from mmicl.config import suggest
+from mmicl.errors import UserError, note, shorten
 from mmicl.io.images import IMAGE_SUFFIXES
 from mmicl.io.ledger import Ledger
+from mmicl.io.text import decode
 from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.rows import BadRow, Picture, Row, one_form
 from mmicl.layouts.splits import MIN_CLASSES_TO_HOLD_OUT, ClassSplit, folder_split
@@ -158,12 +162,38 @@ def placed(row: Row, split: str | None) -> Row | BadRow:
     return row if split == row.split else replace(row, split=split)
 
 
+def _listed(path: Path, root: Path, classes: Collection[str]) -> set[str]:
+    """The classes of `root` that a file lists. A name that is none of them is a mistake."""
+    if not path.is_file():
+        raise UserError(f"leave_out: {path} does not exist. Give a text file of class names.")
+    known, found = {name.casefold(): name for name in classes}, set()
+    for number, line in enumerate(decode(path.read_bytes(), path).splitlines(), 1):
+        cells = [one_form(cell.strip()).casefold() for cell in line.split("\t") if cell.strip()]
+        if not cells or cells[0].startswith("#"):
+            continue
+        if len(cells) == 1 or cells[0] == one_form(root.absolute().name).casefold():
+            if (name := cells[len(cells) > 1]) not in known:
+                raise UserError(
+                    f"{path}, line {number}: {root} has no class {shorten(name)}. "
+                    f"{suggest(name, classes)}"
+                )
+            found.add(known[name])
+    if not found:
+        note(f"{path} lists no class of {root}, so none is left out.")
+    return found
+
+
 class ClassFolders(Layout):
     """One subfolder for each class. `task=caption` makes the class names captions, for Stage I."""
 
     has_classes: ClassVar[bool] = True
     tells_unread: ClassVar[bool] = True
     class_split: ClassSplit = ClassSplit()
+    images_per_class: int | None = Field(None, ge=1)
+    """Read only the first images of each class's folder."""
+    leave_out: str | None = None
+    """A text file of classes not to read, one a line. A line `FOLDER<tab>CLASS<tab>…` holds only
+    for class folders named FOLDER, and `#` starts a comment line."""
 
     def labels(self, classes: Iterable[str]) -> dict[str, str]:
         """The label of each class, by its folder's name."""
@@ -177,9 +207,13 @@ class ClassFolders(Layout):
         if set(places.values()) == {"train"} and self.class_split.test:
             note(f"{root} has only {len(labels)} classes, so none is held out.")
         order = {name: number for number, name in enumerate(labels)}
+        unwanted = _listed(Path(self.leave_out), root, labels) if self.leave_out else set()
         for name, own, paths in sorted(folders, key=lambda folder: order[folder.name]):
             split, answers = places[name, own], (labels[name],)
-            for path in paths:
+            kept = 0 if name in unwanted else self.images_per_class or len(paths)
+            reason = "it is beyond images_per_class" if kept else "leave_out names its class"
+            yield from (BadRow(str(path), reason, fault=False) for path in paths[kept:])
+            for path in paths[:kept]:
                 key, images = one_form(path.relative_to(root).as_posix()), (Picture(str(path)),)
                 row = Row(str(path), key, "classification", images, answers, split=split or own)
                 yield placed(row, split)

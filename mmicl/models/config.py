@@ -39,6 +39,9 @@ class Lora(Section):
     dropout: float = Field(0, ge=0, lt=1)
     targets: Annotated[list[str], BeforeValidator(as_list)] = ["q", "v", "q_proj", "v_proj"]
     """Names of the linear layers that get one."""
+    depth: float = Field(1, gt=0, le=1)
+    """The share of the model's layers that get adapters, counted from the last. The backward pass
+    stops at the first of them."""
 
 
 class ModelConfig(Section):

@@ -30,9 +30,21 @@ def add_lora(backbone: Backbone, lora: Lora, seed: int = 0) -> None:
     if not (targets := [name for name in linear if name.rsplit(".", 1)[1] in lora.targets]):
         known = ", ".join(sorted({name.rsplit(".", 1)[1] for name in linear}))
         raise UserError(f"model.lora.targets names no layer of this model. It has: {known}.")
+    targets = _in_last_layers(targets, linear, lora.depth)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         peft.inject_adapter_in_model(peft_config(lora, targets), backbone)
+
+
+def _in_last_layers(targets: list[str], linear: list[str], depth: float) -> list[str]:
+    def layer(name: str) -> int:
+        return next((int(part) for part in name.split(".") if part.isdigit()), -1)
+
+    count = max(map(layer, linear)) + 1
+    first = count - max(1, round(depth * count))
+    if not (kept := [name for name in targets if not 0 <= layer(name) < first]):
+        raise UserError(f"No layer within model.lora.depth={depth} has one of model.lora.targets.")
+    return kept
 
 
 def merge_lora(backbone: Backbone) -> None:

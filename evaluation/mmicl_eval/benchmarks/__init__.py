@@ -9,6 +9,7 @@ from mmicl.config import suggest
 from mmicl.errors import UserError
 from mmicl_eval.benchmarks import choices, fewshot, generated, matching, open_answers, table, yes_no
 from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.benchmarks.class_questions import ClassQuestions
 from mmicl_eval.benchmarks.many_icl import ManyIcl
 from mmicl_eval.benchmarks.published import Published
 from mmicl_eval.benchmarks.rules import Rules
@@ -21,6 +22,7 @@ __all__ = ["Benchmark", "Published"]
 
 BUILT_IN: dict[str, type[Benchmark]] = {
     "fewshot": fewshot.FewShot,
+    "class_questions": ClassQuestions,
     "table": table.Table,
     "mme": yes_no.Mme,
     "winoground": matching.Winoground,

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from mmicl.io.files import write_bytes
 
 Results = Mapping[str, Any]
-_BLUE, _GREY = "#2f6fba", "#a9b3c1"
-_COLOURS = (_BLUE, "#e08a1e", "#2e9469", "#7d8796")
+BLUE, GREY = "#2f6fba", "#a9b3c1"
+_COLOURS = (BLUE, "#e08a1e", "#2e9469", "#7d8796")
 _PARTS = {
     "redundancy": "redundant",
     "unique1": "text only",
@@ -42,7 +42,7 @@ def uri(figure: Figure) -> str:
     return "data:image/png;base64," + base64.b64encode(_encode(figure)).decode("ascii")
 
 
-def _canvas(height: float, columns: int = 1) -> tuple[Figure, Any]:
+def canvas(height: float, columns: int = 1) -> tuple[Figure, Any]:
     figure = Figure(figsize=(8.5, height), layout="constrained")
     row = figure.subplots(1, columns, squeeze=False)[0]
     for axes in row:
@@ -50,17 +50,17 @@ def _canvas(height: float, columns: int = 1) -> tuple[Figure, Any]:
     return figure, row if columns > 1 else row[0]
 
 
-def _errors(values: Sequence[float], intervals: Sequence[Sequence[float]]) -> np.ndarray:
+def errors_of(values: Sequence[float], intervals: Sequence[Sequence[float]]) -> np.ndarray:
     return np.asarray(np.abs(np.array(intervals).T - values))
 
 
 def bars(rows: Mapping[str, tuple[float, Sequence[float]]], chance: float | None) -> Figure:
     """One bar for each row, with its interval. The first is the one that matters."""
-    figure, axes = _canvas(0.9 + 0.4 * len(rows))
+    figure, axes = canvas(0.9 + 0.4 * len(rows))
     values, intervals = zip(*rows.values(), strict=True)
-    colours = [_BLUE] + [_GREY] * (len(rows) - 1)
+    colours = [BLUE] + [GREY] * (len(rows) - 1)
     axes.barh(
-        [*map(label, rows)], values, xerr=_errors(values, intervals), color=colours, capsize=3
+        [*map(label, rows)], values, xerr=errors_of(values, intervals), color=colours, capsize=3
     )
     if chance is not None:
         axes.axvline(chance, color="black", linestyle="--", linewidth=1)
@@ -72,23 +72,23 @@ def bars(rows: Mapping[str, tuple[float, Sequence[float]]], chance: float | None
 
 
 def loss_curves(losses: Mapping[str, Sequence[float]]) -> Figure:
-    figure, row = _canvas(2.8, len(losses))
+    figure, row = canvas(2.8, len(losses))
     for axes, (name, values) in zip(row, losses.items(), strict=True):
         steps, window = np.arange(1, len(values) + 1), max(1, len(values) // 20)
         smooth = np.convolve(values, np.ones(window) / window, "valid")
-        axes.plot(steps, values, color=_GREY, linewidth=0.7, label="each step")
-        axes.plot(steps[window - 1 :], smooth, color=_BLUE, label=f"mean of the last {window}")
+        axes.plot(steps, values, color=GREY, linewidth=0.7, label="each step")
+        axes.plot(steps[window - 1 :], smooth, color=BLUE, label=f"mean of the last {window}")
         axes.set(title=name, xlabel="step", ylabel="loss per target token", ylim=(0, None))
         axes.legend(frameon=False)
     return figure
 
 
 def shot_curves(trials: Sequence[Results], metric: str) -> Figure:
-    figure, axes = _canvas(3)
+    figure, axes = canvas(3)
     for ways in dict.fromkeys(trial.get("ways") for trial in trials):
         line = [trial for trial in trials if trial.get("ways") == ways]
         values = [trial["metrics"][metric] for trial in line]
-        errors = _errors(values, [trial["intervals"][metric] for trial in line])
+        errors = errors_of(values, [trial["intervals"][metric] for trial in line])
         name = f"{ways}-way" if ways else "the model, with 95% intervals"
         axes.errorbar([t["shots"] for t in line], values, errors, marker="o", capsize=3, label=name)
     if "ways" not in trials[0] and (chance := trials[0]["baselines"]["chance"].get(metric)):
@@ -100,8 +100,8 @@ def shot_curves(trials: Sequence[Results], metric: str) -> Figure:
 
 
 def coverage_curve(trial: Results) -> Figure:
-    figure, axes = _canvas(3)
-    axes.plot(*np.array(trial["coverage_curve"]).T, color=_BLUE, label="surest questions first")
+    figure, axes = canvas(3)
+    axes.plot(*np.array(trial["coverage_curve"]).T, color=BLUE, label="surest questions first")
     if "accuracy_answered" in (metrics := trial["metrics"]):
         point = metrics["coverage"], metrics["accuracy_answered"]
         axes.plot(*point, "o", color=_COLOURS[1], label="its own choice", clip_on=False)
@@ -128,12 +128,12 @@ def radar(spokes: Mapping[str, Results]) -> Figure:
 
 
 def by_model(models: Mapping[str, Results]) -> Figure:
-    figure, axes = _canvas(3.2)
+    figure, axes = canvas(3.2)
     ordered = sorted(models.items(), key=lambda pair: pair[1]["parameters"] or 0)
     places = np.arange(len(ordered))
     for number, name in enumerate(ordered[0][1]["metrics"]):
         values = [found["metrics"][name] for _, found in ordered]
-        errors = _errors(values, [found["intervals"][name] for _, found in ordered])
+        errors = errors_of(values, [found["intervals"][name] for _, found in ordered])
         style = {"color": _COLOURS[number], "label": label(name), "capsize": 2}
         axes.bar(places + (number - 1.5) * 0.2, values, 0.2, yerr=errors, **style)
     sizes = (
@@ -148,13 +148,13 @@ def by_model(models: Mapping[str, Results]) -> Figure:
 def arms(means: Mapping[str, Results]) -> Figure:
     """For each table, how each arm differs from the first. Ticks mark single seeds."""
     first, *_ = names = list(next(iter(means.values()))["arms"])
-    figure, row = _canvas(1.3 + 0.33 * len(names), len(means))
+    figure, row = canvas(1.3 + 0.33 * len(names), len(means))
     for axes, (title, table) in zip(row, means.items(), strict=True):
         reference = table["arms"][first]["score"]
         for place, found in enumerate(table["arms"].values()):
             difference = found["difference"] or {"points": 0, "interval": (0, 0)}
-            errors = _errors([difference["points"]], [difference["interval"]])
-            axes.errorbar(difference["points"], place, xerr=errors, fmt="o", color=_BLUE, ms=4)
+            errors = errors_of([difference["points"]], [difference["interval"]])
+            axes.errorbar(difference["points"], place, xerr=errors, fmt="o", color=BLUE, ms=4)
             if len(seeds := np.array(found["seeds"])) > 1:
                 axes.plot(seeds - reference, [place + 0.3] * len(seeds), "|", color=_COLOURS[1])
         axes.axvline(0, color="black", linewidth=0.6)
@@ -170,16 +170,16 @@ def arms(means: Mapping[str, Results]) -> Figure:
 def _shares(axes: Any, points: Mapping[str, Results], name: str) -> None:
     places, shares = [*map(int, points)], [100 * found["share1"] for found in points.values()]
     low, high = 100 * np.array([found["interval1"] for found in points.values()]).T
-    axes.fill_between(places, low, high, color=_BLUE, alpha=0.15, linewidth=0)
-    axes.plot(places, shares, color=_BLUE)
-    faces = ["white" if found["verdict"] == "undetermined" else _BLUE for found in points.values()]
-    axes.scatter(places, shares, c=faces, edgecolors=_BLUE, zorder=3, clip_on=False)
+    axes.fill_between(places, low, high, color=BLUE, alpha=0.15, linewidth=0)
+    axes.plot(places, shares, color=BLUE)
+    faces = ["white" if found["verdict"] == "undetermined" else BLUE for found in points.values()]
+    axes.scatter(places, shares, c=faces, edgecolors=BLUE, zorder=3, clip_on=False)
     axes.set(xlabel=name, ylabel="text share (%)", ylim=(0, 100))
     axes.xaxis.get_major_locator().set_params(integer=True)
 
 
 def information(results: Results) -> Figure:
-    figure, (bits, shares, sweep) = _canvas(3.3, 3)
+    figure, (bits, shares, sweep) = canvas(3.3, 3)
     layers = results["layers"]
     for (key, name), colour in zip(_PARTS.items(), (_COLOURS[3], *_COLOURS[:3]), strict=True):
         values = [found["parts"][key] - found["null"][key] for found in layers.values()]
@@ -193,11 +193,11 @@ def information(results: Results) -> Figure:
 
 
 def validation(rules: Mapping[str, Results]) -> Figure:
-    figure, (left, right) = _canvas(3.4, 2)
+    figure, (left, right) = canvas(3.4, 2)
     gaussian = {name: found for name, found in rules.items() if isinstance(found["theory"], str)}
     shares = [found["share2"] for found in gaussian.values()]
-    errors = _errors(shares, [[1 - v for v in f["interval1"][::-1]] for f in gaussian.values()])
-    left.bar(list(gaussian), shares, yerr=errors, color=_BLUE, capsize=3, label="measured")
+    errors = errors_of(shares, [[1 - v for v in f["interval1"][::-1]] for f in gaussian.values()])
+    left.bar(list(gaussian), shares, yerr=errors, color=BLUE, capsize=3, label="measured")
     ideal = [0.5 if found["theory"] == "symmetric" else 1 for found in gaussian.values()]
     left.plot(list(gaussian), ideal, "k_", markersize=30, label="theory")
     left.set(ylabel="share of X2", ylim=(0, 1.05))

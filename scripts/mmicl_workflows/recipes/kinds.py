@@ -8,10 +8,12 @@ from mmicl.errors import UserError
 from mmicl_workflows.recipes.base import Recipe
 from mmicl_workflows.recipes.quickstart import Quickstart
 from mmicl_workflows.recipes.study import Study
+from mmicl_workflows.recipes.teach import Teach
 
 KINDS: dict[str, type[Recipe]] = {
     "quickstart": Quickstart,
     "study": Study,
+    "teach": Teach,
 }
 
 

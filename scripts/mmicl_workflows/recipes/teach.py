@@ -1,0 +1,257 @@
+"""Teaching a chat model to learn from its context, and proving that it does."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import BeforeValidator, Field, field_validator
+
+from mmicl.config import load_config, merge, parse_overrides, validate
+from mmicl.errors import UserError, note
+from mmicl.io.files import write_bytes
+from mmicl.layouts.images import PictureBank
+from mmicl.layouts.rows import Row
+from mmicl.models.config import ModelConfig
+from mmicl.training.config import TrainConfig
+from mmicl_data.config import DataConfig
+from mmicl_eval.benchmarks import Benchmark, find_benchmark
+from mmicl_eval.suites import Suite
+from mmicl_workflows.arguments import Settings, words
+from mmicl_workflows.recipes import steps, teach_report
+from mmicl_workflows.recipes.base import Recipe, split_config
+from mmicl_workflows.recipes.curriculum import Phase, locate, named
+from mmicl_workflows.recipes.steps import Step
+
+
+class Teach(Recipe):
+    sources: dict[str, Settings] = Field(min_length=1)
+    """What the phases draw on, as in a data config. `path` is under --data, and `kind` defaults to
+    `class_folders`. `rules: TABLE` is a training table of the generated rule tasks."""
+    class_split: Settings = {}
+    """Which classes are held out, for building and evaluation alike."""
+    on_error: str = "stop"
+    """`skip` leaves out bad images, and says so."""
+    rules: Settings | None = None
+    """For `mmicl rules`, if a source or the suite needs its tasks."""
+    tuning: Settings = {}
+    """For every phase: `config` names the training config, and the other keys change it."""
+    phases: Annotated[dict[str, Phase], BeforeValidator(named), Field(min_length=1)]
+    """The curriculum, in order: a list, or by name. `phases.NAME=null` takes one out."""
+    test: str = "."
+    """The class folders of the proof, under --data."""
+    evaluate: Settings = {}
+    """The `fewshot` evaluation before and after, and its controls."""
+    curves: dict[str, Settings | None] = {}
+    """More evaluations of the taught model, each as changes to `evaluate`."""
+    retention: Settings = {}
+    """Ordinary questions, before and after. `benchmark` and `data` may name others."""
+    suite: Settings | None = None
+    """`config` names a suite to run on --data before and after; the other keys change it."""
+
+    @field_validator("phases")
+    @classmethod
+    def _name_folders(cls, phases: dict[str, Phase]) -> dict[str, Phase]:
+        for name in (name for name in phases if not re.fullmatch(r"[\w-]+", name)):
+            raise ValueError(f"'{name}' names a folder, so use only letters, digits, - and _")
+        return phases
+
+    @classmethod
+    def load(cls, name: str, values: Settings, changes: Settings) -> Self:
+        return super().load(name, values | {"phases": named(values.get("phases"))}, changes)
+
+    @classmethod
+    def report(cls, out: Path) -> str:
+        return teach_report.summarise(out)
+
+    def record(self) -> Settings:
+        runs = {name: f"train/{name}" for name in self.phases}
+        results = ["eval", "audit-shuffle", "retention", *["suite"] * (self.suite is not None)]
+        curves = [f"eval-{name}" for name, given in self.curves.items() if given is not None]
+        return {"model": [*runs.values()][-1], "results": results, "phases": runs, "curves": curves}
+
+    def steps(self, out: Path) -> Iterator[Step]:
+        if self.rules is not None:
+            yield steps.rules(out / "rules", {"seed": self.seed} | self.rules)
+        for name in self.phases:
+            config = out / "episodes" / f"{name}.yaml"
+            text = yaml.safe_dump(self._build(name, out), sort_keys=False)
+            yield Step([], partial(write_bytes, config, text.encode()))
+            yield steps.build(config, out / "episodes" / name, {})
+        start: Settings = {}
+        for name in self.phases:
+            given = {"data": out / "episodes" / name, "out": (taught := out / "train" / name)}
+            yield self.train("lora", self._tuning(name, out), start | given)
+            start = {"init": taught}
+        untuned, changes = self._untuned(out)
+        for name, (benchmark, data, settings) in self._evaluations(out).items():
+            own = settings | {"answers": out / "answers"}
+            yield steps.evaluate(benchmark, taught, data, out / name, own)
+            if name == "eval":
+                yield steps.audit("shuffle", benchmark, taught, data, out / "audit-shuffle", own)
+            if not name.startswith("eval-"):
+                before = out / f"{name}-before"
+                yield steps.evaluate(benchmark, untuned, data, before, own | {"model": changes})
+
+    def check_data(self) -> None:
+        if not self.data or not self._data.is_dir():
+            given = f"{self.data} is not a folder. " if self.data else ""
+            raise UserError(f"{given}Give --data: {self._wanted_data}.")
+
+    def check(self, out: Path) -> dict[str, TrainConfig]:
+        from mmicl_workflows.recipes import capacity
+
+        benchmarks = self._benchmarks(out)
+        for name in self.phases:
+            if not self.phases[name].shapes:
+                raise UserError(f"phases.{name}: no ways and shots are within max_demonstrations.")
+            validate(DataConfig, self._build(name, out), f"phases.{name}")
+        shapes = {f"phases.{name}": phase.shapes for name, phase in self.phases.items()}
+        if self._has_data:
+            self._check_classes(out)
+            shapes |= self._check_proof(benchmarks)
+        trainings = {name: self.training("lora", self._tuning(name, out)) for name in self.phases}
+        last = [*trainings.values()][-1]
+        for where, needed in shapes.items():
+            capacity.check(trainings.get(where.removeprefix("phases."), last), needed, where)
+        return trainings
+
+    @property
+    def _data(self) -> Path:
+        return Path(self.data or "DATA").expanduser().absolute()
+
+    @property
+    def _has_data(self) -> bool:
+        """A dry run may have none."""
+        return self._data.is_dir()
+
+    @property
+    def _wanted_data(self) -> str:
+        paths = {str(source.get("path", ".")) for source in self.sources.values()} | {self.test}
+        if folders := sorted(paths - {"."}):
+            return f"the folder that holds {', '.join(folders)}"
+        return "a folder with one subfolder of images for each class"
+
+    def _sources(self, name: str, out: Path) -> dict[str, Settings]:
+        for key, source in self.sources.items():
+            if "rules" in source and self.rules is None:
+                raise UserError(f"sources.{key} is a rule task, so the recipe needs `rules: {{}}`.")
+        places = self._data, out.absolute() / "rules", self.class_split
+        return self.phases[name].sources({k: locate(v, *places) for k, v in self.sources.items()})
+
+    def _build(self, name: str, out: Path) -> Settings:
+        phase = self.phases[name]
+        size = self.training("lora", merge(self.tuning, phase.train)).batch_size
+        return {
+            "sources": self._sources(name, out),
+            "mix": "weight",
+            "episodes": phase.steps * size,
+            "on_error": self.on_error,
+            "seed": self.seed,
+        }
+
+    def _tuning(self, name: str, out: Path) -> Settings:
+        from mmicl_workflows.recipes import capacity
+
+        phase = self.phases[name]
+        settings = merge(self.tuning, phase.train) | {"steps": phase.steps}
+        if pixels := capacity.pixels(self.training("lora", settings).model, phase.resolution):
+            settings = merge(settings, {"model": {"max_pixels": pixels}})
+        if self._has_data and not any(c["validation"] for c in self._classes(name, out).values()):
+            settings = merge(settings, {"validation": {"every": None}})
+        return settings
+
+    def _untuned(self, out: Path) -> tuple[str, Settings]:
+        """The model before teaching, which sees images as the last phase's does."""
+        model: ModelConfig = self.training("lora", self._tuning([*self.phases][-1], out)).model
+        own = model.model_dump(mode="json", exclude_defaults=True, exclude={"pretrained", "lora"})
+        return str(model.pretrained), own
+
+    def _evaluations(self, out: Path) -> dict[str, tuple[str, Path, Settings]]:
+        """Each one's benchmark, data and settings, by its folder's name."""
+        data, shared = self._data / self.test, {"seed": self.seed, "on_error": self.on_error}
+        held_out = shared | {"class_split": self.class_split}
+        found = {"eval": ("fewshot", data, merge(held_out, self.evaluate))}
+        for name, changes in self.curves.items():
+            if changes is not None:
+                found[f"eval-{name}"] = "fewshot", data, merge(found["eval"][2], changes)
+        own = dict(self.retention)
+        benchmark, place = own.pop("benchmark", "class_questions"), own.pop("data", None)
+        given = held_out if benchmark == "class_questions" else shared
+        if benchmark == "class_questions" and self.evaluate.get("split") == "validation":
+            given = given | {"split": "validation"}
+        found["retention"] = benchmark, Path(place).absolute() if place else data, merge(given, own)
+        if self.suite is not None:
+            name, changes = split_config(self.suite, "in-context")
+            runs = load_config(Suite, name, "suites").runs if self.rules is not None else {}
+            generated = {
+                run: {"data": out.absolute() / settings["data"]}
+                for run, settings in runs.items()
+                if settings and settings.get("benchmark") == "generated_rules"
+            }
+            found["suite"] = name, self._data, merge(shared | {"runs": generated}, changes)
+        return found
+
+    def _benchmarks(self, out: Path) -> dict[str, Benchmark]:
+        found = {}
+        for name, (benchmark, data, settings) in self._evaluations(out).items():
+            values = parse_overrides(words(settings))
+            if name == "suite":
+                load_config(Suite, benchmark, "suites").benchmarks(data, values)
+                continue
+            where = {"eval": "evaluate"}.get(name, name.replace("eval-", "curves."))
+            found[where] = validate(find_benchmark(benchmark), values | {"data": str(data)}, where)
+        return found
+
+    @cached_property
+    def _counted(self) -> dict[str, Any]:
+        return {}
+
+    def _classes(self, name: str, out: Path) -> dict[str, dict[str, Counter[str]]]:
+        """For each of a phase's sources of classes and each split, the images of each class."""
+        if name not in self._counted:
+            found: dict[str, dict[str, Counter[str]]] = {}
+            for key, source in validate(DataConfig, self._build(name, out)).sources.items():
+                if source.is_n_way:
+                    found[key] = {split: Counter() for split in ("train", "validation", "test")}
+                    for row in (row for row in source.layout.read() if isinstance(row, Row)):
+                        found[key][row.split][row.answers[0]] += 1
+            self._counted[name] = found
+        counted: dict[str, dict[str, Counter[str]]] = self._counted[name]
+        return counted
+
+    def _check_classes(self, out: Path) -> None:
+        for name, phase in self.phases.items():
+            ways = max(ways for ways, _ in phase.shapes)
+            for source, splits in self._classes(name, out).items():
+                if (count := len(splits["train"])) < ways:
+                    raise UserError(
+                        f"The phase '{name}' asks for {ways} ways, and the source '{source}' has "
+                        f"{count} training classes, beside those held out. Add classes, or lower "
+                        f"phases.{name}.ways."
+                    )
+                if not splits["validation"]:
+                    note(f"The source '{source}' has no classes to spare for validation.")
+
+    def _check_proof(self, benchmarks: dict[str, Benchmark]) -> dict[str, list[tuple[int, int]]]:
+        """Draw every question now. Returns the ways and shots of each evaluation of classes."""
+        shapes = {}
+        for where, benchmark in benchmarks.items():
+            try:
+                trials = benchmark.trials(PictureBank())
+            except UserError as error:
+                raise UserError(f"{where}: {error}") from None
+            if benchmark.text_is_labels:
+                shapes[where] = [(t.setting["ways"], t.setting["shots"]) for t in trials]
+        asked, (drawn, _) = benchmarks["evaluate"].model_dump()["ways"], shapes["evaluate"][-1]
+        if len(shapes["evaluate"]) > 1:
+            raise UserError("evaluate takes one number of ways and of shots. Put more in curves.")
+        if drawn < max(asked):
+            raise UserError(
+                f"The proof asks for {max(asked)} ways, and {self._data / self.test} has only "
+                f"{drawn} classes to test on. Add classes, or set evaluate.ways={drawn}."
+            )
+        return shapes
