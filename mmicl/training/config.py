@@ -41,7 +41,7 @@ class ValidationConfig(Section):
     """Loss and few-shot accuracy on the data set's validation split."""
 
     every: int | None = Field(None, ge=1)
-    """Steps between validations; the last step has one too. The best checkpoint is kept."""
+    """Steps between validations; step 0 and the last have one too. The best checkpoint is kept."""
     episodes: int = Field(256, ge=1)
 
 

@@ -125,13 +125,18 @@ class Trainer:
 
     def run(self, stop: threading.Event) -> None:
         total, config = self.job.total_steps, self.job.config
+        every = config.validation.every
+        initial = self.validate(0) if every and not self.start else {}
+        if self.writer and initial:
+            self.writer.track(0, initial)
         stream = self.stream(self.start, total)
         with Progress("Training", total, self.start, quiet=self.writer is None) as progress:
             for step in range(self.start + 1, total + 1):
                 metrics = self.step(step - 1, stream, config.optimizer.rate(step - 1, total))
-                if (every := config.validation.every) and (step % every == 0 or step == total):
-                    metrics |= self.validate()
-                    self._note(f"Step {step}: validation loss {metrics['validation_loss']:.3f}")
+                if step == 1:  # The log has one line for each update.
+                    metrics |= {f"initial_{key}": value for key, value in initial.items()}
+                if every and (step % every == 0 or step == total):
+                    metrics |= self.validate(step)
                 best = self.writer.log(metrics) if self.writer else False
                 best, stopped = map(bool, self.world.total([best, stop.is_set()]))
                 if best or stopped or step % config.save_every == 0 or step == total:
@@ -173,9 +178,13 @@ class Trainer:
             "peak_memory_gb": round(peak_memory(self.world.device) / 1e9, 3),
         }
 
-    def validate(self) -> dict[str, float]:
+    def validate(self, step: int) -> dict[str, float]:
         size = self.job.config.batch_size
-        return validate(self.held_out, size, self.batches, self.engine, self.world)
+        found = validate(self.held_out, size, self.batches, self.engine, self.world)
+        right = found.get("validation_accuracy")
+        accuracy = "" if right is None else f", accuracy {right:.1%}"
+        self._note(f"Step {step}: validation loss {found['validation_loss']:.3f}{accuracy}")
+        return found
 
     def save(self, step: int, validation_loss: float | None = None) -> None:
         weights = self.engine.trained_weights()

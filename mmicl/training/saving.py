@@ -86,11 +86,15 @@ class RunWriter:
     def log(self, metrics: Mapping[str, Any]) -> bool:
         """Record a step. Returns whether its validation loss is the best so far."""
         append_bytes(self._out / METRICS, to_json_lines([metrics]))
-        values = {k: float(v) for k, v in metrics.items() if v is not None and k != "step"}
-        for tracker in self._trackers:
-            tracker(metrics["step"], values)
-        before, self._best = self._best, min(self._best, values.get("validation_loss", math.inf))
+        self.track(metrics["step"], metrics)
+        before, self._best = self._best, min(self._best, metrics.get("validation_loss", math.inf))
         return self._best < before
+
+    def track(self, step: int, metrics: Mapping[str, Any]) -> None:
+        own = (key for key in metrics if not key.startswith(("step", "initial_")))
+        values = {key: float(metrics[key]) for key in own if metrics[key] is not None}
+        for tracker in self._trackers:
+            tracker(step, values)
 
     def save(
         self,
