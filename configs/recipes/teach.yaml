@@ -9,6 +9,7 @@ tuning:
   config: lora
   model:
     lora: {rank: 16, alpha: 32, targets: [q_proj, k_proj, v_proj, o_proj], depth: 0.73}
+  loss_on: repeated
   batch_size: 2
   group_by_length: false
   optimizer: {lr: 8.0e-4, betas: [0.9, 0.99]}

@@ -10,6 +10,7 @@ from mmicl.errors import UserError, note
 
 FP16_REFUSED = "fp16 is not supported: large T5 models overflow in it. Use bf16 or fp32."
 THINKING_TOKENS = 2048
+LossOn = Literal["last", "repeated", "all"]
 
 
 class Assembly(Section):

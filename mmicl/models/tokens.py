@@ -9,7 +9,7 @@ from typing import Any
 from mmicl.episodes.prompt import Image, Prompt, Proxy
 from mmicl.errors import UserError
 from mmicl.io.images import ImageLoader
-from mmicl.models.config import ModelConfig
+from mmicl.models.config import LossOn, ModelConfig
 
 ALONE = "alone"
 """Ends the key of an image's features in the form that only a prompt's one image takes."""
@@ -69,8 +69,8 @@ class PromptTokenizer(ABC):
         """What each image's features are stored under."""
         return prompt.images
 
-    def answer_places(self, prompt: Prompt) -> list[int]:
-        """Which of `prompt_ids` spell the earlier answers and their end tokens."""
+    def answer_places(self, prompt: Prompt, loss_on: LossOn = "all") -> list[int]:
+        """Which of `prompt_ids` spell the earlier answers with loss, and their end tokens."""
         return []
 
     def text(self, prompt: Prompt) -> str:

@@ -10,6 +10,7 @@ from mmicl.episodes.prompt import Prompt, render_answers, truncate
 from mmicl.episodes.records import Episode
 from mmicl.errors import UserError
 from mmicl.models.backbone import Backbone, Inputs
+from mmicl.models.config import LossOn
 from mmicl.models.features import FeatureStore, Partial, distinct_images
 from mmicl.models.language import Answers
 from mmicl.models.packing import rows_for
@@ -78,12 +79,12 @@ class Batches:
         *,
         packed: bool = True,
         readers: int = 1,
-        every_answer: bool = False,
+        loss_on: LossOn = "last",
     ) -> None:
         self._dataset, self._features, self._division = dataset, features, division
         self._tokens, self._language = backbone.tokens, backbone.language_model.config
         self._packed, self._causal = packed, not self._language.is_encoder_decoder
-        self._every_answer, self._format = every_answer, backbone.config.prompt_format
+        self._loss_on, self._format = loss_on, backbone.config.prompt_format
         self._readers = ThreadPoolExecutor(readers)
         self._loader = ThreadPoolExecutor(1)  # Tokenizers must stay on one thread.
 
@@ -157,7 +158,7 @@ class Batches:
         answers = [tokens.answer_ids(text) for text in (prompt.target, *others)]
         counts["dropped_demonstrations"] += len(episode.demonstrations) - len(fitted.demonstrations)
         counts["cut_targets"] += len(answers[0]) > limit
-        supervised = tokens.answer_places(prompt) if self._every_answer and not rivals else []
+        supervised = [] if rivals else tokens.answer_places(prompt, self._loss_on)
         counts["target_tokens"] += min(len(answers[0]), limit) + len(supervised)
         ids, cut = tokens.prompt_ids(prompt), [answer[:limit] for answer in answers]
         keys, layouts = tokens.feature_keys(prompt), tokens.layouts(prompt)

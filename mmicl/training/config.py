@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from mmicl.config import MODEL_ORIGINS, Section, as_list, load_config, merge, parse_yaml, resolve
 from mmicl.errors import UserError
 from mmicl.models.checkpoint import find_checkpoint, read_info
-from mmicl.models.config import FP16_REFUSED, ModelConfig
+from mmicl.models.config import FP16_REFUSED, LossOn, ModelConfig
 from mmicl.training.schedule import OptimizerConfig
 
 # These follow from our own settings. A second value for one could only disagree.
@@ -57,8 +57,9 @@ class TrainConfig(Section):
     trainable: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
     """Weight groups: qformer, projection, attention_query, attention_key, attention_value,
     embeddings, lora, and self_attention_query, all that the original code trained of T5."""
-    loss_on: Literal["last", "all"] = "last"
-    """Which answers carry loss: the query's alone, or in the `chat` format all of them."""
+    loss_on: LossOn = "last"
+    """Which answers carry loss: the query's alone, or in the `chat` format all of them, or also
+    those that repeat an earlier one. A made-up label cannot be known before it is first shown."""
     too_long: Literal["refuse", "skip"] = "refuse"
     """What to do about episodes that do not fit the model even without demonstrations. They are
     found before step 1. `skip` shows other episodes in their place."""
@@ -151,8 +152,10 @@ class TrainConfig(Section):
 
     def check_model(self, built: ModelConfig) -> None:
         """Refuse what the model rules out, once its own defaults are known."""
-        if self.loss_on == "all" and built.format != "chat":
-            raise UserError("loss_on=all needs answers in turns: a chat model in the chat format.")
+        if self.loss_on != "last" and built.format != "chat":
+            raise UserError(
+                f"loss_on={self.loss_on} needs answers in turns: a chat model in the chat format."
+            )
 
     @property
     def zero_stage(self) -> int:

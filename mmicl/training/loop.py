@@ -96,7 +96,7 @@ class Trainer:
             division,
             packed=config.pack and packs,
             readers=config.readers,
-            every_answer=config.loss_on == "all",
+            loss_on=config.loss_on,
         )
         stack.enter_context(closing(self.batches))
         if not origin:

@@ -7,7 +7,7 @@ from itertools import groupby
 from mmicl.episodes.prompt import truncate
 from mmicl.episodes.records import Episode
 from mmicl.io.images import ImageLoader
-from mmicl.models.config import ModelConfig
+from mmicl.models.config import LossOn, ModelConfig
 from mmicl.models.loading import build_skeleton
 from mmicl.models.tokens import PromptTokenizer
 
@@ -27,7 +27,7 @@ class Reading:
 
 
 def read_as(
-    config: ModelConfig, episodes: Sequence[Episode], images: ImageLoader, *, every_answer: bool
+    config: ModelConfig, episodes: Sequence[Episode], images: ImageLoader, *, loss_on: LossOn
 ) -> list[dict[str, object]]:
     """It loads the model's tokenizer and processor, and no weights."""
     backbone = build_skeleton(config)
@@ -37,7 +37,7 @@ def read_as(
         kept, prompt = truncate(episode, tokens.fits, form)
         ids, answer = tokens.prompt_ids(prompt), tokens.answer_ids(prompt.target)
         answer = answer[: backbone.config.max_target_tokens]
-        earlier = tokens.answer_places(prompt) if every_answer else []
+        earlier = tokens.answer_places(prompt, loss_on)
         spans = _spans(tokens, ids + answer, {*earlier, *range(len(ids), len(ids + answer))})
         reading = Reading(
             id=episode.query.id,

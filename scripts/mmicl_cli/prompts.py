@@ -10,6 +10,7 @@ from pydantic import Field
 from mmicl.config import Section, parse_overrides, validate
 from mmicl.errors import UserError, printable
 from mmicl.io.files import Folder
+from mmicl.models.config import LossOn
 from mmicl.predictors.loading import is_endpoint, locate, model_config
 from mmicl.shards import Dataset
 from mmicl.training.job import RUN_FORMAT, RUN_INFO
@@ -20,7 +21,7 @@ class Shown(Section):
 
     model: dict[str, Any] = {}
     """Changes to the model's settings, such as `model.format=mic`."""
-    loss_on: Literal["last", "all"] | None = None
+    loss_on: LossOn | None = None
     """As in training. Default: that of the model's run, or `last`."""
     split: Literal["train", "validation", "test"] = "train"
     """Where the episodes come from."""
@@ -40,14 +41,16 @@ def read_prompts(dataset: Dataset, model: str, overrides: Sequence[str]) -> list
 
     from mmicl.training.preview import read_as
 
-    every = (shown.loss_on or _trained_with(checkpoint)) == "all"
-    return read_as(config, episodes, dataset.image, every_answer=every)
+    return read_as(
+        config, episodes, dataset.image, loss_on=shown.loss_on or _trained_with(checkpoint)
+    )
 
 
-def _trained_with(checkpoint: Path | None) -> str:
+def _trained_with(checkpoint: Path | None) -> LossOn:
     if not checkpoint or not (run := Folder(checkpoint.resolve().parent.parent)).exists(RUN_INFO):
         return "last"
-    return str(run.read_record(RUN_INFO, RUN_FORMAT)["config"].get("loss_on", "last"))
+    found: LossOn = run.read_record(RUN_INFO, RUN_FORMAT)["config"].get("loss_on", "last")
+    return found
 
 
 def prompts_text(prompts: Sequence[Mapping[str, Any]]) -> str:

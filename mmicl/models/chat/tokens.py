@@ -13,6 +13,7 @@ from mmicl.episodes.prompt import Prompt
 from mmicl.io.images import ImageLoader
 from mmicl.models.chat.processor import Processor, Unsupported
 from mmicl.models.chat.template import ChatTemplate
+from mmicl.models.config import LossOn
 from mmicl.models.tokens import ALONE, ImageLayout, Mapper, PromptTokenizer
 
 SQUASHED_SIDE = 448
@@ -87,13 +88,20 @@ class ChatTokenizer(PromptTokenizer):
             ids += [token] * count
         return ids
 
-    def answer_places(self, prompt: Prompt) -> list[int]:
+    def answer_places(self, prompt: Prompt, loss_on: LossOn = "all") -> list[int]:
+        if loss_on == "last":
+            return []
         layouts = self.layouts(prompt)
         pieces = self._with_images(self.template.around_answers(prompt), layouts)
         found = self._encode("".join(pieces), return_offsets_mapping=True)
         tokens, ends = found["input_ids"], list(accumulate(map(len, pieces)))
         places = [0, *accumulate(self._counts(tokens, layouts))]
-        spans, chosen = list(zip(ends[::2], ends[1::2], strict=False))[::-1], []
+        answers, chosen = pieces[1::2], []
+        spans = [
+            (ends[2 * number], ends[2 * number + 1])
+            for number in reversed(range(len(answers)))
+            if loss_on == "all" or answers[number] in answers[:number]
+        ]
         for index, (first, last) in enumerate(found["offset_mapping"]):
             if not spans or last <= spans[-1][0]:
                 continue
