@@ -10,6 +10,7 @@ from mmicl.config import Section, merge, suggest
 from mmicl.episodes.fewshot import Shots, Ways
 from mmicl.errors import UserError
 from mmicl.layouts import find_layout
+from mmicl.layouts.class_folders import ClassFolders
 from mmicl_data.config import absolute
 from mmicl_workflows.arguments import Settings
 
@@ -52,7 +53,7 @@ class Phase(Section):
             if layout.has_classes or known[name].get("classes"):
                 own |= {"ways": self.ways, "shots": self.shots, "labels": "made_up"}
                 own["max_demonstrations"] = self.max_demonstrations
-            if "images_per_class" in layout.model_fields:
+            if issubclass(layout, ClassFolders):
                 own["images_per_class"] = self.images_per_class
             if weight:
                 found[name] = own | known[name]
@@ -74,9 +75,9 @@ def locate(source: Settings, data: Path, rules: Path, class_split: Settings) -> 
     if table := own.pop("rules", None):
         own = {"kind": "table", "task": "verbatim", "path": f"{rules}/train/{table}.jsonl"} | own
     own = {"kind": "class_folders"} | own
-    if "class_split" in (layout := find_layout(str(own["kind"]))).model_fields and (
-        layout.has_classes or "images_per_class" in layout.model_fields
-    ):
-        own = merge({"class_split": class_split, "splits": ["train", "validation"]}, own)
+    if issubclass(layout := find_layout(str(own["kind"])), ClassFolders):
+        # Validation follows what is taught, so replayed questions stay out of it.
+        splits = ["train", "validation"] if layout.has_classes else ["train"]
+        own = merge({"class_split": class_split, "splits": splits}, own)
     located: Settings = absolute(data, own)
     return located
