@@ -1,7 +1,6 @@
 """Changes to a stock language model that leave its answers as they were."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -53,12 +52,11 @@ def fuse_activations(model: nn.Module) -> None:
                 setattr(module, name, _TanhGelu())
 
 
-def _rms_norm(norm: Any, x: Tensor) -> Tensor:
-    return nn.functional.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
-
-
 def fuse_norms(model: nn.Module) -> None:
     """On a GPU, one kernel takes the place of seven, and keeps no fp32 copy for the gradient."""
-    for module in model.modules():
+    for name, module in list(model.named_modules()):
         if type(module).__name__ in _PLAIN_NORMS:
-            vars(module)["forward"] = partial(_rms_norm, module)
+            norm: Any = module
+            fused = nn.RMSNorm(norm.weight.shape, norm.variance_epsilon, device="meta")
+            fused.weight = norm.weight
+            model.set_submodule(name, fused)

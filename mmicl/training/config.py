@@ -81,10 +81,11 @@ class TrainConfig(Section):
     """A preset, a DeepSpeed JSON file, or its keys."""
     cache: CacheConfig = CacheConfig()
     pack: bool = True
-    """Let episodes share a row, where that saves work. `compile` turns it off for T5."""
+    """Let episodes share a row, where that saves work."""
     gradient_checkpointing: bool = False
     compile: bool | str = Field(False, union_mode="left_to_right")
-    """`torch.compile` the language model's layers: `true`, or a backend's name."""
+    """`torch.compile` the language model's layers, of T5 the feed-forward ones: `true`, or a
+    backend's name."""
     readers: int = Field(16, ge=1)
     """Threads on each rank that read the coming steps from storage."""
     validation: ValidationConfig = ValidationConfig()

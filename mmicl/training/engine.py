@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Any
 
 import deepspeed
 import torch
@@ -38,7 +39,9 @@ def _speed_switches(backbone: Backbone, config: TrainConfig) -> None:
         backend = "inductor" if config.compile is True else config.compile
         for layer in backbone.language_model.modules():
             if isinstance(layer, GradientCheckpointingLayer):
-                layer.compile(backend=backend, dynamic=True)
+                # Of a T5 block, our packed pass calls only the feed-forward layer whole.
+                part: Any = layer if backbone.is_causal else layer.layer[-1]
+                part.compile(backend=backend, dynamic=True)
 
 
 class Engine:

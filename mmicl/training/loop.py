@@ -84,11 +84,9 @@ class Trainer:
         fitting = Fitting(config, job.dataset, backbone.tokens, share)
         self.plan.skip(fitting.too_long("training", self.plan.episodes()))
         self.held_out = choose_episodes(fitting) if config.validation.every else []
-        # A packed T5 goes round the layers that `compile` replaces.
-        compiled_t5 = config.compile and backbone.language_model.config.is_encoder_decoder
-        packs = backbone.decoder.packs if backbone.is_causal else not compiled_t5
+        packs = not backbone.is_causal or backbone.decoder.packs
         if config.pack and not packs and world.rank == 0:
-            note("Packing is off: T5 is compiled." if compiled_t5 else backbone.slow_paths()[0])
+            note(backbone.slow_paths()[0])
         self.batches = Batches(
             job.dataset,
             backbone,

@@ -5,6 +5,7 @@ python scripts/benchmarks/gpu_check.py --out FOLDER [--only PATTERN ...] [--size
 `xl` is a random InstructBLIP of Flan-T5-XL's size, and `chat` a random Qwen3-VL-2B, both in bf16.
 The full size needs an 80 GB GPU and 50 GB under TMPDIR. The tiny one runs on a CPU too.
 A part that fails is reported, and the rest go on. FOLDER gets `figures.json` and `log.txt`.
+`--only '*'` adds the parts that time `compile=true`.
 """
 
 import argparse
@@ -37,9 +38,10 @@ PHASES = [
         "chat-stop chat-resume chat-zero2 chat-zero3",
     ],
     ["xl-agreement", "chat-agreement"],
-    ["xl-speed xl-original chat-speed"],
+    ["xl-speed xl-original chat-speed xl-compiled chat-compiled"],
 ]
 PARTS = [name for phase in PHASES for lane in phase for name in lane.split()]
+USUAL = [name for name in PARTS if not name.endswith("compiled")]
 PART_SECONDS = 180
 
 
@@ -131,7 +133,7 @@ def main(words: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--size", choices=["tiny", "full"], default="full")
-    parser.add_argument("--only", nargs="+", default=["*"], help=f"of {', '.join(PARTS)}")
+    parser.add_argument("--only", nargs="+", default=USUAL, help=f"of {', '.join(PARTS)}")
     parser.add_argument("--peak-tflops", type=float, default=989.4, help="default: an H100 SXM's")
     parser.add_argument("--profile", action="store_true", help="log a warm step's costliest calls")
     parser.add_argument("--one-process", action="store_true", help="quicker at the tiny size")

@@ -45,7 +45,7 @@ class Load:
 TIMED = {
     "full": {
         "xl": Load(1152, 144, 48),
-        "original": Load(1152, 144, 24),  # Padded to 512 tokens, 48 episodes would not fit.
+        "original": Load(1152, 144, 16),  # Padded to 512 tokens, an episode takes more memory.
         "chat": Load(288, 48, 12),
     },
     "tiny": {"xl": Load(8, 8, 8), "original": Load(8, 2, 2), "chat": Load(8, 8, 8)},
@@ -177,9 +177,13 @@ class Part:
         )
         shutil.rmtree(out)
 
-    def speed(self) -> None:
+    def compiled(self) -> None:
+        """The first steps include compiling, so only the warm figures count."""
+        self.speed(f"compile={'true' if self.size == 'full' else 'eager'}")
+
+    def speed(self, *more: str) -> None:
         """Three epochs from a cold cache, and then some steps again with a warm one."""
-        job = self._timed_job(self.family)
+        job = self._timed_job(self.family, *more)
         with ExitStack() as stack:
             trainer, total = Trainer(job, timing.one_rank(), stack), job.total_steps
             began, stream = timing.now(), trainer.stream(0, total)
@@ -188,13 +192,17 @@ class Part:
             self.record(
                 episodes_per_second=round(episodes / (timing.now() - began), 2),
                 tokens_per_episode=round(sum(step["tokens"] for step in log) / episodes),
+                first_and_last_loss=[round(log[n]["loss"], 4) for n in (0, -1)],
                 step_seconds=[round(step["seconds"], 2) for step in log],
             )
             stream = trainer.batches.stream(map(trainer.plan.batch, cycle(range(total))))
             warm = [trainer.step(step, stream, 1e-4) for step in range(total // 3 + 1)][1:]
             means = {key: round(statistics.mean(s[key] for s in warm), 4) for key in _AVERAGED}
             self.record(warm=means)
-            with FlopCounterMode(display=False) as counter:
+            with (
+                torch.compiler.set_stance("force_eager"),
+                FlopCounterMode(display=False) as counter,
+            ):
                 tokens = trainer.step(0, stream, 1e-4)["tokens"]
             flops = counter.get_total_flops() * means["tokens"] / tokens
             self.record(warm_tflops=round(flops / means["seconds"] / 1e12, 4))
@@ -219,9 +227,9 @@ class Part:
         words += [f"optimizer.lr={rate}", "optimizer.schedule=constant", *more]
         return prepare_job("stage2" if self.family == "xl" else "lora", words)
 
-    def _timed_job(self, side: str) -> Job:
+    def _timed_job(self, side: str, *more: str) -> Job:
         load = TIMED[self.size][side]
-        sizes = [f"batch_size={load.batch}", f"micro_batch_size={load.micro_batch}"]
+        sizes = [f"batch_size={load.batch}", f"micro_batch_size={load.micro_batch}", *more]
         sizes.append("group_by_length=false")  # It would put an episode's epochs in one batch.
         model = "model" if side == "chat" else "model-dropout"
         return self._job(
