@@ -10,6 +10,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any, Literal, TypeVar
 
 from mmicl.errors import UserError
@@ -55,14 +56,29 @@ def _start_worker(parent: int) -> None:
     follow_supervisors(parent)
 
 
+@contextmanager
+def _without_main() -> Iterator[None]:
+    """Hide the user's script from a new worker, which would otherwise run all of it again."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
 def _pool(workers: int) -> Iterator[Executor]:
     # These libraries keep threads, whose locks a forked child would wait on for ever.
     forkable = sys.platform == "linux" and not {"torch", "av"} & sys.modules.keys()
     context = multiprocessing.get_context("fork" if forkable else "spawn")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (os.getpid(),))
+
+    def submit(task: Callable[[], Any]) -> Callable[[], Any]:
+        with _without_main():
+            return pool.submit(task).result
+
     try:
-        pool.submit(int).result()  # Fork now, while this process is small and holds no lock.
-        yield Executor(lambda task: pool.submit(task).result, workers)
+        submit(int)()  # Fork now, while this process is small and holds no lock.
+        yield Executor(submit, workers)
     except BrokenExecutor:
         raise OSError(_KILLED) from None
     finally:

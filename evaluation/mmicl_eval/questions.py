@@ -62,6 +62,8 @@ class Prediction:
     draw: str = ""
     worded: list[str] = field(default_factory=list)
     """The candidates as the model was to say them, such as by letter, where that differs."""
+    labels: list[str] = field(default_factory=list)
+    """What the candidates stand for, if they are made-up words."""
 
     @classmethod
     def blank(
@@ -74,6 +76,7 @@ class Prediction:
             id=query.id,
             truths=render_answers(episode, query.answers),
             candidates=render_answers(episode, question.candidates),
+            labels=list(question.candidates) if episode.labels else [],
             part=question.part,
             repeat=question.repeat,
             draw=question.draw,

@@ -28,7 +28,7 @@ _ORIENTATION = 0x0112
 
 pi_heif.register_heif_opener()
 
-ImageInput = Path | bytes | Image.Image
+ImageInput = Path | bytes | Image.Image | np.ndarray
 ImageLoader = Callable[[str], Image.Image]
 """Gives the picture that has a content hash."""
 
@@ -93,10 +93,28 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return image
 
 
+def from_array(array: np.ndarray) -> Image.Image:
+    """An image from rows, columns and any channels: whole numbers to 255, or fractions to 1."""
+    if array.ndim not in (2, 3) or array.shape[2:] not in ((), (1,), (3,), (4,)) or not array.size:
+        raise UserError(
+            "An image's array must have the shape (height, width), or (height, width, channels) "
+            f"with 1, 3 or 4 channels, but got {array.shape}."
+        )
+    most = {"b": 1, "f": 1, "u": 255, "i": 255}.get(array.dtype.kind)
+    if not most or not 0 <= array.min() <= array.max() <= most:
+        found = f" from {array.min():g} to {array.max():g}" if most else ""
+        raise UserError(
+            "An image's array must hold whole numbers from 0 to 255, or fractions from 0 to 1, "
+            f"but got {array.dtype}{found}."
+        )
+    levels = (array * (255 / most)).round().astype(np.uint8)
+    return Image.fromarray(levels[..., 0] if array.shape[2:] == (1,) else levels)
+
+
 def load_image(source: ImageInput, name: object = "given as bytes") -> Image.Image:
-    """Decode a path, bytes or PIL image. Of an animation, this is the first frame."""
-    if isinstance(source, Image.Image):
-        return to_rgb(source)
+    """Decode a path, bytes, PIL image or array. Of an animation, this is the first frame."""
+    if isinstance(source, Image.Image | np.ndarray):
+        return to_rgb(from_array(source) if isinstance(source, np.ndarray) else source)
     if isinstance(source, Path):
         source, name = read_image_file(source), source
     with _opened(source, name) as image:
@@ -172,12 +190,12 @@ class ImageBank:
     """Pictures that are not in a data set, by content hash. Calling it is an `ImageLoader`."""
 
     def __init__(self) -> None:
-        self._sources: dict[str, ImageInput] = {}
+        self._sources: dict[str, Path | bytes | Image.Image] = {}
 
     def add(self, source: ImageInput) -> str:
         """Check a picture and return its hash: for a file, the one a data set would give it."""
-        if isinstance(source, Image.Image):
-            source = to_rgb(source)
+        if isinstance(source, Image.Image | np.ndarray):
+            source = load_image(source)
             digest = content_hash(repr(source.size).encode() + source.tobytes())
         elif isinstance(source, Path):
             digest = content_hash(stored_form(read_image_file(source), source)[0])
@@ -185,7 +203,9 @@ class ImageBank:
             digest = content_hash(stored_form(source, "given as bytes")[0])
         else:
             kind = type(source).__name__
-            raise UserError(f"An image must be a pathlib.Path, bytes or a PIL image, not {kind}.")
+            raise UserError(
+                f"An image must be a pathlib.Path, bytes, a PIL image or a NumPy array, not {kind}."
+            )
         self._sources[digest] = source
         return digest
 

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -26,16 +26,33 @@ def run_child(command: Sequence[str], env: Mapping[str, str] | None = None) -> i
     """Run a command to its end. If it calls `follow_supervisors`, it never outlives us."""
     chain = f"{os.environ.get(_SUPERVISORS, '')} {os.getpid()}"
     child = subprocess.Popen(command, env={**os.environ, **(env or {}), _SUPERVISORS: chain})
-    before = signal.signal(signal.SIGTERM, lambda *_: _terminate(child.pid))
-    try:
-        status = child.wait()
-    except BaseException:
-        child.terminate()
-        child.wait()
-        raise
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+            before = signal.signal(signal.SIGTERM, lambda *_: _terminate(child.pid))
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        try:
+            status = child.wait()
+        except BaseException:
+            _end(child)
+            raise
     return 128 - status if status < 0 else status
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    """Stop a child and all below it. Ranks save first, unless a second interrupt comes."""
+    family = []
+    try:
+        with suppress(psutil.Error):
+            family = psutil.Process(child.pid).children(recursive=True)
+        _terminate(child.pid)
+        child.wait()
+    finally:
+        child.kill()
+        child.wait()
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(family, timeout=5)
 
 
 def _terminate(pid: int) -> None:

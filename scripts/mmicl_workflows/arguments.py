@@ -48,6 +48,8 @@ def wrong_type(name: str, value: object, accepted: str) -> UserError:
     """The error that says what was given and what is accepted."""
     shown = f" {shorten(value, 40)}" if isinstance(value, str | bytes | Real) else ""
     given = "None" if value is None else f"{type(value).__name__}{shown}"
+    if isinstance(value, list | tuple) and value:
+        given += f" of {' and '.join(sorted({type(item).__name__ for item in value}))}"
     return UserError(f"{name} must be {accepted}, but got {given}.")
 
 

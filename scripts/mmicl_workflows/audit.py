@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mmicl.config import suggest, validate
+from mmicl.config import suggest
 from mmicl.errors import UserError
 from mmicl.predictors.base import Predictor
 from mmicl_eval.audits import runner
 from mmicl_eval.benchmarks import find_benchmark
 from mmicl_workflows.arguments import PathLike, as_integer, as_text, gather, workflow, wrong_type
+from mmicl_workflows.evaluate import as_benchmark
+from mmicl_workflows.in_memory import Data
 from mmicl_workflows.models import Model, find_model, freeing_models
 from mmicl_workflows.results import Audit
 
@@ -20,7 +22,7 @@ def audit(
     kind: str,
     benchmark: str,
     model: Model | Sequence[Model],
-    data: PathLike,
+    data: Data,
     out: PathLike,
     *,
     layer: int = 0,
@@ -41,10 +43,11 @@ def audit(
     if not given:
         raise wrong_type("model", model, "a model, or a list of one or more")
     usual = {"shots": 4} if kind == "demos" and not found.text_is_labels else {}
-    chosen = validate(found, usual | values | {"data": as_text("data", data)})
     loaders, weights = zip(*(find_model(each, values, folder) for each in given), strict=True)
     models = dict(zip(_names(given), loaders, strict=True))
-    return Audit(folder, runner.run_audit(kind, benchmark, chosen, models, folder, layer, weights))
+    with as_benchmark(benchmark, data, usual | values) as chosen:
+        results = runner.run_audit(kind, benchmark, chosen, models, folder, layer, weights)
+    return Audit(folder, results, chosen)
 
 
 def _names(models: Sequence[Any]) -> list[str]:

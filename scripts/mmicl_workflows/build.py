@@ -8,14 +8,22 @@ from mmicl.io.files import Folder
 from mmicl_data.build import build as build_shards
 from mmicl_data.inputs import load_data_config
 from mmicl_workflows.arguments import PathLike, as_text, gather, workflow
+from mmicl_workflows.in_memory import Data, are_pairs, as_path
 from mmicl_workflows.results import Build
 
 
 @workflow
-def build(
-    source: PathLike, out: PathLike, *, overrides: Sequence[str] = (), **settings: Any
-) -> Build:
-    """Turn raw data into episodes in webdataset shards, as `mmicl build` does."""
-    folder = Folder(url := as_text("out", out, "a path or an fsspec URL"))
-    build_shards(load_data_config(as_text("source", source), gather(overrides, settings)), url)
+def build(source: Data, out: PathLike, *, overrides: Sequence[str] = (), **settings: Any) -> Build:
+    """Turn raw data into episodes in webdataset shards, as `mmicl build` does.
+
+    `source` is a path, a config or preset, or data in memory. (image, label) pairs are classes.
+    """
+    folder, values = (
+        Folder(url := as_text("out", out, "a path or URL")),
+        gather(overrides, settings),
+    )
+    with as_path("source", source, values) as path:
+        build_shards(
+            load_data_config(path, ({"classes": True} if are_pairs(source) else {}) | values), url
+        )
     return Build(Path(url) if folder.is_local and "://" not in url else folder.url)

@@ -1,14 +1,17 @@
 """Evaluating a model on a benchmark or a suite."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from mmicl.config import YAML_SUFFIXES, load_config, preset_names, validate
+from mmicl.io.results import read_results
 from mmicl_eval import runner, suites
-from mmicl_eval.benchmarks import find_benchmark
-from mmicl_workflows.arguments import PathLike, as_text, gather, workflow
+from mmicl_eval.benchmarks import Benchmark, find_benchmark
+from mmicl_workflows.arguments import PathLike, Settings, as_text, gather, workflow
+from mmicl_workflows.in_memory import Data, as_path
 from mmicl_workflows.models import Model, find_model, freeing_models
 from mmicl_workflows.results import Evaluation, SuiteEvaluation
 
@@ -18,12 +21,12 @@ from mmicl_workflows.results import Evaluation, SuiteEvaluation
 def evaluate(
     benchmark: PathLike,
     model: Model,
-    data: PathLike,
+    data: Data,
     out: PathLike,
     *,
     overrides: Sequence[str] = (),
     **settings: Any,
-) -> Evaluation:
+) -> Evaluation | SuiteEvaluation:
     """Evaluate a model on a benchmark or a suite, or carry on with it, as `mmicl eval` does."""
     name = as_text("benchmark", benchmark, "the name of a benchmark, or a suite's name or file")
     folder, values = Path(as_text("out", out)), _launcher_ranks() | gather(overrides, settings)
@@ -31,9 +34,31 @@ def evaluate(
     if name in preset_names("suites") or name.endswith(YAML_SUFFIXES):
         root = Path(as_text("data", data, "the path of the folder that holds the suite's data"))
         suite = load_config(suites.Suite, name, "suites")
-        return SuiteEvaluation(folder, suites.run_suite(suite, root, values, load, folder, weights))
-    chosen = validate(find_benchmark(name), values | {"data": as_text("data", data)})
-    return Evaluation(folder, runner.evaluate(name, chosen, load, folder, weights))
+        found = suites.run_suite(suite, root, values, load, folder, weights)
+        return SuiteEvaluation(folder, found, _runs(suite.benchmarks(root, values), found, folder))
+    with as_benchmark(name, data, values) as chosen:
+        return Evaluation(folder, runner.evaluate(name, chosen, load, folder, weights), chosen)
+
+
+def _runs(
+    benchmarks: Mapping[str, tuple[str, Benchmark]], found: Mapping[str, Any] | None, out: Path
+) -> dict[str, Evaluation]:
+    """The runs of a finished suite."""
+    folders = {run: out / Path(run).name for run in benchmarks}
+    return {
+        run: Evaluation(folder, read_results(folder), benchmarks[run][1])
+        for run, folder in folders.items()
+        if found and folder.name in found["runs"]
+    }
+
+
+@contextmanager
+def as_benchmark(name: str, data: Data, values: Settings) -> Iterator[Benchmark]:
+    """A benchmark with these settings, whose data is on disk for the length of the block."""
+    checked = validate(find_benchmark(name), values | {"data": ""})
+    reader = {"images": getattr(checked, "images", None)} | getattr(checked, "layout", {})
+    with as_path("data", data, reader) as path:
+        yield checked.model_copy(update={"data": path})
 
 
 def _launcher_ranks() -> dict[str, str]:

@@ -22,6 +22,13 @@ _PARTS = {
 }
 
 
+class _Shown(Figure):
+    """A figure that a notebook shows even where pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        return _encode(self)
+
+
 def label(name: str) -> str:
     """A key as words. A dollar sign would start a formula."""
     return name.replace("_", " ").replace("$", r"\$")[:60]
@@ -29,7 +36,8 @@ def label(name: str) -> str:
 
 def _encode(figure: Figure, suffix: str = "png") -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=suffix, dpi=110)
+    undated = {"CreationDate": None} if suffix == "pdf" else None  # Same results, same bytes.
+    figure.savefig(buffer, format=suffix, dpi=110, metadata=undated)
     return buffer.getvalue()
 
 
@@ -43,7 +51,7 @@ def uri(figure: Figure) -> str:
 
 
 def canvas(height: float, columns: int = 1) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(8.5, height), layout="constrained")
+    figure = _Shown(figsize=(8.5, height), layout="constrained")
     row = figure.subplots(1, columns, squeeze=False)[0]
     for axes in row:
         axes.spines[["top", "right"]].set_visible(False)
@@ -72,13 +80,13 @@ def bars(rows: Mapping[str, tuple[float, Sequence[float]]], chance: float | None
 
 
 def loss_curves(losses: Mapping[str, Sequence[float]]) -> Figure:
-    figure, row = canvas(2.8, len(losses))
-    for axes, (name, values) in zip(row, losses.items(), strict=True):
+    figure, _ = canvas(2.8, len(losses))
+    for axes, (name, values) in zip(figure.axes, losses.items(), strict=True):
         steps, window = np.arange(1, len(values) + 1), max(1, len(values) // 20)
         smooth = np.convolve(values, np.ones(window) / window, "valid")
         axes.plot(steps, values, color=GREY, linewidth=0.7, label="each step")
         axes.plot(steps[window - 1 :], smooth, color=BLUE, label=f"mean of the last {window}")
-        axes.set(title=name, xlabel="step", ylabel="loss per target token", ylim=(0, None))
+        axes.set(title=label(name), xlabel="step", ylabel="loss per target token", ylim=(0, None))
         axes.legend(frameon=False)
     return figure
 
@@ -112,7 +120,7 @@ def coverage_curve(trial: Results) -> Figure:
 
 def radar(spokes: Mapping[str, Results]) -> Figure:
     """Each condition's score around the benchmarks, or around one benchmark's categories."""
-    figure = Figure(figsize=(8.5, 4.8), layout="constrained")
+    figure = _Shown(figsize=(8.5, 4.8), layout="constrained")
     axes: Any = figure.add_subplot(projection="polar", theta_offset=np.pi / 2, theta_direction=-1)
     angles = np.linspace(0, 2 * np.pi, len(spokes), endpoint=False)
     for name, colour in zip(next(iter(spokes.values()))["metrics"], _COLOURS, strict=True):
@@ -212,6 +220,29 @@ def validation(rules: Mapping[str, Results]) -> Figure:
     left.legend(frameon=False)
     right.legend(frameon=False)
     return figure
+
+
+def evaluation_figures(results: Results) -> dict[str, Figure]:
+    trials, figures = results["trials"], {}
+    if len({trial["shots"] for trial in trials}) > 1 and results["metrics"]:
+        figures["shots"] = shot_curves(trials, next(iter(results["metrics"])))
+    if "coverage_curve" in trials[-1]:
+        figures["coverage"] = coverage_curve(trials[-1])
+    return figures
+
+
+def score_figures(results: Results) -> dict[str, Figure]:
+    """The first metric of an evaluation's last setting, beside its baselines and categories."""
+    trial = results["trials"][-1]
+    if (metric := next(iter(trial["metrics"]), None)) not in trial["intervals"]:
+        return {}
+    rows = {f"{metric}, {trial['name']}": (trial["metrics"][metric], trial["intervals"][metric])}
+    if "nearest_neighbour" in trial:
+        rows["nearest neighbour"] = trial["nearest_neighbour"]
+    for name, found in trial.get("categories", {}).items():
+        if len(trial["categories"]) <= 24 and metric in found["intervals"]:
+            rows[name] = found["metrics"][metric], found["intervals"][metric]
+    return {"scores": bars(rows, trial["baselines"]["chance"].get(metric))}
 
 
 def audit_figures(results: Results) -> dict[str, Figure]:

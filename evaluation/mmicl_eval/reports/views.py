@@ -104,12 +104,8 @@ def audit_view(results: Results, figures: Mapping[str, Figure] | None = None) ->
 
 
 def _evaluation_view(results: Results) -> dict[str, Any]:
-    trials, drawn = results["trials"], {}
-    if len({trial["shots"] for trial in trials}) > 1 and results["metrics"]:
-        drawn["shots"] = plots.uri(plots.shot_curves(trials, next(iter(results["metrics"]))))
-    if "coverage_curve" in trials[-1]:
-        drawn["coverage"] = plots.uri(plots.coverage_curve(trials[-1]))
-    return {**results, "plots": drawn}
+    drawn = plots.evaluation_figures(results)
+    return {**results, "plots": {name: plots.uri(found) for name, found in drawn.items()}}
 
 
 def evaluation_page(results: Results) -> bytes:
