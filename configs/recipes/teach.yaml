@@ -39,6 +39,7 @@ phases:
     shots: 2
     images_per_class: 5
 evaluate: {ways: 5, shots: 1, limit: 400}
+controls: {block: 5}
 curves:
   shots: {shots: [1, 2, 4], limit: 100, block: 5}
   ways: {ways: [2, 5, 10], limit: 100, block: 5}

@@ -1,4 +1,4 @@
-"""What a chat model can take: its resolutions and its context. No weights are read."""
+"""What a chat model can take: its resolutions, context and precision. No weights are read."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -10,6 +10,7 @@ from mmicl.errors import UserError, note
 from mmicl.models.chat.backbone import Chat
 from mmicl.models.chat.tokens import ChatTokenizer
 from mmicl.models.config import ModelConfig
+from mmicl.models.hardware import choose_device, has_native_bf16
 from mmicl.models.loading import build_skeleton
 from mmicl.training.config import TrainConfig
 
@@ -40,6 +41,12 @@ def _pixels(settings: str, resolution: int) -> int | None:
         note(f"The model keeps its own resolution in place of {resolution}. {error}")
         return None
     return lowered.max_pixels if tokens.slots < own.slots else None
+
+
+def precision(training: TrainConfig) -> str:
+    """The precision that it trains in here. On a CPU with bf16, that also evaluates faster."""
+    native = training.precision == "auto" and has_native_bf16(choose_device())
+    return "bf16" if native else training.precision
 
 
 def check(training: TrainConfig, shapes: Sequence[tuple[int, int]], where: str) -> None:

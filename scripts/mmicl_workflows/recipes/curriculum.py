@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from mmicl.config import Section, merge, suggest
 from mmicl.episodes.fewshot import Shots, Ways
@@ -35,6 +35,14 @@ class Phase(Section):
     """Read only so many, since encoding an image can cost more than training on it."""
     train: Settings = {}
     """Changes to the recipe's `tuning`."""
+
+    @model_validator(mode="after")
+    def _can_draw(self) -> Self:
+        if not self.shapes:
+            raise ValueError("no pair of ways and shots is within max_demonstrations")
+        if not any(self.data.values()):
+            raise ValueError("every source in data has the weight 0")
+        return self
 
     @property
     def shapes(self) -> list[tuple[int, int]]:

@@ -1,30 +1,28 @@
 """Teaching a chat model to learn from its context, and proving that it does."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import yaml
 from pydantic import BeforeValidator, Field, field_validator
 
 from mmicl.config import load_config, merge, parse_overrides, validate
-from mmicl.errors import UserError, note
+from mmicl.errors import UserError
 from mmicl.io.files import write_bytes
-from mmicl.layouts.images import PictureBank
-from mmicl.layouts.rows import Row
-from mmicl.models.config import ModelConfig
 from mmicl.training.config import TrainConfig
 from mmicl_data.config import DataConfig
 from mmicl_eval.benchmarks import Benchmark, find_benchmark
 from mmicl_eval.suites import Suite
 from mmicl_workflows.arguments import Settings, words
-from mmicl_workflows.recipes import steps, teach_report
+from mmicl_workflows.recipes import steps, sufficiency, teach_report
 from mmicl_workflows.recipes.base import Recipe, split_config
 from mmicl_workflows.recipes.curriculum import Phase, locate, named
 from mmicl_workflows.recipes.steps import Step
+
+_SECTIONS = {"eval": "evaluate", "audit-shuffle": "controls"}
 
 
 class Teach(Recipe):
@@ -44,7 +42,9 @@ class Teach(Recipe):
     test: str = "."
     """The class folders of the proof, under --data."""
     evaluate: Settings = {}
-    """The `fewshot` evaluation before and after, and its controls."""
+    """The `fewshot` evaluation before and after."""
+    controls: Settings = {}
+    """Changes to `evaluate` for the shuffle audit."""
     curves: dict[str, Settings | None] = {}
     """More evaluations of the taught model, each as changes to `evaluate`."""
     retention: Settings = {}
@@ -86,15 +86,25 @@ class Teach(Recipe):
             given = {"data": out / "episodes" / name, "out": (taught := out / "train" / name)}
             yield self.train("lora", self._tuning(name, out), start | given)
             start = {"init": taught}
-        untuned, changes = self._untuned(out)
-        for name, (benchmark, data, settings) in self._evaluations(out).items():
-            own = settings | {"answers": out / "answers"}
-            yield steps.evaluate(benchmark, taught, data, out / name, own)
-            if name == "eval":
-                yield steps.audit("shuffle", benchmark, taught, data, out / "audit-shuffle", own)
+        yield from self._proof(taught, out)
+
+    def _proof(self, taught: Path, out: Path) -> Iterator[Step]:
+        from mmicl_workflows.recipes import capacity
+
+        last = self.training("lora", self._tuning([*self.phases][-1], out))
+        # The model before teaching sees images as the taught one does, and shares their features.
+        own = {"pretrained", "lora"}
+        untuned = {"model": last.model.model_dump(mode="json", exclude_defaults=True, exclude=own)}
+        shared = {"answers": out / "answers", "precision": capacity.precision(last)}
+        for name, (benchmark, data, given) in self._evaluations(out).items():
+            settings = shared | given
+            if name == "audit-shuffle":
+                yield steps.audit("shuffle", benchmark, taught, data, out / name, settings)
+                continue
+            yield steps.evaluate(benchmark, taught, data, out / name, settings)
             if not name.startswith("eval-"):
-                before = out / f"{name}-before"
-                yield steps.evaluate(benchmark, untuned, data, before, own | {"model": changes})
+                base, before = str(last.model.pretrained), out / f"{name}-before"
+                yield steps.evaluate(benchmark, base, data, before, merge(untuned, settings))
 
     def check_data(self) -> None:
         if not self.data or not self._data.is_dir():
@@ -105,14 +115,13 @@ class Teach(Recipe):
         from mmicl_workflows.recipes import capacity
 
         benchmarks = self._benchmarks(out)
-        for name in self.phases:
-            if not self.phases[name].shapes:
-                raise UserError(f"phases.{name}: no ways and shots are within max_demonstrations.")
-            validate(DataConfig, self._build(name, out), f"phases.{name}")
         shapes = {f"phases.{name}": phase.shapes for name, phase in self.phases.items()}
+        for name, phase in self.phases.items():
+            build = validate(DataConfig, self._build(name, out), f"phases.{name}")
+            if self._has_data:
+                sufficiency.check_phase(name, phase, build)
         if self._has_data:
-            self._check_classes(out)
-            shapes |= self._check_proof(benchmarks)
+            shapes |= sufficiency.check_proof(benchmarks)
         trainings = {name: self.training("lora", self._tuning(name, out)) for name in self.phases}
         last = [*trainings.values()][-1]
         for where, needed in shapes.items():
@@ -160,21 +169,17 @@ class Teach(Recipe):
         settings = merge(self.tuning, phase.train) | {"steps": phase.steps}
         if pixels := capacity.pixels(self.training("lora", settings).model, phase.resolution):
             settings = merge(settings, {"model": {"max_pixels": pixels}})
-        if self._has_data and not any(c["validation"] for c in self._classes(name, out).values()):
-            settings = merge(settings, {"validation": {"every": None}})
+        build = validate(DataConfig, self._build(name, out))
+        if self._has_data and not any(sufficiency.classes_of(build, "validation").values()):
+            return merge(settings, {"validation": {"every": None}})
         return settings
-
-    def _untuned(self, out: Path) -> tuple[str, Settings]:
-        """The model before teaching, which sees images as the last phase's does."""
-        model: ModelConfig = self.training("lora", self._tuning([*self.phases][-1], out)).model
-        own = model.model_dump(mode="json", exclude_defaults=True, exclude={"pretrained", "lora"})
-        return str(model.pretrained), own
 
     def _evaluations(self, out: Path) -> dict[str, tuple[str, Path, Settings]]:
         """Each one's benchmark, data and settings, by its folder's name."""
         data, shared = self._data / self.test, {"seed": self.seed, "on_error": self.on_error}
         held_out = shared | {"class_split": self.class_split}
         found = {"eval": ("fewshot", data, merge(held_out, self.evaluate))}
+        found["audit-shuffle"] = "fewshot", data, merge(found["eval"][2], self.controls)
         for name, changes in self.curves.items():
             if changes is not None:
                 found[f"eval-{name}"] = "fewshot", data, merge(found["eval"][2], changes)
@@ -202,56 +207,6 @@ class Teach(Recipe):
             if name == "suite":
                 load_config(Suite, benchmark, "suites").benchmarks(data, values)
                 continue
-            where = {"eval": "evaluate"}.get(name, name.replace("eval-", "curves."))
+            where = _SECTIONS.get(name, name.replace("eval-", "curves."))
             found[where] = validate(find_benchmark(benchmark), values | {"data": str(data)}, where)
         return found
-
-    @cached_property
-    def _counted(self) -> dict[str, Any]:
-        return {}
-
-    def _classes(self, name: str, out: Path) -> dict[str, dict[str, Counter[str]]]:
-        """For each of a phase's sources of classes and each split, the images of each class."""
-        if name not in self._counted:
-            found: dict[str, dict[str, Counter[str]]] = {}
-            for key, source in validate(DataConfig, self._build(name, out)).sources.items():
-                if source.is_n_way:
-                    found[key] = {split: Counter() for split in ("train", "validation", "test")}
-                    for row in (row for row in source.layout.read() if isinstance(row, Row)):
-                        found[key][row.split][row.answers[0]] += 1
-            self._counted[name] = found
-        counted: dict[str, dict[str, Counter[str]]] = self._counted[name]
-        return counted
-
-    def _check_classes(self, out: Path) -> None:
-        for name, phase in self.phases.items():
-            ways = max(ways for ways, _ in phase.shapes)
-            for source, splits in self._classes(name, out).items():
-                if (count := len(splits["train"])) < ways:
-                    raise UserError(
-                        f"The phase '{name}' asks for {ways} ways, and the source '{source}' has "
-                        f"{count} training classes, beside those held out. Add classes, or lower "
-                        f"phases.{name}.ways."
-                    )
-                if not splits["validation"]:
-                    note(f"The source '{source}' has no classes to spare for validation.")
-
-    def _check_proof(self, benchmarks: dict[str, Benchmark]) -> dict[str, list[tuple[int, int]]]:
-        """Draw every question now. Returns the ways and shots of each evaluation of classes."""
-        shapes = {}
-        for where, benchmark in benchmarks.items():
-            try:
-                trials = benchmark.trials(PictureBank())
-            except UserError as error:
-                raise UserError(f"{where}: {error}") from None
-            if benchmark.text_is_labels:
-                shapes[where] = [(t.setting["ways"], t.setting["shots"]) for t in trials]
-        asked, (drawn, _) = benchmarks["evaluate"].model_dump()["ways"], shapes["evaluate"][-1]
-        if len(shapes["evaluate"]) > 1:
-            raise UserError("evaluate takes one number of ways and of shots. Put more in curves.")
-        if drawn < max(asked):
-            raise UserError(
-                f"The proof asks for {max(asked)} ways, and {self._data / self.test} has only "
-                f"{drawn} classes to test on. Add classes, or set evaluate.ways={drawn}."
-            )
-        return shapes

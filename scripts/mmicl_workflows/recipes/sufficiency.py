@@ -1,0 +1,56 @@
+"""Whether the data suffices for a curriculum and its proof. It is checked before any long work."""
+
+from collections.abc import Mapping
+
+from mmicl.errors import UserError
+from mmicl.layouts.images import PictureBank
+from mmicl.layouts.rows import Row
+from mmicl_data.config import DataConfig
+from mmicl_eval.benchmarks import Benchmark
+from mmicl_eval.benchmarks.fewshot import FewShot
+from mmicl_workflows.recipes.curriculum import Phase
+
+
+def classes_of(build: DataConfig, split: str) -> dict[str, int]:
+    """How many classes each source of classes has in a split."""
+    return {
+        name: len(
+            {r.answers for r in source.layout.read() if isinstance(r, Row) and r.split == split}
+        )
+        for name, source in build.sources.items()
+        if source.is_n_way
+    }
+
+
+def check_phase(name: str, phase: Phase, build: DataConfig) -> None:
+    ways = max(ways for ways, _ in phase.shapes)
+    for source, count in classes_of(build, "train").items():
+        if count < ways:
+            raise UserError(
+                f"The phase '{name}' asks for {ways} ways, and the source '{source}' has {count} "
+                f"training classes, beside those held out. Add classes, or lower phases.{name}.ways."
+            )
+
+
+def check_proof(benchmarks: Mapping[str, Benchmark]) -> dict[str, list[tuple[int, int]]]:
+    """Draw every question. Returns the ways and shots of each evaluation of classes."""
+    shapes = {}
+    for where, benchmark in benchmarks.items():
+        try:
+            trials = benchmark.trials(PictureBank())
+        except UserError as error:
+            optional = f" {where}=null leaves this curve out." * where.startswith("curves.")
+            raise UserError(f"{where}: {error}{optional}") from None
+        if not isinstance(benchmark, FewShot):
+            continue
+        shapes[where] = [(trial.setting["ways"], trial.setting["shots"]) for trial in trials]
+        if where.startswith("curves."):
+            continue
+        if len(trials) > 1:
+            raise UserError(f"{where} takes one number of ways and of shots. Put more in curves.")
+        if (drawn := shapes[where][0][0]) < (asked := max(benchmark.ways)):
+            raise UserError(
+                f"The proof asks for {asked} ways, and {benchmark.data} has only {drawn} classes "
+                f"to test on. Add classes, or set evaluate.ways={drawn}."
+            )
+    return shapes
