@@ -66,8 +66,9 @@ def version_for(config: ModelConfig) -> int:
 
 
 def trained_config(info: CheckpointInfo, config: ModelConfig | None = None) -> ModelConfig:
-    """`config`, in the format that a checkpoint learnt unless it names another."""
+    """`config`, with the format and Q-Former text of a checkpoint unless it names others."""
     config = (config or info.model).with_defaults(format=info.model.format or "mic")
+    config = config.unless_given(qformer_text=info.model.qformer_text)
     wording = info.model.wording | config.wording if config.format == "chat" else {}
     return config.model_copy(update={"wording": wording})
 
@@ -75,7 +76,7 @@ def trained_config(info: CheckpointInfo, config: ModelConfig | None = None) -> M
 def exported_config(export: ExportInfo, config: ModelConfig) -> ModelConfig:
     """An export's own settings, and those that `config` was given."""
     given = config.model_dump(exclude_unset=True)
-    saved = {"format": "mic"} | export.settings
+    saved = {"format": "mic", "qformer_text": "none"} | export.settings
     if given.get("format") == "mic":
         saved.pop("wording", None)
     return validate(ModelConfig, merge(saved, given), "model").with_defaults(format=saved["format"])

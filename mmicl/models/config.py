@@ -92,7 +92,8 @@ class ModelConfig(Section):
     """Put a bare `▁` before each proxy, as the legacy T5 tokenizer did."""
     qformer_text: Literal["none", "empty", "instruction"] = "none"
     """What InstructBLIP's Q-Former reads, in training and generation alike: nothing,
-    `[CLS][SEP]`, or the prompt's text. With `instruction` its output cannot be cached."""
+    `[CLS][SEP]`, or the prompt's text. With `instruction` its output cannot be cached. Default: a
+    run's or an export's own; `instruction` for Salesforce's, and `empty` for MMICL's."""
     max_tokens: int | None = Field(None, ge=1)
     """Limit on a prompt, slots included. Demonstrations are dropped to meet it. Default: 512 for
     BLIP models, and a chat model's own."""
@@ -146,6 +147,11 @@ class ModelConfig(Section):
         if not seed or not self.assemble or "seed" in self.assemble.model_fields_set:
             return self
         return self.model_copy(update={"assemble": self.assemble.model_copy(update={"seed": seed})})
+
+    def unless_given(self, **values: Any) -> "ModelConfig":
+        """With these settings, except those that the user or a preset has given."""
+        unset = {key: value for key, value in values.items() if key not in self.model_fields_set}
+        return self.model_copy(update=unset)
 
     def with_defaults(self, **values: Any) -> "ModelConfig":
         """Fill in those of these settings that are still open."""

@@ -15,14 +15,14 @@ from safetensors.torch import load_file, save_file
 from mmicl.config import validate
 from mmicl.errors import UserError, note
 from mmicl.io.files import PARTIAL, to_json
-from mmicl.models.blip.instructblip import QFORMER_TOKENIZER
+from mmicl.models.blip.instructblip import published_qformer_text
+from mmicl.models.blip.processor import READER_FOLDERS
 from mmicl.models.checkpoint import EXPORT_INFO
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import SETTINGS, Base, fetch_folder
 from mmicl.release.export import export, new_folder
 
 _WORDS = "qformer.embeddings.word_embeddings.weight"
-_SALESFORCE_WORDS = 30523
 _REDUNDANT = re.compile(
     r".*\.(position_ids|inv_freq)|language_model\.(en|de)coder\.embed_tokens\..*"
 )
@@ -49,14 +49,13 @@ def import_model(
             _copy_settings(origin, work)
         rows = _convert_weights(folder, work).get(_WORDS, [0])[0]
         qformer = config.setdefault("qformer_config", {})
-        grown = rows > min(qformer.get("vocab_size", rows), _SALESFORCE_WORDS)
+        grown = rows > qformer.get("vocab_size", rows)
         qformer |= {"vocab_size": rows} if rows else {}
         config.get("text_config", {}).pop("max_sequence_length", None)
         (work / "config.json").write_bytes(to_json(config))
         usual = {}
         if config["model_type"] == "instructblip" and not (folder / EXPORT_INFO).exists():
-            # Only MMICL's training grew the Q-Former's word table.
-            usual = {"qformer_text": "empty" if grown else "instruction"}
+            usual = {"qformer_text": "empty" if grown else published_qformer_text(config)}
             note(f"Importing with qformer_text={(usual | dict(settings))['qformer_text']}.")
         model = validate(ModelConfig, usual | dict(settings) | {"pretrained": name})
         try:
@@ -66,7 +65,7 @@ def import_model(
 
 
 def _copy_settings(origin: Path, work: Path) -> None:
-    for pattern in (*SETTINGS, f"{QFORMER_TOKENIZER}/*"):
+    for pattern in (*SETTINGS, *(f"{name}/*" for name in READER_FOLDERS)):
         for path in origin.glob(pattern):
             if path.is_file() and not path.name.endswith(".index.json"):
                 (work / path.relative_to(origin)).parent.mkdir(exist_ok=True)

@@ -104,4 +104,21 @@ def prepare_job(source: str, overrides: Iterable[str] = ()) -> Job:
     bases = fetch_bases(config.model, info.revisions if info else None)
     job = Job(config, dataset, init, info, {name: base.revision for name, base in bases.items()})
     out.check_owner(KIND, job.identity)
+    _check_qformer_text(config)
     return job
+
+
+def _check_qformer_text(config: TrainConfig) -> None:
+    """A job's identity cannot tell `none` from the default, which may be another."""
+    if "qformer_text" not in config.model.model_fields_set:
+        return
+    for path in list_checkpoints(config.out):
+        try:
+            before = read_info(path).model.qformer_text
+        except UserError:  # Resuming passes over a damaged checkpoint, and says so.
+            continue
+        if before != config.model.qformer_text:
+            raise UserError(
+                f"{config.out} was trained with model.qformer_text={before}. "
+                "Give that, or choose another folder."
+            )

@@ -2,9 +2,11 @@ import base64
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -16,8 +18,8 @@ from safetensors.torch import load_file
 
 import mmicl
 from helpers import image, save_image, save_json, save_text
-from jobs import model_words, run
-from mmicl.episodes.prompt import Prompt, Role, declare, join_text
+from jobs import StopAfter, model_words, run
+from mmicl.episodes.prompt import Image, Prompt, Role, declare, join_text
 from mmicl.io.images import ImageBank
 from mmicl.release import export as release
 from tiny_models import FAMILIES, saved_model
@@ -71,6 +73,8 @@ def test_an_export_is_the_trained_model_in_stock_transformers(cli, tuned, tmp_pa
     assert not any(str(tmp_path.parent) in text for text in texts)
     if family == "qwen2":  # Its stock processor needs torchvision.
         return
+    if family != "llava":  # Its card goes through the stock processor.
+        assert_stock_processor_and_generate_agree(out, live)
     monkeypatch.chdir(tmp_path)
     card = run_card(out)
     start = (
@@ -78,6 +82,29 @@ def test_an_export_is_the_trained_model_in_stock_transformers(cli, tuned, tmp_pa
     )
     theirs = card["model"](**card["inputs"], **start).logits[0, -1]
     torch.testing.assert_close(theirs, our_logits(live), atol=1e-4, rtol=1e-4)
+
+
+def assert_stock_processor_and_generate_agree(folder, live):
+    """The stock processor puts one image before the text, and before any start token."""
+    processor = hf.AutoProcessor.from_pretrained(folder, backend="pil")
+    model = hf.AutoModelForImageTextToText.from_pretrained(folder)
+    tokens, firsts = live.backbone.tokens, []
+    for shown in (image(1), image(2)):
+        given = processor(images=shown, text="What is it?", return_tensors="pt")
+        prompt = Prompt((Image((bank := ImageBank()).add(shown)), "What is it?"))
+        inputs = live.features.inputs([prompt], tokens, bank)
+        ids = sorted(inputs.prompts[0], key=lambda token: token != tokens.slot_id)
+        assert given.input_ids[0, : len(ids)].tolist() == ids
+        inputs = replace(inputs, prompts=given.input_ids.tolist())
+        options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+        output = model.generate(**given, max_new_tokens=4, **options)
+        firsts.append(output.logits[0][0].log_softmax(-1)[:200])
+        with torch.no_grad():
+            ours = live.backbone(inputs, [[[token] for token in range(200)]])[0]
+            reply = live.backbone.generate(inputs, 4)[0]
+        torch.testing.assert_close(firsts[-1], ours, atol=1e-4, rtol=1e-4)
+        assert tokens.decode(output.sequences[0, -len(output.logits) :].tolist()) == reply
+    assert not torch.allclose(*firsts, atol=1e-3)
 
 
 def test_export_import_and_export_give_the_same_tensors(cli, trained, tmp_path):
@@ -188,6 +215,32 @@ def test_salesforce_checkpoints_import(cli, models, tmp_path, name, mode):
     cli("import", saved_model(name, models), "--out", tmp_path / "out")
     expected = mmicl.load(models / name, qformer_text=mode).score(*PROMPT)
     assert mmicl.load(tmp_path / "out").score(*PROMPT) == expected
+    assert mmicl.load(models / name).score(*PROMPT) == expected
+
+
+def test_mmicls_own_tokens_and_empty_instruction_work_in_the_stock_processor(
+    cli, original, models, tmp_path
+):
+    base = shutil.copytree(models / "instructblip", tmp_path / "base")
+    hf.ByT5Tokenizer(extra_ids=1).save_pretrained(base / "qformer_tokenizer")
+    tokenizer = hf.ByT5Tokenizer(extra_ids=0)
+    tokenizer.add_tokens(["图", "<image0>"], special_tokens=True)
+    tokenizer.save_pretrained(base)
+    cli("import", original, "--out", out := tmp_path / "out", "--tokenizer", base)
+    assert_stock_processor_and_generate_agree(out, mmicl.load(base, qformer_text="empty"))
+    assert len(mmicl.load(out, qformer_text="instruction").backbone._reader) == 260
+
+
+def test_a_run_keeps_the_qformer_text_that_it_began_with(world, data, models, tmp_path):
+    """Without the setting, the first release trained a stock InstructBLIP with `none`."""
+    words = "model.assemble=null", f"model.pretrained={saved_model('instructblip', models)}"
+    for name, first in (("old", ["model.qformer_text=none"]), ("new", [])):
+        with pytest.raises(SystemExit):
+            run(world, data, tmp_path / name, *words, *first, "steps=2", stop=StopAfter(1))
+    with pytest.raises(mmicl.UserError, match=r"trained with model\.qformer_text=instruction"):
+        run(world, data, tmp_path / "new", *words, "steps=2", "model.qformer_text=none")
+    release.export(run(world, data, tmp_path / "old", *words, "steps=2"), tmp_path / "export")
+    assert mmicl.load(tmp_path / "export").backbone.config.qformer_text == "none"
 
 
 class Runs:

@@ -1,6 +1,5 @@
 """InstructBLIP from stock transformers modules, with any number of images anywhere in the text."""
 
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,21 +12,26 @@ from PIL import Image
 from torch import Tensor
 
 from mmicl.errors import UserError
-from mmicl.io.files import fingerprint, to_json
+from mmicl.io.files import fingerprint
 from mmicl.models import surgery, weights
 from mmicl.models.backbone import Backbone, FrozenEncoder, FrozenStage, Inputs
-from mmicl.models.blip import assemble
+from mmicl.models.blip import assemble, processor
 from mmicl.models.config import ModelConfig
 from mmicl.models.decoder import Decoder
 from mmicl.models.hardware import send
 from mmicl.models.hub import Base
 from mmicl.models.tokens import PlainTokenizer
 
-QFORMER_TOKENIZER = "qformer_tokenizer"
 _SLOT_TOKENS = ("图", "<visual_embedding>", "<image>")
-_CLS_SEP = [101, 102]
 _CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _TEXT_BRANCH = r"embeddings\.\w+_embeddings|.*\d\.(intermediate|output)\."
+_SALESFORCE_WORDS = 30523
+
+
+def published_qformer_text(stock_config: Mapping[str, Any]) -> str:
+    """What a stock InstructBLIP's Q-Former read. Only MMICL's training grew its word table."""
+    words = stock_config.get("qformer_config", {}).get("vocab_size", 0)
+    return "empty" if words > _SALESFORCE_WORDS else "instruction"
 
 
 class InstructBlip(Backbone):
@@ -86,25 +90,31 @@ class InstructBlip(Backbone):
             size = config.image_size or 224
             return cls(config, assemble.assemble(config.assemble, size, bases, dtype), None)
         base = bases[str(config.pretrained)]
+        if base.read().get("model_type") == "instructblip":
+            config = config.unless_given(qformer_text=published_qformer_text(base.read()))
         stock = weights.load_pretrained(getattr(transformers, cls.stock_class), base.folder, dtype)
         return cls(config, assemble.Parts.of(stock, weights.load_tokenizer(base.folder)), base)
 
     def _instruction_tokenizer(self) -> Any:
         if self.config.qformer_text != "instruction":
             return None
-        own = self._base and self._base.folder / QFORMER_TOKENIZER
-        tokenizer = weights.load_tokenizer(own) if own and own.is_dir() else self.tokens.tokenizer
+        tokenizer = self._own_reader() or self.tokens.tokenizer
         if len(tokenizer) > self.qformer.config.vocab_size:
             raise UserError(
                 f"To read instructions the Q-Former needs a vocab_size of {len(tokenizer)}, or "
-                f"its own tokenizer in {QFORMER_TOKENIZER}/."
+                f"its own tokenizer in {processor.QFORMER_TOKENIZER}/."
             )
         return tokenizer
+
+    def _own_reader(self) -> Any:
+        return self._base and processor.load_reader(self._base.folder)
 
     def query(self, qformer: Any, queries: Tensor, features: Tensor, texts: list[str]) -> Tensor:
         """[images, patches, width] → [images, queries, width]"""
         count, device = len(features), queries.device
-        ids = torch.tensor([_CLS_SEP] * count)[:, : 2 * (self.config.qformer_text == "empty")]
+        ids = torch.tensor([processor.CLS_SEP] * count)[
+            :, : 2 * (self.config.qformer_text == "empty")
+        ]
         mask = None
         if self._reader:  # The query comes last, so a long text loses its start.
             limit = qformer.config.max_position_embeddings
@@ -199,21 +209,8 @@ class InstructBlip(Backbone):
         return stock.eval()
 
     def save_stock(self, folder: Path) -> None:
-        tokenizer, config = self.tokens.tokenizer, self.config
         # Stock generation stops at the config's end token, and training taught the tokenizer's.
         self.language_model.config.eos_token_id = self.tokens.eos_id
         weights.save_pretrained(self.stock_model(), folder)
-        names = ["<image>", *(f"<image{number}>" for number in range(config.proxies))]
-        if 0 <= (have := len(tokenizer) - self.tokens.slot_id) < len(names):
-            tokenizer.add_tokens(names[have:], special_tokens=True)
-        tokenizer.save_pretrained(folder)
-        if self._base and (own := self._base.folder / QFORMER_TOKENIZER).is_dir():
-            shutil.copytree(own, folder / QFORMER_TOKENIZER)
-        pixels = {
-            "image_processor_type": "BlipImageProcessor",
-            "size": {"height": config.image_size, "width": config.image_size},
-            "resample": Image.Resampling.BICUBIC.value,
-            "image_mean": config.image_mean,
-            "image_std": config.image_std,
-        }
-        (folder / "preprocessor_config.json").write_bytes(to_json(pixels))
+        family = self.stock_class.removesuffix("ForConditionalGeneration")
+        processor.save(folder, family, self.tokens, self._own_reader())
