@@ -22,10 +22,10 @@ class TrainingError(Exception):
 
 
 class LaunchError(TrainingError):
-    """Training processes that ended with no error of ours. The command exits with their status."""
+    """Ranks that ended with no error of ours. The command exits with their status."""
 
     def __init__(self, status: int) -> None:
-        super().__init__(f"Training ended with status {status}, before its last step.")
+        super().__init__(f"The ranks ended with status {status}, before their work was done.")
         self.status = status
 
 

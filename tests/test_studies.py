@@ -2,17 +2,26 @@
 
 import json
 import shlex
+import sys
+from itertools import cycle
 from pathlib import Path
 
 import pytest
 
 import mmicl
 from fakes import Fake, configured, perfect
-from helpers import class_folders, question_rows, save_table
+from helpers import class_folders, question_rows, save_image, save_json, save_lines, save_table
 from mmicl.io.results import read_results
+from mmicl.models.checkpoint import find_checkpoint, read_info
+from mmicl.shards import Dataset
 from mmicl_eval.reports.arms import report_arms
+from mmicl_eval.scoring import read_predictions
 from mmicl_eval.suites import Suite, run_suite
+from mmicl_workflows.recipes import rank as ranking
+from published_data import bongard_hoi
+from tiny_models import flan_t5_instructblip
 
+ROLES = ("human", "gpt")
 TINY = [
     "model=tiny",
     *(f"stage{n}.{change}" for n in (1, 2) for change in ("steps=2", "batch_size=4", "log_to=[]")),
@@ -47,12 +56,55 @@ def test_arms_train_are_compared_and_are_skipped_once_finished(
     assert read_results(out) == results
 
 
-def test_the_papers_recipe_runs_on_real_samples(cli, in_process, samples, tmp_path):
+def long_sources(data):
+    """Conversations of 60 turns, a question too long by itself, and questions on ten images."""
+    save_image(data / "llava" / "a.png")
+    talks = [[f"What else happens in part {n}?", "A dog runs on. " * 9] * 30 for n in range(9)]
+    talks += [["Tell me more. " * 400, "No."]] * 9
+    records = [
+        {"id": str(n), "image": "a.png"}
+        | {"conversations": [{"from": f, "value": v} for f, v in zip(cycle(ROLES), talk)]}
+        for n, talk in enumerate([[f"<image>\n{first}", *rest] for first, *rest in talks])
+    ]
+    save_json(data / "llava" / "llava_instruct_150k.json", records)
+    save_image(data / "vcr" / "vcr1images" / "a.png")
+    boxes = [[n, n, 20 + n, 20 + n, 1] for n in range(9)]
+    save_json(data / "vcr" / "vcr1images" / "a.json", {"boxes": boxes})
+    record = {"img_fn": "a.png", "metadata_fn": "a.json", "objects": ["person"] * 9}
+    record |= {"question": ["Why", "do", [*range(9)], "wait", "?"], "answer_label": 1}
+    record |= {"answer_choices": [[[n], "is", "late", "."] for n in range(4)]}
+    save_lines(data / "vcr" / "train.jsonl", [record | {"annot_id": f"t{n}"} for n in range(30)])
+
+
+def test_the_papers_recipe_runs_on_real_samples(cli, in_process, samples, tmp_path, monkeypatch):
+    """With the preset's limits, Flan-T5's own tokenizer and 32 slots, on a tiny model."""
+
+    def in_turn(arguments, ranks, _):
+        for rank in range(ranks):
+            with monkeypatch.context() as patch:
+                patch.setattr(sys, "argv", ["rank", *arguments])
+                for name, value in {"RANK": rank, "WORLD_SIZE": ranks, "LOCAL_SIZE": ranks}.items():
+                    patch.setenv(name, str(value))
+                ranking.main()
+
+    monkeypatch.setattr("mmicl_workflows.recipes.steps.launch_or_raise", in_turn)
     (data := tmp_path / "data").mkdir()
     for name in ("coco_mini", "vqav2", "refcoco", "scienceqa", "iconqa", "raven", "websrc"):
         (data / name.removesuffix("_mini")).symlink_to(samples / name)
+    long_sources(data)
+    bongard_hoi(data / "bongard_hoi")
     recipe = Path(__file__).with_name("data") / "paper-on-samples.yaml"
-    printed = cli("run", recipe, "--data", data, "--out", tmp_path / "out").out
+    model, out = f"model.pretrained={flan_t5_instructblip(tmp_path / 'model')}", tmp_path / "out"
+    ended = cli("run", recipe, model, "--data", data, "--seed", 3, "--out", out)
+    printed, arm = ended.out, out / "arms" / "full-seed3"
+    assert "that are too long, which takes 1,152 tokens" in ended.err
+    assert "This rank is done" in ended.err
+    (built,) = map(Dataset, (out / "episodes").iterdir())
+    assert 10 in {len(episode.query.images) for episode in built.episodes("train")}
+    assert read_info(find_checkpoint(arm / "stage2")).model.qformer_text == "none"
+    asked = read_predictions(next(arm.glob("eval/bongard_hoi/predictions/*")))[1]
+    assert [(p.prompt.count("<image"), p.dropped_demonstrations) for p in asked] == [(13, 0)] * 2
+    assert read_results(arm / "eval" / "vqav2")["settings"]["seed"] == 3
     lines = {line.split("  ")[1]: line for line in printed.splitlines() if "  " in line}
     assert " to " in lines["VQAv2, 4 shots"] and "70.56" in lines["VQAv2, 4 shots"]
     assert "not run" in lines["MME perception"]

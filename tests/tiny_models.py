@@ -38,24 +38,33 @@ def chat_tokenizer(*special, **named):
     )
 
 
-def blip(model_class, text):
+def blip(model_class, text, queries=3):
     def save(folder):
         config = model_class.config_class(
             vision_config=VISION | {"initializer_range": 0.1},
             qformer_config=dict(QFORMER),
             text_config=dict(text),
-            num_query_tokens=3,
+            num_query_tokens=queries,
         )
         model = model_class(config)
         torch.nn.init.normal_(model.query_tokens)
         torch.nn.init.normal_(model.language_projection.weight, std=0.2)
-        if text is T5:
+        if text["model_type"] == "t5":
             head = model.language_model.lm_head
             head.weight = torch.nn.Parameter(torch.randn_like(head.weight))
         model.save_pretrained(folder)
         hf.ByT5Tokenizer(extra_ids=0).save_pretrained(folder)
 
     return save
+
+
+def flan_t5_instructblip(folder):
+    """With the real tokenizer and number of slots, so that prompts are as long as for XL."""
+    blip(hf.InstructBlipForConditionalGeneration, T5 | {"vocab_size": 32128}, 32)(folder)
+    for path in folder.glob("*token*"):
+        path.unlink()
+    hf.AutoTokenizer.from_pretrained("google/flan-t5-small").save_pretrained(folder)
+    return folder
 
 
 def llava(folder):

@@ -4,7 +4,7 @@ kind: study
 model: instructblip-xl
 ranks: 6
 episodes: {config: mic, episodes: 580000}
-stage2: {config: xl-stage2}
+stage2: {config: xl-stage2, model: {qformer_text: none}}
 evaluate: {config: paper}
 arms:
   full: {}

@@ -1,2 +1,2 @@
 extends: vicuna-7b-stage2
-model: instructblip-vicuna-13b
+model: {extends: instructblip-vicuna-13b}

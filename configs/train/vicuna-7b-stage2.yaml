@@ -1,4 +1,4 @@
 extends: xl-stage2
-model: instructblip-vicuna-7b
+model: {extends: instructblip-vicuna-7b}
 trainable: [projection, attention_query, attention_value, embeddings]
 optimizer: {lr: 5.0e-5}

@@ -1,6 +1,7 @@
-# The settings of the released MMICL scripts.
+# The settings of the released MMICL scripts, which give the Q-Former no text.
 extends: stage2
-model: instructblip-xl
+model: {extends: instructblip-xl, qformer_text: none}
+too_long: skip
 epochs: 3
 batch_size: 144
 micro_batch_size: 3

@@ -1,2 +1,2 @@
 extends: xl-stage2
-model: instructblip-xxl
+model: {extends: instructblip-xxl}

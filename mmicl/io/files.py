@@ -194,7 +194,8 @@ class Folder:
         try:
             self.fs, self.path = fsspec.core.url_to_fs(str(url))
         except (ImportError, ValueError) as error:
-            raise UserError(f"Cannot open {url}: {error}") from None
+            advice = ". It comes with mmicl's extra [s3]." * ("s3fs" in str(error))
+            raise UserError(f"Cannot open {url}: {error}{advice}") from None
         self.is_local = isinstance(self.fs, LocalFileSystem)
         self.url: str = self.path if self.is_local else str(url).rstrip("/")
 
@@ -267,6 +268,10 @@ class Folder:
                 listed = "; ".join(changes[:5])
                 raise UserError(f"{self} holds a different {kind}: {listed}. {advice}")
         return True
+
+    def identity(self) -> dict[str, Any]:
+        """That of the work that has claimed the folder."""
+        return dict(self.read_record(OWNER_FILE, "mmicl-folder")["identity"])
 
     @contextmanager
     def claim(

@@ -5,8 +5,10 @@ import socket
 import sys
 from collections.abc import Sequence
 from itertools import takewhile
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from mmicl.errors import UserError, exit_on_error
+from mmicl.errors import LaunchError, UserError, exit_on_error, raise_saved_error
 from mmicl.io.processes import name_accelerator, run_child
 
 _NO_GPU = "-1"
@@ -21,6 +23,17 @@ def launch(
         names = ",".join(listed)
         raise UserError(f"{ranks} ranks need as many GPUs, and CUDA_VISIBLE_DEVICES is {names}.")
     return run_child([sys.executable, "-m", __name__, str(ranks or 0), module, *arguments])
+
+
+def launch_or_raise(
+    arguments: Sequence[str], ranks: int | None = None, module: str = "mmicl.training"
+) -> None:
+    """Raise here the first error that a rank saved in the file that `--errors` names."""
+    with TemporaryDirectory(prefix="mmicl-") as folder:
+        errors = Path(folder, "errors.jsonl")
+        if status := launch(["--errors", str(errors), *arguments], ranks, module):
+            raise_saved_error(errors)
+            raise LaunchError(status)
 
 
 def _listed_gpus() -> list[str] | None:

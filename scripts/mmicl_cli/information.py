@@ -16,6 +16,7 @@ _EXTRAS = {
     "faiss": ("faiss", "retrieval from 50,000 rows or more"),
     "cvxpy": ("cvxpy", "the reference PID solver"),
     "serve": ("gradio", "mmicl serve"),
+    "s3": ("s3fs", "s3:// addresses"),
     "wandb": ("wandb", "log_to=wandb"),
 }
 _QUICKSTART_GB = 6

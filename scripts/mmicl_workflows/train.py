@@ -1,13 +1,10 @@
 """Training one stage, in processes that the DeepSpeed launcher starts."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from mmicl.errors import LaunchError, raise_saved_error
 from mmicl.training.job import prepare_job
-from mmicl.training.launch import launch
+from mmicl.training.launch import launch_or_raise
 from mmicl_workflows.arguments import PathLike, as_integer, as_text, as_words, words, workflow
 from mmicl_workflows.results import Training
 
@@ -30,8 +27,4 @@ def train(
 
 
 def _launch(config: str, overrides: list[str], ranks: int | None) -> None:
-    with TemporaryDirectory(prefix="mmicl-") as folder:
-        errors = Path(folder, "errors.jsonl")
-        if status := launch(["--config", config, "--errors", str(errors), *overrides], ranks):
-            raise_saved_error(errors)
-            raise LaunchError(status)
+    launch_or_raise(["--config", config, *overrides], ranks)

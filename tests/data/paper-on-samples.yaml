@@ -1,7 +1,6 @@
-# The paper's recipe with the tiny model, for a folder that has some of its data sets.
+# The paper's recipe for a folder that has some of its data sets.
 extends: paper-xl
-model: tiny
-ranks: 1
+ranks: 2
 episodes:
   episodes: 48
   shots: [0, 1, 2]
@@ -15,13 +14,12 @@ episodes:
     textvqa: null
     wikiart: null
     gqa: null
-    vcr: null
     nlvr2: null
     msrvtt: null
     msrvtt_qa: null
     miniimagenet: null
-    llava: null
-stage2: {steps: 2, batch_size: 4}
+    llava: {images: llava}
+stage2: {steps: 2, batch_size: 24, micro_batch_size: 8, log_to: []}
 evaluate:
   limit: 4
   runs:

@@ -25,7 +25,7 @@ class Recipe(Section, ABC):
     model: str | Settings
     """For every training, whatever its config names."""
     ranks: int = Field(1, ge=1)
-    """Processes that train."""
+    """Processes that train, and that share each evaluation."""
 
     @classmethod
     def load(cls, name: str, values: Settings, changes: Settings) -> Self:

@@ -63,7 +63,7 @@ class Quickstart(TwoStages):
         for name, (stage, settings) in self._evaluations().items():
             how = "fewshot", out / stage, data, out / name, settings | {"answers": out / "answers"}
             if (kind := name.removeprefix("audit-")) == name:
-                yield steps.evaluate(*how)
+                yield steps.evaluate(*how, self.ranks)
             else:
                 yield steps.audit(kind, *how, optional=kind != "shuffle")
 

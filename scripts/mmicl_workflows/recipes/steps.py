@@ -10,6 +10,7 @@ from mmicl.errors import UserError, note
 from mmicl.io.files import write_bytes
 from mmicl.io.results import RESULTS
 from mmicl.shards import Dataset
+from mmicl.training.launch import launch_or_raise
 from mmicl_data import inspection
 from mmicl_data.tasks.rules.writing import RulesConfig, write_rules
 from mmicl_data.tasks.scenes import ScenesConfig, write_scenes
@@ -43,10 +44,15 @@ def train(config: str, ranks: int, settings: Settings) -> Step:
     return Step(["train", "--config", config, "--ranks", str(ranks), *given], call)
 
 
-def evaluate(benchmark: str, model: Place, data: Place, out: Path, settings: Settings) -> Step:
+def evaluate(
+    benchmark: str, model: Place, data: Place, out: Path, settings: Settings, ranks: int = 1
+) -> Step:
     given = words(settings)
 
     def run() -> None:
+        if ranks > 1 and not (out / RESULTS).exists():
+            arguments = [benchmark, str(model), str(data), str(out), *given]
+            launch_or_raise(arguments, ranks, "mmicl_workflows.recipes.rank")
         _show(evaluating.evaluate(benchmark, model, data, out, overrides=given))
 
     return Step(["eval", benchmark, *_places(model, data, out), *given], run)

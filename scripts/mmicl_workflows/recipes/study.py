@@ -18,7 +18,7 @@ from mmicl.config import (
     validate,
 )
 from mmicl.errors import UserError
-from mmicl.io.files import fingerprint
+from mmicl.io.files import OWNER_FILE, Folder, fingerprint
 from mmicl.models.checkpoint import read_recipe
 from mmicl.training.config import TrainConfig
 from mmicl_data.inputs import load_data_config
@@ -118,7 +118,8 @@ class Study(TwoStages):
                 yield self.train("stage2", merge(self.stage2, run.arm.stage2), start | given)
             suite, settings = self._evaluation(run, out)
             root = self._root(out, self.split)
-            yield steps.evaluate(suite, out / run.model, root, out / run.evaluation, settings)
+            places = out / run.model, root, out / run.evaluation
+            yield steps.evaluate(suite, *places, settings, self.ranks)
         yield from self._audits(out)
 
     def check_data(self) -> None:
@@ -174,7 +175,10 @@ class Study(TwoStages):
 
     def _evaluation(self, run: _Run, out: Path) -> tuple[str, Settings]:
         suite, changes = split_config(merge(self.evaluate, run.arm.evaluate), "paper")
-        return suite, changes | {"answers": out / "answers"}
+        # A folder keeps the test questions that it began with, so that its arms can be compared.
+        begun = next(out.glob(f"arms/*/*/*/{OWNER_FILE}"), None)
+        seed = Folder(begun.parent).identity().get("seed", 0) if begun else self.seed
+        return suite, {"seed": seed} | changes | {"answers": out / "answers"}
 
     def _suite(self, run: _Run, out: Path) -> tuple[Suite, Settings]:
         name, changes = self._evaluation(run, out)

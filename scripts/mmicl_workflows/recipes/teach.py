@@ -101,10 +101,11 @@ class Teach(Recipe):
             if name == "audit-shuffle":
                 yield steps.audit("shuffle", benchmark, taught, data, out / name, settings)
                 continue
-            yield steps.evaluate(benchmark, taught, data, out / name, settings)
+            yield steps.evaluate(benchmark, taught, data, out / name, settings, self.ranks)
             if not name.startswith("eval-"):
                 base, before = str(last.model.pretrained), out / f"{name}-before"
-                yield steps.evaluate(benchmark, base, data, before, merge(untuned, settings))
+                settings = merge(untuned, settings)
+                yield steps.evaluate(benchmark, base, data, before, settings, self.ranks)
 
     def check_data(self) -> None:
         if not self.data or not self._data.is_dir():
