@@ -164,6 +164,19 @@ def parse_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> dict[str, A
     return values
 
 
+def typed(value: Any) -> Any:
+    """Another library's settings, whose types we do not know, with numbers and booleans read."""
+    if isinstance(value, dict):
+        return {key: typed(item) for key, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    try:
+        number = float(value)
+    except ValueError:
+        return yaml.SafeLoader.bool_values.get(value.lower(), value)
+    return int(number) if number.is_integer() else number
+
+
 def validate(section: type[S], values: Any, where: object = "settings") -> S:
     try:
         return section.model_validate(values)

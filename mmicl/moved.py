@@ -1,9 +1,10 @@
-"""Modules that have moved still import by their earlier names."""
+"""Modules and names that have moved are still found by their earlier names."""
 
 import sys
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from pkgutil import resolve_name
 from types import ModuleType
 
 MOVED = {
@@ -12,7 +13,8 @@ MOVED = {
     "mmicl.files": "mmicl.io.files",
     "mmicl.formats": "mmicl.episodes.formats",
     "mmicl.jsonfiles": "mmicl.io.jsonfiles",
-    "mmicl.layouts.pictures": "mmicl.layouts.images",
+    "mmicl.layouts.images": "mmicl.io.bank",
+    "mmicl.layouts.pictures": "mmicl.io.bank",
     "mmicl.ledger": "mmicl.io.ledger",
     "mmicl.media": "mmicl.io.images",
     "mmicl.models.assemble": "mmicl.models.blip.assemble",
@@ -36,6 +38,27 @@ MOVED = {
     "mmicl_eval.plots": "mmicl_eval.reports.plots",
     "mmicl_eval.tabulating": "mmicl_eval.reports.tabulating",
 }
+_NAMES = {
+    "mmicl.io.bank": {"PictureBank": "mmicl.io.bank:ImageBank"},
+    "mmicl.io.images": {"ImageBank": "mmicl.io.bank:ImageBank"},
+    "mmicl.layouts.rows": {
+        "DEFAULT_FRAMES": "mmicl.io.sources:DEFAULT_FRAMES",
+        "find_file": "mmicl.io.paths:find_file",
+        "one_form": "mmicl.io.text:one_form",
+        "text_of": "mmicl.io.text:text_of",
+    },
+}
+
+
+def keep_earlier_names(module: str) -> None:
+    """Let a module answer to the names that it once had."""
+
+    def find(name: str) -> object:
+        if name not in _NAMES[module]:
+            raise AttributeError(f"module '{module}' has no attribute '{name}'", name=name)
+        return resolve_name(_NAMES[module][name])
+
+    vars(sys.modules[module])["__getattr__"] = find
 
 
 class Forwarder(MetaPathFinder, Loader):

@@ -4,8 +4,8 @@ import random
 
 from mmicl.config import validate
 from mmicl.episodes.prompt import render
+from mmicl.io.bank import ImageBank
 from mmicl.io.files import fingerprint
-from mmicl.layouts.images import PictureBank
 from mmicl.predictors.base import Predictor
 from mmicl_eval.benchmarks import find_benchmark
 from mmicl_eval.runner import evaluate
@@ -39,7 +39,7 @@ def configured(name, data, **settings):
 
 
 def perfect(benchmark):
-    trials = benchmark.trials(PictureBank())
+    trials = benchmark.trials(ImageBank())
     prompts = (render(q.episode) for trial in trials for q in benchmark.asked(trial.questions))
     truth = {prompt.segments: prompt.target for prompt in prompts}
     return Fake(lambda prompt, _: truth[prompt.segments], "perfect")

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from mmicl.episodes.records import escape_mentions, mention
-from mmicl.layouts.images import whole_pixels
-from mmicl.layouts.rows import Picture, Row
+from mmicl.io.bank import whole_pixels
+from mmicl.io.sources import Picture
+from mmicl.layouts.rows import Row
 
 
 def disconnect(row: Row) -> Row:

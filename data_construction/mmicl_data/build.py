@@ -2,8 +2,9 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,20 @@ from mmicl.episodes.templates import Templates, load_templates
 from mmicl.errors import UserError, note
 from mmicl.identity import of_templates
 from mmicl.io.files import Folder, fingerprint, to_json
+from mmicl.layouts import Layout
 from mmicl.models.hub import fetch_base
 from mmicl.shards import Dataset
 from mmicl.shards import format as fmt
 from mmicl_data import card
 from mmicl_data.catalog import Catalog, read_sources
-from mmicl_data.config import DataConfig
+from mmicl_data.config import DataConfig, Source
 from mmicl_data.doubts import Alphabet, load_alphabet
 from mmicl_data.drops import Drops
 from mmicl_data.executors import open_executor
 from mmicl_data.images import Findings, examine
 from mmicl_data.planning import TRIED_QUERIES, Planner, make_guard
 from mmicl_data.screening import Screening, examine_excluded
-from mmicl_data.storing import Store
+from mmicl_data.storing import Store, Storing
 from mmicl_data.summary import Report, summary
 
 KIND = "data set"
@@ -38,30 +40,35 @@ def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
     folder = Folder(out)
     folder.check_owner(KIND)
     templates = load_templates(map(Path, config.templates))
-    _check_paths(config)
-    encoders, alphabet = _fetch_encoders(config), load_alphabet(config.tokenizer)
+    _check_paths(layouts := {name: source.layout for name, source in config.sources.items()})
+    sources = config.settled_sources()
+    encoders, alphabet = _fetch_encoders(sources), load_alphabet(config.tokenizer)
     with ExitStack() as stack:
         executor = stack.enter_context(
             open_executor(config.executor, _workers(config, folder), config.ray_address)
         )
-        drops = Drops(config)
+        drops = Drops(layouts, skip=config.on_error == "skip")
         stack.callback(drops.spool.close)
-        catalog = stack.enter_context(closing(read_sources(config, templates, drops)))
-        excluded = examine_excluded(config, executor)
+        catalog = read_sources(layouts, templates, drops, interconnected=config.interconnected)
+        stack.callback(catalog.close)
+        excluded = examine_excluded(config.exclude, executor)
         findings = examine(catalog.pictures, executor, perceptual=excluded is not None)
-        guard, screening = (
-            make_guard(catalog, findings),
-            Screening(config, catalog, findings, drops),
-        )
-        screening.run(excluded, guard)
+        guard, screening = make_guard(catalog, findings), Screening(catalog, findings, drops)
+        screening.run(sources, excluded, config.exclude_distance)
+        if config.in_context:
+            screening.resolve_fixed_demonstrations(guard)
         splits = _assign_splits(config, catalog, guard, screening, drops)
-        planner = Planner(config, catalog, findings, guard, splits, screening.fixed)
-        queries = {name: planner.queries(split) for split, name in enumerate(fmt.SPLITS)}
+        planner = Planner(sources, catalog, findings, guard, splits, screening.fixed)
+        queries = {
+            name: planner.queries(split, config.mix, config.episodes, config.seed)
+            for split, name in enumerate(fmt.SPLITS)
+        }
         planner.check(queries)
 
         identity = config.settings() | _contents(catalog, findings, splits, templates) | encoders
         stack.enter_context(folder.claim(KIND, identity))
-        store = Store(folder, config, catalog, findings, executor)
+        storing = Storing(*(getattr(config, field.name) for field in fields(Storing)))
+        store = Store(folder, storing, catalog, findings, executor)
         episodes, media = store.write(planner, queries, templates)
         manifest = fmt.Manifest(
             fingerprint=fingerprint(
@@ -76,10 +83,7 @@ def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
             made_up_labels=any(
                 config.in_context and e.labels for _, e in _whole(config, catalog, splits)
             )
-            or any(
-                source.labels == "made_up" and source.is_n_way and any(config.shots_for(source)[0])
-                for source in config.sources.values()
-            ),
+            or any(s.own.labels == "made_up" and s.own.is_n_way and any(s.shots) for s in sources),
         )
         reports = _reports(config, catalog, splits, alphabet, planner, queries)
         card.write_card(folder, manifest, drops, reports)
@@ -92,12 +96,12 @@ def _workers(config: DataConfig, folder: Folder) -> int | None:
     return 1 if folder.url.startswith("memory://") else config.workers  # No other process sees it.
 
 
-def _check_paths(config: DataConfig) -> None:
+def _check_paths(layouts: Mapping[str, Layout]) -> None:
     """All missing sources are named at once, before the first is read."""
     missing = [
         f"{name}: {path}"
-        for name, source in config.sources.items()
-        for path in (source.layout.path, source.layout.images)
+        for name, layout in layouts.items()
+        for path in (layout.path, layout.images)
         if path
         and Path(path).is_absolute()
         and not Path(path).exists()
@@ -110,13 +114,13 @@ def _check_paths(config: DataConfig) -> None:
         )
 
 
-def _fetch_encoders(config: DataConfig) -> dict[str, Any]:
+def _fetch_encoders(sources: Sequence[Source]) -> dict[str, Any]:
     names = []
-    for source in config.sources.values():
-        selection = source.selection or config.selection
-        if source.is_n_way and source.selection and selection.method not in ("random", "balanced"):
+    for source in sources:
+        own, selection = source.own, source.selection
+        if own.is_n_way and own.selection and selection.method not in ("random", "balanced"):
             raise UserError("N-way episodes are balanced by design, and take no other selection.")
-        if not source.is_n_way and any(config.shots_for(source)[0]):
+        if not own.is_n_way and any(source.shots):
             names += [selection.image_encoder] * (selection.method in ("rices", "mmices"))
             names += [selection.text_encoder] * (selection.method == "mmices")
     revisions = [fetch_base(name).revision for name in dict.fromkeys(names)]
@@ -207,11 +211,12 @@ def _reports(
     queries: dict[str, np.ndarray],
 ) -> dict[str, Report]:
     owner, reports = catalog.rows["source"], {}
-    none_taken = not any(any(config.shots_for(each)[0]) for each in config.sources.values())
+    sources = config.settled_sources()
+    none_taken = not any(any(source.shots) for source in sources)
     for number, (name, source) in enumerate(config.sources.items()):
         doubts = catalog.doubts[name]
         warnings = list(doubts.warnings(alphabet, int(((owner == number) & (splits == 0)).sum())))
-        shots = config.shots_for(source)[0]
+        shots = sources[number].shots
         if not source.is_n_way and any(shots):
             free = (owner == number) & (catalog.rows["fixed"] == 0)
             warnings += _without_demonstrations(planner, queries, free, shots)

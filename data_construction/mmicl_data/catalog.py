@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -15,10 +15,11 @@ from mmicl.episodes.records import Episode, Sample, Turn
 from mmicl.errors import UserError
 from mmicl.io.files import derive_seed
 from mmicl.io.ledger import Ledger
-from mmicl.layouts.rows import BadRow, Row, one_form
+from mmicl.io.text import one_form
+from mmicl.layouts import Layout
+from mmicl.layouts.rows import BadRow, Row
 from mmicl.shards.format import SPLITS
 from mmicl_data.ablations import disconnect
-from mmicl_data.config import DataConfig
 from mmicl_data.doubts import Doubts
 from mmicl_data.drops import Drops
 from mmicl_data.images import PictureList
@@ -81,15 +82,17 @@ class Catalog:
         self.places.close()
 
 
-def read_sources(config: DataConfig, tasks: Collection[str], drops: Drops) -> Catalog:
+def read_sources(
+    layouts: Mapping[str, Layout], tasks: Collection[str], drops: Drops, *, interconnected: bool
+) -> Catalog:
     """Read every source once. Pictures are listed and must exist, but are not opened."""
-    names, codes = list(config.sources), {task: code for code, task in enumerate(tasks)}
+    names, codes = list(layouts), {task: code for code, task in enumerate(tasks)}
     numbers, starts, mentions = array("q"), array("q", [0]), array("q")
     pictures, texts, places, digest = PictureList(), Spool(), Spool(), hashlib.sha256()
-    unread, doubts = {}, {name: Doubts(config.sources[name].layout) for name in names}
+    unread, doubts = {}, {name: Doubts(layouts[name]) for name in names}
     for source, name in enumerate(names):
         ledger = Ledger()
-        for row in config.sources[name].layout.rows(ledger):
+        for row in layouts[name].rows(ledger):
             if isinstance(row, BadRow):
                 cause = "bad row" if row.fault else "left out"
                 drops.add(name, row.where, cause, row.reason, fault=row.fault)
@@ -101,7 +104,7 @@ def read_sources(config: DataConfig, tasks: Collection[str], drops: Drops) -> Ca
             cause = "bad row"
             try:
                 row.check()
-                row = row if config.interconnected else _disconnected(row)
+                row = row if interconnected else _disconnected(row)
                 cause = "missing picture"
                 mentions.extend([pictures.add(picture) for picture in row.pictures])
             except UserError as error:

@@ -1,6 +1,7 @@
 """The settings of a build."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -64,6 +65,19 @@ class SourceConfig(Section):
     @property
     def is_n_way(self) -> bool:
         return self.layout.by_class and self.layout.task in (None, "classification")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A source's own settings, with what it takes from the build's."""
+
+    name: str
+    own: SourceConfig
+    shots: list[int]
+    """The numbers of shots to draw from."""
+    exact: bool
+    """Whether a shortfall of demonstrations is an error."""
+    selection: SelectionConfig
 
 
 class DataConfig(Section):
@@ -132,8 +146,13 @@ class DataConfig(Section):
             raise ValueError(f"the quotas add up to more than {MAX_EPISODES:,} episodes")
         return self
 
-    def shots_for(self, source: SourceConfig) -> tuple[list[int], bool]:
-        """The numbers of shots to draw from, and whether a shortfall is an error."""
+    def settled_sources(self) -> list[Source]:
+        return [
+            Source(name, own, *self._shots_for(own), own.selection or self.selection)
+            for name, own in self.sources.items()
+        ]
+
+    def _shots_for(self, source: SourceConfig) -> tuple[list[int], bool]:
         layout = source.layout
         given = source.shots or (self.shots if layout.takes_demonstrations else [0])
         if not self.in_context:

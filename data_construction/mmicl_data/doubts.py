@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mmicl.errors import UserError, first_line, shorten
+from mmicl.io.text import one_form
 from mmicl.layouts import Layout, Row
-from mmicl.layouts.rows import one_form
 from mmicl.layouts.splits import folder_split, mentioned_split
 from mmicl.models.hub import SETTINGS, fetch_folder
 

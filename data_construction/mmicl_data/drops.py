@@ -2,31 +2,29 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from mmicl.errors import UserError
-from mmicl_data.config import DataConfig
+from mmicl.layouts import Layout
+from mmicl.layouts.rows import at_place, refusal
 from mmicl_data.spool import Spool
 
 
 class Drops:
-    def __init__(self, config: DataConfig) -> None:
-        self._config = config
+    def __init__(self, layouts: Mapping[str, Layout], *, skip: bool) -> None:
+        self._layouts, self._skip = layouts, skip
         self.spool = Spool()
         self.counts: dict[str, Counter[str]] = defaultdict(Counter)
         self.first_fault = ""
 
     def add(self, source: str, where: str, cause: str, reason: str, *, fault: bool = True) -> None:
         """`cause` is the kind of reason, which the data card counts."""
-        message = reason if where in reason else f"{where}: {reason}"
-        if fault and self._config.on_error == "stop":
-            raise UserError(
-                f"{message.rstrip('.')}. Mend it, or set on_error=skip to leave it out."
-            )
+        message = at_place(where, reason)
+        if fault and not self._skip:
+            raise refusal(message)
         self.first_fault = self.first_fault or message
         self.counts[source][cause] += 1
-        layout = self._config.sources[source].layout
+        layout = self._layouts[source]
         # A data set is passed on to others, so it names no folder of this machine.
         for folder in (layout.image_folder, layout.folder, layout.folder.parent):
             if folder.is_absolute() and folder != Path(folder.anchor):

@@ -13,12 +13,12 @@ import PIL
 
 from mmicl.episodes.records import ImageRef
 from mmicl.errors import UserError
+from mmicl.io.bank import PictureReader, whole_pixels
 from mmicl.io.files import cache_root, fingerprint, read_cache, write_cache
 from mmicl.io.images import MAX_IMAGE_BYTES, content_hash, load_image, perceptual_hash
 from mmicl.io.progress import Progress
-from mmicl.layouts.images import PictureReader, whole_pixels
+from mmicl.io.sources import Picture
 from mmicl.layouts.own_files import RECENT_IMAGES
-from mmicl.layouts.rows import Picture
 from mmicl_data.executors import Executor
 from mmicl_data.spool import Spool
 

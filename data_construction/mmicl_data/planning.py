@@ -1,6 +1,7 @@
 """Choosing each episode's query, demonstrations, template and labels."""
 
 import random
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -10,16 +11,18 @@ import numpy as np
 from mmicl.episodes.fewshot import TERSE, Classes, draw_episode, lower_ways, made_up_labels
 from mmicl.episodes.prompt import fallback_for, suits
 from mmicl.episodes.records import Sample, Template
-from mmicl.episodes.selection import BalancedSelector, Guard, RandomSelector, Selector
+from mmicl.episodes.selection import Guard, Selector
 from mmicl.episodes.templates import Templates
 from mmicl.errors import UserError
+from mmicl.io.bank import PictureReader
 from mmicl.io.files import derive_seed
+from mmicl.io.images import load_image
+from mmicl.models.retrieval import Numbered, make_selector
 from mmicl.shards.format import SPLITS
 from mmicl_data.catalog import Catalog
-from mmicl_data.config import DataConfig
+from mmicl_data.config import Source
 from mmicl_data.images import Findings
-from mmicl_data.mixing import draw_queries, share_episodes
-from mmicl_data.retrieval import similar_selector
+from mmicl_data.mixing import MixMethod, draw_queries, share_episodes
 
 MIN_POOL_PER_SHOT = 8
 TRIED_QUERIES = 200
@@ -54,7 +57,7 @@ class _Classes:
 class Planner:
     def __init__(
         self,
-        config: DataConfig,
+        sources: Sequence[Source],
         catalog: Catalog,
         findings: Findings,
         guard: Guard,
@@ -62,28 +65,27 @@ class Planner:
         fixed: dict[int, list[int]],
     ) -> None:
         """`splits` holds each row's split number, or -1 for a row that is not used."""
-        self._config, self._catalog, self._findings = config, catalog, findings
+        self._sources, self._catalog, self._findings = sources, catalog, findings
         self._guard, self._splits, self._fixed = guard, splits, fixed
-        self._sources = list(config.sources.values())
         self._selector = cache(self._make_selector)
         self._classes = cache(self._find_classes)
 
     def rows(self, source: int, split: int) -> np.ndarray:
         return np.flatnonzero((self._catalog.rows["source"] == source) & (self._splits == split))
 
-    def queries(self, split: int) -> np.ndarray:
+    def queries(self, split: int, mix: MixMethod, episodes: int | None, seed: int) -> np.ndarray:
         """A split's queries in their stored order. A held-out row is a query once."""
-        config, sources = self._config, self._sources
+        sources = self._sources
         rows = [self.rows(source, split) for source in range(len(sources))]
         counts = [len(found) for found in rows]
         if SPLITS[split] == "train":
-            weights, quotas = [s.weight for s in sources], [s.quota for s in sources]
-            counts = share_episodes(config.mix, counts, weights, quotas, config.episodes)
-        rng = np.random.default_rng(derive_seed(config.seed, "queries", split))
+            weights, quotas = [s.own.weight for s in sources], [s.own.quota for s in sources]
+            counts = share_episodes(mix, counts, weights, quotas, episodes)
+        rng = np.random.default_rng(derive_seed(seed, "queries", split))
         drawn = []
-        for name, found, count in zip(config.sources, rows, counts, strict=True):
+        for source, found, count in zip(sources, rows, counts, strict=True):
             if count and not len(found):
-                raise UserError(f"The source '{name}' has a quota but no training rows.")
+                raise UserError(f"The source '{source.name}' has a quota but no training rows.")
             drawn.append(draw_queries(found, count, rng))
         return rng.permutation(np.concatenate(drawn))
 
@@ -104,7 +106,7 @@ class Planner:
         plans: dict[int, Plan] = {}
         for (source, task), positions in kinds.items():
             rows = queries[positions].tolist()
-            if self._sources[source].is_n_way:
+            if self._sources[source].own.is_n_way:
                 made = [self._n_way(source, split, row, rng) for row in rows]
             else:
                 made = self._from_pool(source, task, split, rows, rng)
@@ -114,7 +116,7 @@ class Planner:
     def _from_pool(
         self, source: int, task: int, split: int, rows: list[int], rng: random.Random
     ) -> list[Plan]:
-        choices, exact = self._config.shots_for(self._sources[source])
+        choices, exact = self._sources[source].shots, self._sources[source].exact
         fixed = self._catalog.rows["fixed"]
         shots = [0 if fixed[row] else rng.choice(choices) for row in rows]
         chosen = (
@@ -139,17 +141,11 @@ class Planner:
         pool = self.rows(source, split)
         same_task = pool[rows["task"][pool] == task]
         # A table's few rows of another kind, such as those with options, borrow from the rest.
-        needed = MIN_POOL_PER_SHOT * max(self._config.shots_for(self._sources[source])[0])
+        needed = MIN_POOL_PER_SHOT * max(self._sources[source].shots)
         pool = same_task if len(same_task) > needed else pool
-        selection = self._sources[source].selection or self._config.selection
-        if selection.method == "random":
-            return RandomSelector(pool, self._guard)
-        if selection.method == "balanced":
-            return BalancedSelector(pool, self._guard, rows["label"])
         members = np.flatnonzero((rows["source"] == source) & (self._splits >= 0))
-        return similar_selector(
-            selection, self._catalog, self._findings, members, pool, self._guard
-        )
+        numbered = _numbered(self._catalog, self._findings, members)
+        return make_selector(self._sources[source].selection, numbered, pool, self._guard)
 
     def _find_classes(self, number: int, split: int) -> _Classes:
         source, labels = self._sources[number], self._catalog.rows["label"]
@@ -159,11 +155,8 @@ class Planner:
         names = {
             label: self._catalog.sample(rows[0]).answers[0] for label, rows in by_label.items()
         }
-        ways, shots = (
-            lower_ways(source.ways, len(names), SPLITS[split]),
-            self._config.shots_for(source)[0],
-        )
-        limit = source.max_demonstrations
+        ways, shots = lower_ways(source.own.ways, len(names), SPLITS[split]), source.shots
+        limit = source.own.max_demonstrations
         shapes = [(n, k) for n in ways for k in shots if limit is None or n * k <= limit]
         if not shapes:
             raise UserError(f"No pair of ways and shots is within max_demonstrations={limit}.")
@@ -175,9 +168,26 @@ class Planner:
         name = classes.names[int(self._catalog.rows["label"][query])]
         draw = draw_episode(classes.members, query, name, rng.choice(classes.shapes), rng)
         # Without demonstrations nothing could reveal a made-up label, so the name stays.
-        made_up = self._sources[number].labels == "made_up" and draw.demonstrations
+        made_up = self._sources[number].own.labels == "made_up" and draw.demonstrations
         labels = made_up_labels(draw.classes, SPLITS[split], rng) if made_up else None
         return Plan(query, draw.demonstrations, rng.getrandbits(32), labels)
+
+
+def _numbered(catalog: Catalog, findings: Findings, members: np.ndarray) -> Numbered:
+    numbers, reader = dict[str, int](), PictureReader()
+
+    def hashes(row: int) -> Iterator[str]:
+        for number in catalog.pictures_of(row):
+            numbers[digest := findings.hash(number)] = number
+            yield digest
+
+    return Numbered(
+        members,
+        catalog.rows["label"],
+        hashes,
+        lambda row: catalog.sample(row).question,
+        lambda digest: load_image(reader.read(catalog.pictures[numbers[digest]], check=False)[0]),
+    )
 
 
 def pick_template(plan: Plan, query: Sample, templates: Templates) -> Template:

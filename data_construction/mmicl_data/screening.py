@@ -1,6 +1,6 @@
 """Deciding which rows are used: sound pictures, distinct ids, nothing from an evaluation set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -9,13 +9,15 @@ import numpy as np
 from mmicl.episodes.selection import Guard
 from mmicl.errors import UserError
 from mmicl.io.files import derive_seed
+from mmicl.io.sources import Picture
+from mmicl.io.text import one_form
 from mmicl.layouts import find_layout
 from mmicl.layouts.class_folders import find_images
-from mmicl.layouts.rows import Picture, Row, one_form
+from mmicl.layouts.rows import Row
 from mmicl.shards import Dataset
 from mmicl.shards.format import MANIFEST, SPLITS
 from mmicl_data.catalog import Catalog
-from mmicl_data.config import DataConfig, SourceConfig
+from mmicl_data.config import Source, SourceConfig
 from mmicl_data.drops import Drops
 from mmicl_data.executors import Executor
 from mmicl_data.images import Findings, PictureList, examine
@@ -25,26 +27,23 @@ from mmicl_data.inputs import recognise
 class Screening:
     """`usable` says which rows are still in."""
 
-    def __init__(
-        self, config: DataConfig, catalog: Catalog, findings: Findings, drops: Drops
-    ) -> None:
-        self._config, self._catalog, self._findings, self._drops = config, catalog, findings, drops
+    def __init__(self, catalog: Catalog, findings: Findings, drops: Drops) -> None:
+        self._catalog, self._findings, self._drops = catalog, findings, drops
         self.usable = np.ones(len(catalog), dtype=bool)
         self.fixed: dict[int, list[int]] = {}
         """The demonstrations of the rows that name their own."""
 
-    def run(self, excluded: Findings | None, guard: Guard) -> None:
+    def run(self, sources: Sequence[Source], excluded: Findings | None, distance: int) -> None:
+        """Images within `distance` bits of an `excluded` one count as the same."""
         self._drop_broken_pictures()
         self._drop_repeated_ids()
         if excluded:
-            self._drop_evaluation_pictures(excluded)
-        for number, source in enumerate(self._config.sources.values()):
-            if source.layout.by_class:
+            self._drop_evaluation_pictures(excluded, distance)
+        for number, source in enumerate(sources):
+            if source.own.layout.by_class:
                 self._drop_repeated_class_pictures(number)
-            if source.is_n_way:
-                self._drop_small_classes(number, max(self._config.shots_for(source)[0]) + 1)
-        if self._config.in_context:
-            self._resolve_fixed_demonstrations(guard)
+            if source.own.is_n_way:
+                self._drop_small_classes(number, max(source.shots) + 1)
 
     def _drop(self, row: int, cause: str, reason: str, *, fault: bool = True) -> None:
         if self.usable[row]:
@@ -74,8 +73,8 @@ class Screening:
             reason = f"its id '{catalog.sample(row).id}' is also that of {catalog.where(first)}"
             self._drop(row, "repeated id", reason)
 
-    def _drop_evaluation_pictures(self, excluded: Findings) -> None:
-        found, distance = self._findings, self._config.exclude_distance
+    def _drop_evaluation_pictures(self, excluded: Findings, distance: int) -> None:
+        found = self._findings
         same = np.isin(found.hashes, excluded.hashes)
         alike = near_duplicates(found.perceptual, excluded.perceptual, distance)
         for flagged, verb in ((same, "is in"), (alike, "nearly equals one in")):
@@ -120,7 +119,7 @@ class Screening:
                 for row in rows[left].tolist():
                     self._drop(row, "small class", reason, fault=False)
 
-    def _resolve_fixed_demonstrations(self, guard: Guard) -> None:
+    def resolve_fixed_demonstrations(self, guard: Guard) -> None:
         catalog = self._catalog
         queries = np.flatnonzero(self.usable & (catalog.rows["fixed"] == 1)).tolist()
         rows = np.flatnonzero(self.usable)
@@ -153,12 +152,12 @@ def near_duplicates(hashes: np.ndarray, banned: np.ndarray, distance: int) -> np
     return found
 
 
-def examine_excluded(config: DataConfig, executor: Executor) -> Findings | None:
+def examine_excluded(entries: Sequence[str | SourceConfig], executor: Executor) -> Findings | None:
     """The pictures of the evaluation sets. Any that cannot be read is an error: it could leak."""
-    if not config.exclude:
+    if not entries:
         return None
     with closing(PictureList()) as pictures:
-        for entry in config.exclude:
+        for entry in entries:
             last = None
             for picture in _pictures_in(entry):
                 last = pictures.add(picture)

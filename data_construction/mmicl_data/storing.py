@@ -17,17 +17,16 @@ import numpy as np
 from mmicl.episodes.records import Episode, ImageRef, Sample
 from mmicl.episodes.templates import Templates
 from mmicl.errors import UserError
+from mmicl.io.bank import PictureReader
 from mmicl.io.files import Folder, NewerFormatError, derive_seed
 from mmicl.io.images import content_hash
 from mmicl.io.progress import track
+from mmicl.io.sources import Picture
 from mmicl.layouts.episode_shards import restore
-from mmicl.layouts.images import PictureReader
-from mmicl.layouts.rows import Picture
 from mmicl.shards import Dataset, writer
 from mmicl.shards import format as fmt
 from mmicl.shards.format import StoredFile
 from mmicl_data.catalog import Catalog
-from mmicl_data.config import DataConfig
 from mmicl_data.executors import Executor
 from mmicl_data.images import Findings
 from mmicl_data.planning import Plan, Planner, pick_template
@@ -125,11 +124,22 @@ def _digest_if_whole(folder: Folder, name: str, hashes: list[str]) -> str | None
     return digest.hexdigest()
 
 
+@dataclass(frozen=True)
+class Storing:
+    """The build's settings of these names."""
+
+    shard_episodes: int
+    shard_megabytes: float
+    declarations: bool
+    in_context: bool
+    seed: int
+
+
 class Store:
     def __init__(
         self,
         folder: Folder,
-        config: DataConfig,
+        config: Storing,
         catalog: Catalog,
         findings: Findings,
         executor: Executor,

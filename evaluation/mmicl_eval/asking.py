@@ -17,13 +17,13 @@ from mmicl.episodes.prompt import Prompt, render, render_answers
 from mmicl.episodes.records import Episode, ImageRef
 from mmicl.errors import UserError, note
 from mmicl.identity import spell
+from mmicl.io.bank import ImageBank
 from mmicl.io.files import append_bytes, fingerprint, to_json_lines
 from mmicl.io.images import encode_image
 from mmicl.io.progress import Progress
-from mmicl.layouts.images import PictureBank
-from mmicl.layouts.rows import Picture
+from mmicl.io.sources import Picture
 from mmicl.predictors.base import Predictor
-from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.manner import Manner
 from mmicl_eval.questions import Prediction, Question
 
 CHUNK = 100
@@ -58,19 +58,17 @@ class Put:
 
 
 class Asker:
-    def __init__(
-        self, predictor: Predictor, benchmark: Benchmark, images: PictureBank, out: Path
-    ) -> None:
-        self.predictor, self._benchmark, self._images = predictor, benchmark, images
+    def __init__(self, predictor: Predictor, manner: Manner, images: ImageBank, out: Path) -> None:
+        self.predictor, self._manner, self._images = predictor, manner, images
         # A model that cannot say what it is shares nothing.
         model = fingerprint([predictor.fingerprint or uuid.uuid4().hex, mmicl.__version__])
         name = f"{'turns' if predictor.format.turns else 'v1'}-{model}"
-        self.folder = (benchmark.answers or out / "answers") / name
+        self.folder = (manner.answers or out / "answers") / name
         self._format = replace(predictor.format, wording={})  # The benchmark words the questions.
-        if predictor.format.turns and "after_image" in benchmark.model_fields_set:
+        if predictor.format.turns and "after_image" in manner.model_fields_set:
             note("after_image has no effect in the chat format. model.format=mic uses it.")
-        usual = "max_new_tokens" not in benchmark.model_fields_set
-        self._max_new_tokens = max(benchmark.max_new_tokens, predictor.least_new_tokens * usual)
+        usual = "max_new_tokens" not in manner.model_fields_set
+        self._max_new_tokens = max(manner.max_new_tokens, predictor.least_new_tokens * usual)
         self._path = self.folder / f"{uuid.uuid4().hex}.jsonl"
         self._saved: dict[str, Any] = {}
         self._read_saved()
@@ -78,7 +76,7 @@ class Asker:
     def predict(self, questions: Sequence[Question], title: str) -> list[Prediction] | None:
         """Answer this rank's share. Gives nothing while another rank's is unfinished."""
         blanks, requests = [], []
-        for part in self._benchmark.all_parts(questions):
+        for part in self._manner.all_parts(questions):
             put = self.put(part)
             blanks.append(put.blank)
             scored = put.candidates * self._is_scored(put.blank)
@@ -87,7 +85,7 @@ class Asker:
             )
             requests.append([self._request(prompt, scored) for prompt in prompts])
         order = sorted(range(len(blanks)), key=lambda row: blanks[row].draw)  # A draw is read once.
-        rank, ranks = self._benchmark.rank, self._benchmark.ranks
+        rank, ranks = self._manner.rank, self._manner.ranks
         mine = order[len(order) * rank // ranks : len(order) * (rank + 1) // ranks]
         self._ask([request for row in mine for request in requests[row]], title)
         if ranks > 1:
@@ -98,9 +96,9 @@ class Asker:
 
     def put(self, part: Question) -> Put:
         """One part of an item, as the model is asked it."""
-        worded = self._benchmark.put_to(self.predictor.format, part)
+        worded = self._manner.put_to(self.predictor.format, part)
         episode, prompt = self.predictor.fitted(worded.episode, self._images, self._format)
-        recorded, kept = self._benchmark.put_to(FLAT, part), set(map(id, episode.demonstrations))
+        recorded, kept = self._manner.put_to(FLAT, part), set(map(id, episode.demonstrations))
 
         def shortened(whole: Episode) -> Episode:
             pairs = zip(whole.demonstrations, worded.episode.demonstrations, strict=True)
@@ -117,28 +115,28 @@ class Asker:
     def scoring(self) -> "Asker":
         """The same, but scoring candidates where it can: no official parser knows made-up words."""
         other = copy.copy(self)
-        other._benchmark = self._benchmark.model_copy(update={"answer_by": "auto"})
+        other._manner = self._manner.model_copy(update={"answer_by": "auto"})
         return other
 
     def _is_scored(self, blank: Prediction) -> bool:
-        benchmark = self._benchmark
-        if benchmark.answer_by == "scoring" and not blank.candidates:
+        manner = self._manner
+        if manner.answer_by == "scoring" and not blank.candidates:
             raise UserError(f"'{blank.id}' has no candidates to score. Use answer_by=auto.")
-        if benchmark.scored_only or benchmark.answer_by == "scoring":
+        if manner.scored_only or manner.answer_by == "scoring":
             return True
-        return benchmark.answer_by == "auto" and self.predictor.scores_any_text
+        return manner.answer_by == "auto" and self.predictor.scores_any_text
 
     def _calibrates(self, candidates: tuple[str, ...]) -> bool:
-        if self._benchmark.calibrate and not candidates:
+        if self._manner.calibrate and not candidates:
             raise UserError("calibrate=true needs candidates and answer_by=scoring.")
-        return self._benchmark.calibrate
+        return self._manner.calibrate
 
     def _content_free(self, put: Put) -> Prompt:
         """A model's own wording holds the options too, so it is applied to the emptied query."""
         form, episode = self.predictor.format, put.episode
         if form.wording:
             emptied = replace(put.part, episode=self._emptied(put.part.episode))
-            return render(self._benchmark.put_to(form, emptied).episode, self._format)
+            return render(self._manner.put_to(form, emptied).episode, self._format)
         return render(self._emptied(episode), self._format)
 
     def _emptied(self, episode: Episode) -> Episode:

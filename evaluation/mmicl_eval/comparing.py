@@ -86,7 +86,9 @@ class _Run:
         """Its cells with their differences from another run's, and the paired test."""
         if self.name != first.name:
             raise UserError(f"{first.path} is of {first.name}, and {self.path} of {self.name}.")
-        sides = pair(self.benchmark, [(str(run.path), run.items) for run in (first, self)])
+        sides = pair(
+            self.benchmark.text_is_labels, [(str(run.path), run.items) for run in (first, self)]
+        )
         if ((asked := self._asked(sides[0])) != first._asked(sides[0])).any():
             raise UserError(f"A line is of other categories in {self.path} than in {first.path}.")
         before, after = (self.benchmark.score(side) for side in sides)

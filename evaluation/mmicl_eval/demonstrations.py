@@ -7,18 +7,14 @@ import numpy as np
 
 from mmicl.episodes.records import Sample
 from mmicl.episodes.selection import (
-    BalancedSelector,
     Guard,
-    MeanVectors,
-    RandomSelector,
     SelectionConfig,
     Selector,
-    SimilarSelector,
 )
 from mmicl.errors import UserError
 from mmicl.io.files import derive_seed
 from mmicl.io.images import ImageLoader
-from mmicl.models.embedding import Embedder
+from mmicl.models.retrieval import Numbered, make_selector
 
 
 class Chooser:
@@ -53,10 +49,20 @@ class Chooser:
                         f"The demonstration '{shown.id}' of '{query.id}' is the question itself, "
                         "or shares its picture or group."
                     )
-        numbers = np.arange(len(queries), len(self._samples))
-        self._pool = numbers
         keys = [_keys(sample) for sample in self._samples]
-        self._selector = config and _make_selector(config, self._samples, keys, numbers, images)
+        self._selector = config and self._make_selector(config, keys)
+
+    def _make_selector(self, config: SelectionConfig, keys: Sequence[set[str]]) -> Selector:
+        samples, starts = self._samples, np.cumsum([0, *map(len, keys)])
+        guard = Guard(starts, np.array([derive_seed(key) for row in keys for key in row]))
+        numbered = Numbered(
+            np.arange(len(samples)),
+            np.array([derive_seed(sample.answers[:1]) for sample in samples]),
+            lambda row: (image.hash for image in samples[row].images),
+            lambda row: samples[row].question,
+            self._images,
+        )
+        return make_selector(config, numbered, np.arange(len(self._queries), len(samples)), guard)
 
     def _draws(self, shots: int, seed: int) -> list[str]:
         """For each query, the name of the draw that it shares, or nothing."""
@@ -81,7 +87,7 @@ class Chooser:
         blocks, keys = self._blocks(seed), [_keys(sample) for sample in self._samples]
         for rows in blocks:
             keys[rows[0]] = set().union(*(keys[row] for row in rows))
-        selector = _make_selector(config, self._samples, keys, self._pool, self._images)
+        selector = self._make_selector(config, keys)
         found = selector.choose([rows[0] for rows in blocks], [shots] * len(blocks), rng)
         of_query = {row: shown for rows, shown in zip(blocks, found, strict=True) for row in rows}
         return [of_query.get(row, []) for row in range(len(self._queries))]
@@ -112,32 +118,3 @@ class Chooser:
 def _keys(sample: Sample) -> set[str]:
     """What a demonstration may not share with its query."""
     return {f"id {sample.id}", *(i.hash for i in sample.images), *filter(None, [sample.group])}
-
-
-def _make_selector(
-    config: SelectionConfig,
-    samples: Sequence[Sample],
-    keys: Sequence[set[str]],
-    pool: np.ndarray,
-    images: ImageLoader,
-) -> Selector:
-    """`samples` holds queries and demonstrations alike; `pool` numbers the latter."""
-    starts = np.cumsum([0, *map(len, keys)])
-    guard = Guard(starts, np.array([derive_seed(key) for row in keys for key in row]))
-    if config.method == "random":
-        return RandomSelector(pool, guard)
-    if config.method == "balanced":
-        return BalancedSelector(
-            pool, guard, np.array([derive_seed(s.answers[:1]) for s in samples])
-        )
-    places: dict[str, int] = {}
-    shown = {
-        row: [places.setdefault(image.hash, len(places)) for image in sample.images]
-        for row, sample in enumerate(samples)
-    }
-    pictures = MeanVectors(Embedder(config.image_encoder).images(list(places), images), shown)
-    texts = None
-    if config.method == "mmices":
-        vectors = Embedder(config.text_encoder).texts([sample.question for sample in samples])
-        texts = MeanVectors(vectors, {row: [row] for row in shown})
-    return SimilarSelector(pool, guard, pictures, texts, config.shortlist)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mmicl.errors import UserError, shorten
-from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.metrics.choosing import core, lettered_options
 from mmicl_eval.questions import DONT_KNOW, Item, Prediction
 
@@ -22,7 +21,7 @@ class _Content(NamedTuple):
     answers: Sequence[str]
 
 
-def pair(benchmark: Benchmark, runs: Sequence[tuple[str, Sequence[Item]]]) -> list[list[Item]]:
+def pair(text_is_labels: bool, runs: Sequence[tuple[str, Sequence[Item]]]) -> list[list[Item]]:
     """Each named run's items, in one order. One seed is paired with each of another run's."""
     sides = [{(item[0].repeat, item[0].id): item for item in items} for _, items in runs]
     longest = max(sides, key=len)
@@ -36,7 +35,7 @@ def pair(benchmark: Benchmark, runs: Sequence[tuple[str, Sequence[Item]]]) -> li
                 f"{problem}, such as '{min(odd)[1]}'. Give both the same data, limit and seed."
             )
         for key in keys if side is not sides[0] else ():
-            if cause := _difference(benchmark, sides[0][key], side[key]):
+            if cause := _difference(text_is_labels, sides[0][key], side[key]):
                 raise UserError(f"{problem} under the id '{key[1]}': {cause}.")
     for side in sides:
         paired.append([[_as_repeat(found, key[0]) for found in side[key]] for key in keys])
@@ -47,12 +46,12 @@ def _as_repeat(prediction: Prediction, repeat: int) -> Prediction:
     return prediction if prediction.repeat == repeat else replace(prediction, repeat=repeat)
 
 
-def _difference(benchmark: Benchmark, first: Item, second: Item) -> str:
+def _difference(text_is_labels: bool, first: Item, second: Item) -> str:
     parts = {prediction.part: prediction for prediction in second}
     if parts.keys() != {prediction.part for prediction in first}:
         return "their parts differ"
     for prediction in first:
-        ours, theirs = (_contents(benchmark, p) for p in (prediction, parts[prediction.part]))
+        ours, theirs = (_contents(text_is_labels, p) for p in (prediction, parts[prediction.part]))
         if not any(content in theirs for content in ours):
             fields = zip(_Content._fields, ours[0], theirs[0], strict=True)
             name, one, other = next(field for field in fields if field[1] != field[2])
@@ -60,11 +59,11 @@ def _difference(benchmark: Benchmark, first: Item, second: Item) -> str:
     return ""
 
 
-def _contents(benchmark: Benchmark, prediction: Prediction) -> list[_Content]:
+def _contents(text_is_labels: bool, prediction: Prediction) -> list[_Content]:
     """What was asked. Lettered lines may be the options, or the question's own text."""
     images = prediction.images[len(prediction.images) - prediction.query_images :]
     candidates = [text for text in prediction.candidates if text != DONT_KNOW]
-    if benchmark.text_is_labels:  # The labels may be any words.
+    if text_is_labels:  # The labels may be any words.
         return [_Content(images, "", [f"one of {len(candidates)}"], [])]
 
     def content(text: str, meanings: dict[str, str]) -> _Content:

@@ -14,9 +14,9 @@ import mmicl
 from mmicl.episodes.views import prompt_view
 from mmicl.errors import UserError, note
 from mmicl.identity import spell
+from mmicl.io.bank import ImageBank
 from mmicl.io.files import Folder, fingerprint, to_json, write_bytes
 from mmicl.io.results import RESULTS, read_results, results_head
-from mmicl.layouts.images import PictureBank
 from mmicl.predictors.base import Predictor
 from mmicl_eval.asking import Asker
 from mmicl_eval.baselines import nearest_neighbour
@@ -61,7 +61,7 @@ class Checked:
     name: str
     benchmark: Benchmark
     trials: list[Trial]
-    images: PictureBank
+    images: ImageBank
     out: Path
 
     @cached_property
@@ -94,7 +94,7 @@ def check(name: str, benchmark: Benchmark, out: Path) -> Checked:
     if benchmark.rank >= benchmark.ranks:
         raise UserError(f"rank={benchmark.rank} needs ranks={benchmark.rank + 1} or more.")
     Folder(out).check_owner(KIND)
-    return Checked(name, benchmark, benchmark.trials(images := PictureBank()), images, out)
+    return Checked(name, benchmark, benchmark.trials(images := ImageBank()), images, out)
 
 
 def evaluate(
@@ -162,7 +162,7 @@ def _save(name: str, benchmark: Benchmark, found: list[Prediction], out: Path, t
 
 
 def _class_facts(
-    trial: Trial, predictions: list[Prediction], predictor: Predictor, images: PictureBank
+    trial: Trial, predictions: list[Prediction], predictor: Predictor, images: ImageBank
 ) -> dict[str, Any]:
     episodes = [question.episode for question in trial.questions]
     classes = {episode.query.answers[0] for episode in episodes}
@@ -181,7 +181,7 @@ def _examples(
     trial: Trial,
     predictions: list[Prediction],
     asker: Asker,
-    images: PictureBank,
+    images: ImageBank,
 ) -> list[dict[str, Any]]:
     """A few right answers and more wrong ones, evenly spread, with their pictures."""
     if not all(prediction.truths for prediction in predictions):

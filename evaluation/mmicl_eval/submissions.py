@@ -12,7 +12,7 @@ from typing import Any
 from mmicl.errors import UserError, note, shorten
 from mmicl.io.jsonfiles import read_json
 from mmicl.io.tables import TableRow, column_key, read_table, table_suffix
-from mmicl.layouts.rows import text_of
+from mmicl.io.text import text_of
 from mmicl_eval.questions import Prediction
 
 _IDS = ("question_id", "id", "image_id", "index", "identifier", "image")

@@ -15,6 +15,7 @@ import pi_heif
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from mmicl.errors import UserError
+from mmicl.moved import keep_earlier_names
 
 MAX_IMAGE_BYTES = 128 << 20
 MAX_IMAGE_PIXELS = 64_000_000
@@ -186,35 +187,4 @@ def thumbnail_uri(image: Image.Image, size: int = 128) -> str:
     ).decode("ascii")
 
 
-class ImageBank:
-    """Pictures that are not in a data set, by content hash. Calling it is an `ImageLoader`."""
-
-    def __init__(self) -> None:
-        self._sources: dict[str, Path | bytes | Image.Image] = {}
-
-    def add(self, source: ImageInput) -> str:
-        """Check a picture and return its hash: for a file, the one a data set would give it."""
-        if isinstance(source, Image.Image | np.ndarray):
-            source = load_image(source)
-            digest = content_hash(repr(source.size).encode() + source.tobytes())
-        elif isinstance(source, Path):
-            digest = content_hash(stored_form(read_image_file(source), source)[0])
-        elif isinstance(source, bytes):
-            digest = content_hash(stored_form(source, "given as bytes")[0])
-        else:
-            kind = type(source).__name__
-            raise UserError(
-                f"An image must be a pathlib.Path, bytes, a PIL image or a NumPy array, not {kind}."
-            )
-        self._sources[digest] = source
-        return digest
-
-    def __call__(self, digest: str) -> Image.Image:
-        source = self._sources[digest]
-        if isinstance(source, Image.Image):
-            return source
-        data = read_image_file(source) if isinstance(source, Path) else source
-        stored, _ = stored_form(data, digest, check=False)
-        if content_hash(stored) != digest:
-            raise UserError(f"picture {source!s:.200} changed while it was in use")
-        return load_image(stored)
+keep_earlier_names(__name__)

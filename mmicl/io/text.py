@@ -1,13 +1,14 @@
-"""Which encoding a user's text is in. `chardet` tells, and the setting `encoding` settles it."""
+"""Users' values and bytes as text. `chardet` guesses an encoding, and `encoding` settles it."""
 
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import islice
-from typing import IO
+from typing import IO, Any
 
 import chardet
 
@@ -102,3 +103,19 @@ def _words(stream: IO[bytes]) -> list[bytes]:
     sampled = islice((line for line in lines if not line.isascii()), _SAMPLED_LINES)
     words = dict.fromkeys(word for line in sampled for word in _WORD.findall(line))
     return [word for word in words if not word.isascii()]
+
+
+def text_of(value: Any) -> str:
+    """One value as text. Only a true null is missing: `NA` and `None` are answers."""
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, dict | list | bytes):
+        raise UserError(f"expected text, got {shorten(value)}")
+    if value is None or value != value:  # NaN is how some writers store an empty cell.
+        return ""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def one_form(name: str) -> str:
+    """A name in Unicode's composed form. macOS writes `é` as two characters, a keyboard as one."""
+    return unicodedata.normalize("NFC", name)

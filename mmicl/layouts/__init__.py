@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 
 from mmicl.config import suggest
 from mmicl.errors import UserError
+from mmicl.io.sources import Picture
 from mmicl.layouts import (
     captions,
     choices,
@@ -32,7 +33,7 @@ from mmicl.layouts import (
     yes_no,
 )
 from mmicl.layouts.base import Layout
-from mmicl.layouts.rows import Picture, Row
+from mmicl.layouts.rows import Row
 
 __all__ = ["Layout", "Picture", "Row"]
 

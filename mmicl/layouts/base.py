@@ -15,8 +15,10 @@ from mmicl.config import Section, as_list
 from mmicl.errors import UserError
 from mmicl.io.jsonfiles import json_items, json_lines, json_start, parse_json
 from mmicl.io.ledger import Ledger, watch
-from mmicl.io.text import assuming
-from mmicl.layouts.rows import BadRow, Picture, Row, convert, find_file, text_of
+from mmicl.io.paths import find_file
+from mmicl.io.sources import Picture
+from mmicl.io.text import assuming, text_of
+from mmicl.layouts.rows import BadRow, Row, convert
 from mmicl.layouts.splits import Split as Split
 from mmicl.layouts.splits import split_in_name as split_in_name
 from mmicl.layouts.splits import split_name as split_name

@@ -15,12 +15,13 @@ from pydantic import Field
 from mmicl.errors import UserError
 from mmicl.io.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES
 from mmicl.io.ledger import is_junk, leave_unread
+from mmicl.io.sources import Picture
 from mmicl.io.tables import delimited_lines, read_table, text_encoding
-from mmicl.io.text import decode
+from mmicl.io.text import decode, text_of
 from mmicl.layouts.base import Layout, Records, Rows, keyed_records, list_records, lookup
 from mmicl.layouts.coco import ImageCaptions, coco_group, coco_picture
 from mmicl.layouts.containers import Fields, Part, file_part
-from mmicl.layouts.rows import LeftOut, Picture, Row, convert, text_of
+from mmicl.layouts.rows import LeftOut, Row, convert
 
 
 class Karpathy(ImageCaptions):

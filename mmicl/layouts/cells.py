@@ -11,7 +11,7 @@ from typing import Any
 from mmicl.episodes.records import escape_mentions, mention, split_mentions
 from mmicl.errors import UserError, shorten
 from mmicl.io.tables import MAX_CELL_CHARACTERS
-from mmicl.layouts.rows import one_form, text_of
+from mmicl.io.text import one_form, text_of
 
 LIST_SEPARATORS = "|\n;,"
 NUMBERED_MARKER = re.compile(r"<image[ _]([0-9]{1,4})>")

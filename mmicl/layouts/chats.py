@@ -10,7 +10,8 @@ from mmicl.episodes.records import Speaker
 from mmicl.errors import UserError, shorten
 from mmicl.io.jsonfiles import parse_json
 from mmicl.io.ledger import ignore, leave_unread
-from mmicl.layouts.rows import LeftOut, text_of
+from mmicl.io.text import text_of
+from mmicl.layouts.rows import LeftOut
 
 # Each field, by LLaMA-Factory's name for it, and the keys under which it is found.
 FIELDS = {

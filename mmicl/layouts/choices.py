@@ -18,10 +18,12 @@ from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError, shorten
 from mmicl.io.images import MAX_IMAGE_BYTES, encode_image
 from mmicl.io.jsonfiles import read_json
+from mmicl.io.sources import Picture
 from mmicl.io.tables import read_table
+from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Records, Rows, keyed_records, line_records, split_in_name
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part
-from mmicl.layouts.rows import Picture, Row, convert, text_of
+from mmicl.layouts.rows import Row, convert
 
 _LICENCE = "CC BY-NC-SA 4.0"
 

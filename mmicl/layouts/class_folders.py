@@ -13,9 +13,10 @@ from mmicl.config import suggest
 from mmicl.errors import UserError, note, shorten
 from mmicl.io.images import IMAGE_SUFFIXES
 from mmicl.io.ledger import Ledger
-from mmicl.io.text import decode
+from mmicl.io.sources import Picture
+from mmicl.io.text import decode, one_form
 from mmicl.layouts.base import Layout, Rows
-from mmicl.layouts.rows import BadRow, Picture, Row, one_form
+from mmicl.layouts.rows import BadRow, Row
 from mmicl.layouts.splits import MIN_CLASSES_TO_HOLD_OUT, ClassSplit, folder_split
 
 __all__ = [

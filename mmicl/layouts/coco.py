@@ -12,9 +12,11 @@ from pydantic import Field
 
 from mmicl.episodes.records import mention
 from mmicl.errors import UserError
+from mmicl.io.sources import Picture
+from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Rows, list_records, lookup, split_in_name
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part
-from mmicl.layouts.rows import BadRow, LeftOut, Picture, Row, convert, text_of
+from mmicl.layouts.rows import BadRow, LeftOut, Row, convert
 
 LICENCE = "annotations CC BY 4.0; photographs under their Flickr owners' terms"
 _FOLDERS = ("train2017", "train2014", "val2014", "val2017", "test2015")

@@ -14,9 +14,11 @@ from pydantic import BeforeValidator
 
 from mmicl.config import as_list, suggest
 from mmicl.errors import UserError
+from mmicl.io.sources import Picture
+from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Records, Rows, split_in_name, split_name
 from mmicl.layouts.hub_form import Splits, find_splits, hub_records, is_hub_form
-from mmicl.layouts.rows import BadRow, Picture, Row, convert, text_of
+from mmicl.layouts.rows import BadRow, Row, convert
 
 Fields = Iterator[Mapping[str, Any]]
 _REQUIRED: Any = object()

@@ -16,7 +16,10 @@ from mmicl.episodes.records import Turn
 from mmicl.errors import UserError
 from mmicl.io.jsonfiles import json_items, read_json
 from mmicl.io.ledger import leave_unread, peeking, watch_by_shape
+from mmicl.io.paths import find_file
+from mmicl.io.sources import DEFAULT_FRAMES, Picture
 from mmicl.io.tables import parquet_records, read_table, table_suffix
+from mmicl.io.text import text_of
 from mmicl.layouts import coco, placing
 from mmicl.layouts.base import (
     Layout,
@@ -32,16 +35,7 @@ from mmicl.layouts.chats import FIELDS, Dialect, Media, Message, is_chat
 from mmicl.layouts.class_folders import walk
 from mmicl.layouts.hugging_face import SAVED_MARKERS, Datasets
 from mmicl.layouts.own_files import RECENT_IMAGES, OwnFiles, is_name
-from mmicl.layouts.rows import (
-    DEFAULT_FRAMES,
-    MAX_IMAGES,
-    LeftOut,
-    Picture,
-    Row,
-    convert,
-    find_file,
-    text_of,
-)
+from mmicl.layouts.rows import MAX_IMAGES, LeftOut, Row, convert
 from mmicl.layouts.splits import folder_split, split_in_name, split_in_path, split_name
 
 CHAT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")

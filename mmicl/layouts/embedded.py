@@ -8,7 +8,8 @@ from dataclasses import fields, replace
 from functools import cached_property, partial
 from typing import IO, Any
 
-from mmicl.layouts.rows import Picture, Row
+from mmicl.io.sources import Picture
+from mmicl.layouts.rows import Row
 
 _SLOT: Any = vars(Picture)["data"]
 

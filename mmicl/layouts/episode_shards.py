@@ -22,8 +22,9 @@ from mmicl.io.files import OWNER_FILE, Folder, check_format
 from mmicl.io.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, content_hash
 from mmicl.io.jsonfiles import parse_json
 from mmicl.io.ledger import is_accounting, leave_unread, use_file
+from mmicl.io.sources import Picture
 from mmicl.layouts.base import Layout, Records, Rows, split_in_name
-from mmicl.layouts.rows import Picture, Row, convert
+from mmicl.layouts.rows import Row, convert
 
 EPISODE_FORMAT = "mmicl-episode"
 RECORD = "json"

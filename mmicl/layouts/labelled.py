@@ -10,21 +10,13 @@ from typing import Any, ClassVar
 from mmicl.errors import UserError, shorten
 from mmicl.io.jsonfiles import open_bytes
 from mmicl.io.ledger import ignore, peeking
+from mmicl.io.sources import Picture
 from mmicl.io.tables import TABLE_SUFFIXES, NoHeader, TableRow, keyed_rows, table_suffix
-from mmicl.io.text import decode
+from mmicl.io.text import decode, one_form, text_of
 from mmicl.layouts.base import Layout, Rows, any_records
 from mmicl.layouts.class_folders import is_image, walk
 from mmicl.layouts.columns import find_meaning
-from mmicl.layouts.rows import (
-    MAX_TEXT_CHARACTERS,
-    BadRow,
-    LeftOut,
-    Picture,
-    Row,
-    convert,
-    one_form,
-    text_of,
-)
+from mmicl.layouts.rows import MAX_TEXT_CHARACTERS, BadRow, LeftOut, Row, convert
 from mmicl.layouts.splits import folder_split, split_in_path
 from mmicl.layouts.table import Columns
 from mmicl.layouts.table_rows import MARKS, ROBOFLOW_TABLE

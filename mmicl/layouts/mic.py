@@ -10,8 +10,10 @@ from typing import Any, ClassVar
 from mmicl.episodes.prompt import SLOT_TEXT, image_name
 from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError
+from mmicl.io.sources import Picture
+from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Rows, convert_numbered, numbered_records
-from mmicl.layouts.rows import MAX_IMAGES, Picture, Row, text_of
+from mmicl.layouts.rows import MAX_IMAGES, Row
 
 _VIDEO_SUFFIXES = (".mp4", ".avi", ".webm", ".mkv", ".mov")
 _LONGEST_PATH = 4096

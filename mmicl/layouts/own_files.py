@@ -13,8 +13,10 @@ from mmicl.errors import UserError, first_line, shorten
 from mmicl.io.files import cache_root, write_bytes
 from mmicl.io.images import MAX_IMAGE_BYTES, stored_form
 from mmicl.io.ledger import ignore
+from mmicl.io.paths import find_file
+from mmicl.io.sources import Picture
+from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout
-from mmicl.layouts.rows import Picture, find_file, text_of
 
 DOWNLOAD_SECONDS = 30
 RECENT_IMAGES = 4096

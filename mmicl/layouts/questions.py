@@ -9,7 +9,9 @@ from typing import Any, ClassVar
 from mmicl.errors import UserError
 from mmicl.io.files import fingerprint
 from mmicl.io.jsonfiles import read_json
+from mmicl.io.sources import Picture
 from mmicl.io.tables import read_table
+from mmicl.io.text import text_of
 from mmicl.layouts import coco
 from mmicl.layouts.base import (
     Records,
@@ -19,7 +21,7 @@ from mmicl.layouts.base import (
     split_in_name,
 )
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part
-from mmicl.layouts.rows import BadRow, LeftOut, Picture, Row, convert, text_of
+from mmicl.layouts.rows import BadRow, LeftOut, Row, convert
 
 _UNANSWERED = "its answers are not published"
 

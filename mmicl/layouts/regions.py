@@ -13,10 +13,11 @@ from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError
 from mmicl.io.jsonfiles import parse_json, read_json
 from mmicl.io.tables import read_table
+from mmicl.io.text import text_of
 from mmicl.layouts import coco
 from mmicl.layouts.base import Layout, Rows, line_records, list_records, split_in_name, split_name
 from mmicl.layouts.containers import numbered
-from mmicl.layouts.rows import LeftOut, Row, convert, text_of
+from mmicl.layouts.rows import LeftOut, Row, convert
 from mmicl.layouts.table import picture_from
 
 

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 from mmicl.errors import UserError
 from mmicl.io.tables import TableRow, read_table
+from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Rows
-from mmicl.layouts.rows import Row, convert, text_of
+from mmicl.layouts.rows import Row, convert
 from mmicl.layouts.table import picture_from
 
 _COLUMNS = ("problem_id", "order", "image", "question", "answer")

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from mmicl.config import Section
 from mmicl.errors import UserError, shorten
-from mmicl.layouts.rows import text_of
+from mmicl.io.text import text_of
 
 MIN_CLASSES_TO_HOLD_OUT = 4
 

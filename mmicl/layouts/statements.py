@@ -9,10 +9,12 @@ from typing import Any, ClassVar
 from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError
 from mmicl.io.jsonfiles import json_lines
+from mmicl.io.sources import Picture
+from mmicl.io.text import text_of
 from mmicl.layouts import coco
 from mmicl.layouts.base import Records, line_records, split_in_name
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part
-from mmicl.layouts.rows import Picture, Row, text_of
+from mmicl.layouts.rows import Row
 from mmicl.layouts.yes_no import yes_or_no
 
 

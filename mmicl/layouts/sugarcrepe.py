@@ -9,8 +9,9 @@ from pydantic import BeforeValidator
 
 from mmicl.config import as_list, suggest
 from mmicl.errors import UserError
+from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Rows, keyed_records
-from mmicl.layouts.rows import Row, convert, text_of
+from mmicl.layouts.rows import Row, convert
 
 KINDS = (
     *("replace_obj", "replace_att", "replace_rel"),

@@ -10,6 +10,7 @@ from typing import ClassVar
 from pydantic import Field, field_validator
 
 from mmicl.config import suggest
+from mmicl.io.sources import DEFAULT_FRAMES
 from mmicl.io.tables import NoHeader, TableRow, column_key, read_table
 from mmicl.layouts.base import Rows
 from mmicl.layouts.class_folders import placed
@@ -20,12 +21,7 @@ from mmicl.layouts.columns import (
 )
 from mmicl.layouts.own_files import OwnFiles
 from mmicl.layouts.own_files import picture_from as picture_from
-from mmicl.layouts.rows import (
-    DEFAULT_FRAMES,
-    MAX_IMAGES,
-    Row,
-    convert,
-)
+from mmicl.layouts.rows import MAX_IMAGES, Row, convert
 from mmicl.layouts.splits import ClassSplit, folder_split, mentioned_split
 from mmicl.layouts.table_rows import ROBOFLOW_TABLE, Reading
 

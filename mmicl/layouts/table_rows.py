@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 from mmicl.config import suggest
 from mmicl.errors import UserError
 from mmicl.io.ledger import note_once
+from mmicl.io.sources import Picture
 from mmicl.io.tables import TableRow, column_key
+from mmicl.io.text import one_form, text_of
 from mmicl.layouts import cells as cell
 from mmicl.layouts.columns import (
     LABEL_NAMES,
@@ -15,14 +17,7 @@ from mmicl.layouts.columns import (
     find_meaning,
 )
 from mmicl.layouts.own_files import RECENT_IMAGES, is_base64_image, is_name
-from mmicl.layouts.rows import (
-    MAX_IMAGES,
-    LeftOut,
-    Picture,
-    Row,
-    one_form,
-    text_of,
-)
+from mmicl.layouts.rows import MAX_IMAGES, LeftOut, Row
 from mmicl.layouts.splits import folder_split, mentioned_split, split_name
 
 if TYPE_CHECKING:

@@ -7,12 +7,14 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from mmicl.io.jsonfiles import read_json
+from mmicl.io.sources import DEFAULT_FRAMES, Picture
 from mmicl.io.tables import delimited_lines, read_table, text_encoding
+from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Rows, keyed_records, list_records, split_name
 from mmicl.layouts.choices import with_options
 from mmicl.layouts.coco import Captioned
 from mmicl.layouts.containers import numbered
-from mmicl.layouts.rows import DEFAULT_FRAMES, MAX_IMAGES, Picture, Row, convert, text_of
+from mmicl.layouts.rows import MAX_IMAGES, Row, convert
 
 
 class Clips(Layout):

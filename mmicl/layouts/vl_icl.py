@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any, ClassVar
 
 from mmicl.errors import UserError, shorten
+from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Records, Rows, list_records
-from mmicl.layouts.rows import Row, convert, text_of
+from mmicl.layouts.rows import Row, convert
 
 OPERATORS = ("+", "-", "x")
 """In the order of a support record's three answers."""

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from mmicl.episodes.records import escape_mentions, mention
+from mmicl.io.sources import Picture
+from mmicl.io.text import text_of
 from mmicl.layouts.base import line_records
 from mmicl.layouts.containers import DataSet, Part, Record, file_part
-from mmicl.layouts.rows import Picture, Row, text_of
+from mmicl.layouts.rows import Row
 
 
 class Winoground(DataSet):

@@ -9,11 +9,13 @@ from typing import Any
 
 from mmicl.errors import UserError, shorten
 from mmicl.io.images import IMAGE_SUFFIXES, load_image
+from mmicl.io.sources import Picture
 from mmicl.io.tables import delimited_lines, text_encoding
+from mmicl.io.text import text_of
 from mmicl.layouts import coco
 from mmicl.layouts.base import Layout, Rows, line_records, list_records, split_in_name
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part, numbered
-from mmicl.layouts.rows import LeftOut, Picture, Row, convert, text_of
+from mmicl.layouts.rows import LeftOut, Row, convert
 
 _OPEN_IMAGES_SCALE = 1.6
 

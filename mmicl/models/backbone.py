@@ -225,11 +225,12 @@ class Backbone(nn.Module, ABC):
         return self.read(inputs, answers).log_probabilities
 
     def generate(self, inputs: Inputs, max_new_tokens: int) -> list[str]:
-        prompts, limits = self.embed(inputs), (self.tokens.stop_ids, max_new_tokens)
+        prompts = self.embed(inputs)
         if self.is_causal:
-            rows = self.decoder.generate(prompts, *limits, inputs.past)
+            steps = self.decoder.steps(prompts, inputs.past)
         else:
-            rows = language.generate(self.language_model, self._vectors(prompts), *limits)
+            steps = language.steps(self.language_model, self._vectors(prompts))
+        rows = language.greedy(steps, len(prompts), self.tokens.stop_ids, max_new_tokens)
         return [self.tokens.decode(row) for row in rows]
 
     def _vectors(self, prompts: Sequence[Tokens]) -> Sequence[Tensor]:

@@ -1,8 +1,9 @@
 """Scoring and generating with a decoder-only model: padded, packed, and after a prefix."""
 
 import copy
+import itertools
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from mmicl.models.hardware import send
-from mmicl.models.language import Answers, Reading, run_head_at, stack, total_scores
+from mmicl.models.language import Answers, Reading, Steps, run_head_at, stack, total_scores
 from mmicl.models.packing import decoder_masks
 
 PREFIX_CHUNK = 4096
@@ -132,23 +133,16 @@ class Decoder:
         totals = total_scores(output.logits[0], [target[:3] for target in targets], answers)
         return Reading(totals, chosen, output.get("hidden_states"))
 
-    def generate(
-        self,
-        prompts: Sequence[Tokens],
-        stop_ids: Collection[int],
-        max_new_tokens: int,
-        past: Past | None = None,
-    ) -> list[list[int]]:
-        """Greedy decoding, whatever the model's saved settings say. Finished rows leave the batch.
+    def steps(self, prompts: Sequence[Tokens], past: Past | None = None) -> Steps:
+        """The steps of decoding, for `greedy`.
 
         After a prefix, the prompts share one row, so that its keys and values are held once. If
         the model cannot pack, they must then be of one length.
         """
         every = list(range(len(prompts)))
         rows = [every] if past and self.packs else [[n] for n in every]
-        found: list[list[int]] = [[] for _ in prompts]
         cache, seen, fed = self._cache(past, len(rows)), None, dict(enumerate(prompts))
-        for count in range(max_new_tokens):
+        for skipped in itertools.count():
             parts = [[(fed[n], n, 0) for n in row] for row in rows]
             ends = [
                 (number, -1 - sum(len(fed[later].ids) for later in row[place + 1 :]))
@@ -156,17 +150,12 @@ class Decoder:
                 for place in range(len(row))
             ]
             _, output, seen = self._pass(parts, ends, past, cache, seen, side="left")
-            tokens = output.logits[0].argmax(-1).tolist()
-            for n, token in zip((n for row in rows for n in row), tokens, strict=True):
-                found[n].append(token)
-                fed[n] = prompts[n].followed_by([token], count)
-            rows = [[n for n in row if found[n][-1] not in stop_ids] for row in rows]
-            if not (kept := [number for number, row in enumerate(rows) if row]):
-                break
-            if len(kept) < len(rows):
+            live = yield [n for row in rows for n in row], output.logits[0]
+            fed = {n: prompts[n].followed_by([token], skipped) for n, token in live.items()}
+            rows = [[n for n in row if n in live] for row in rows]
+            if len(kept := [number for number, row in enumerate(rows) if row]) < len(rows):
                 cache.reorder_cache(torch.tensor(kept, device=seen.device))
                 rows, seen = [rows[number] for number in kept], seen[kept]
-        return found
 
     def _cache(self, past: Past | None, rows: int) -> Any:
         if past is None:  # A cache that knows the sliding window would trim packed rows wrongly.

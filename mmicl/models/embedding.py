@@ -84,10 +84,10 @@ class Embedder:
 
     @cached_property
     def _processor(self) -> Any:
-        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+        from mmicl.models.transformers_compat import load_image_processor
 
         try:
-            return AutoImageProcessor.from_pretrained(self._base.folder, backend="pil")
+            return load_image_processor(self._base.folder)
         except (OSError, ValueError) as error:
             raise UserError(f"{self._name} is not an image encoder: {error!s:.200}") from None
 

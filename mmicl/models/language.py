@@ -1,6 +1,6 @@
 """What scoring needs for any language model, and scoring and generating with T5."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,9 @@ from mmicl.models.packing import additive
 
 Answers = list[list[list[int]]]
 """For each prompt, its answers, each as token ids."""
+Steps = Generator[tuple[list[int], Tensor], dict[int, int], None]
+"""Yields the numbers of some prompts and their next logits. It is sent the token of each prompt
+that goes on."""
 _PADDING = -1
 
 
@@ -94,26 +97,32 @@ def _answers_in_a_row(
     return send(fed, device), send(visible, device), send((owner != _PADDING).nonzero().T, device)
 
 
-def generate(
-    model: Any, prompts: Sequence[Tensor], stop_ids: Collection[int], max_new_tokens: int
+def greedy(
+    steps: Steps, size: int, stop_ids: Collection[int], max_new_tokens: int
 ) -> list[list[int]]:
-    """Greedy decoding, whatever the model's saved settings say. Finished rows leave the batch."""
-    (vectors, mask), live = _padded(prompts), list(range(len(prompts)))
-    encoded = model.get_encoder()(inputs_embeds=vectors, attention_mask=mask)[0]
-    tokens = mask.new_full((len(live), 1), model.config.decoder_start_token_id)
-    found: list[list[int]] = [[] for _ in prompts]
-    cache = None
-    for _ in range(max_new_tokens):
-        step = {"encoder_outputs": (encoded,), "decoder_input_ids": tokens}
-        output = model(**step, attention_mask=mask, cache=cache, use_cache=True)
-        cache, tokens = output.cache, output.logits[:, -1].argmax(-1, keepdim=True)
-        for index, token in zip(live, tokens.flatten().tolist(), strict=True):
-            found[index].append(token)
-        kept = [row for row, index in enumerate(live) if found[index][-1] not in stop_ids]
-        if not kept:
+    """Greedy decoding, whatever the model's saved settings say. Finished prompts drop out."""
+    found: list[list[int]] = [[] for _ in range(size)]
+    live: dict[int, int] = {}
+    for count in range(max_new_tokens):
+        prompts, logits = steps.send(live) if count else next(steps)
+        tokens = dict(zip(prompts, logits.argmax(-1).tolist(), strict=True))
+        for prompt, token in tokens.items():
+            found[prompt].append(token)
+        if not (live := {n: token for n, token in tokens.items() if token not in stop_ids}):
             break
-        if len(kept) < len(live):
-            cache.batch_select_indices(mask.new_tensor(kept))
-            live = [live[row] for row in kept]
-            mask, tokens, encoded = mask[kept], tokens[kept], encoded[kept]
     return found
+
+
+def steps(model: Any, prompts: Sequence[Tensor]) -> Steps:
+    """T5's steps of decoding."""
+    (vectors, mask), rows = _padded(prompts), list(range(len(prompts)))
+    encoded = model.get_encoder()(inputs_embeds=vectors, attention_mask=mask)[0]
+    cache, live = None, dict.fromkeys(rows, model.config.decoder_start_token_id)
+    while True:
+        fed = send(torch.tensor([[live[n]] for n in rows]), mask.device)
+        step = {"encoder_outputs": (encoded,), "decoder_input_ids": fed}
+        output = model(**step, attention_mask=mask, cache=cache, use_cache=True)
+        cache, live = output.cache, (yield rows, output.logits[:, -1])
+        if len(kept := [place for place, n in enumerate(rows) if n in live]) < len(rows):
+            cache.batch_select_indices(mask.new_tensor(kept))
+            rows, mask, encoded = [rows[place] for place in kept], mask[kept], encoded[kept]

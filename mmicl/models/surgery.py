@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import GELUTanh, NewGELUActivation
+
+from mmicl.models.transformers_compat import is_tanh_gelu
 
 # These all compute `weight * x / rms(x)`. Gemma's and Qwen3.5's add one to the weight.
 _PLAIN_NORMS = {"T5LayerNorm", "MT5LayerNorm"} | {
@@ -48,7 +49,7 @@ def fuse_activations(model: nn.Module) -> None:
     """Swap each tanh GELU, which T5 writes as eight tensor operations, for a faster one."""
     for module in model.modules():
         for name, child in module.named_children():
-            if isinstance(child, NewGELUActivation | GELUTanh):
+            if is_tanh_gelu(child):
                 setattr(module, name, _TanhGelu())
 
 

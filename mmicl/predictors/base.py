@@ -14,7 +14,8 @@ from mmicl.episodes.prompt import Image, Prompt, Segment, declare, frame, render
 from mmicl.episodes.records import Episode, ImageRef, Sample
 from mmicl.episodes.templates import builtin_templates
 from mmicl.errors import UserError, note
-from mmicl.io.images import ImageBank, ImageInput, ImageLoader
+from mmicl.io.bank import ImageBank
+from mmicl.io.images import ImageInput, ImageLoader
 
 Parts = Sequence[str | ImageInput]
 Label = TypeVar("Label")

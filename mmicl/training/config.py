@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from mmicl.config import MODEL_ORIGINS, Section, as_list, load_config, merge, parse_yaml, resolve
+from mmicl.config import MODEL_ORIGINS, Section, as_list, load_config, merge, resolve, typed
 from mmicl.errors import UserError
 from mmicl.models.checkpoint import find_checkpoint, read_info
 from mmicl.models.config import FP16_REFUSED, LossOn, ModelConfig
@@ -122,7 +122,7 @@ class TrainConfig(Section):
     def _read_deepspeed(cls, given: Any) -> Any:
         if not isinstance(given, str | dict):
             return given
-        settings = _typed(resolve(given, "deepspeed"))
+        settings = typed(resolve(given, "deepspeed"))
         for key, ours in _DERIVED.items():
             value = settings.pop(key, "auto")
             enabled = value.get("enabled", True) if isinstance(value, dict) else value
@@ -173,15 +173,3 @@ def load_training(
     given = list(overrides)
     first = ["steps=null"] * any(word.startswith("epochs=") for word in given)
     return load_config(TrainConfig, source, "train", first + given, defaults)
-
-
-def _typed(value: Any) -> Any:
-    """DeepSpeed's keys have no declared types here, so text from an override is read as YAML."""
-    if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    if not isinstance(value, str):
-        return value
-    try:
-        return int(number) if (number := float(value)).is_integer() else number
-    except ValueError:
-        return parse_yaml(value, "A DeepSpeed setting") if value in ("true", "false") else value

@@ -10,11 +10,11 @@ import deepspeed
 import torch
 from deepspeed import utils as zero
 from torch import Tensor
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mmicl.errors import TrainingError
 from mmicl.models import surgery, weights
 from mmicl.models.backbone import Backbone
+from mmicl.models.transformers_compat import is_layer
 from mmicl.training import deepspeed_compat
 from mmicl.training.batches import Division, MicroBatch
 from mmicl.training.config import TrainConfig
@@ -38,7 +38,7 @@ def _speed_switches(backbone: Backbone, config: TrainConfig) -> None:
     if config.compile:  # Layers are alike, so one graph serves all.
         backend = "inductor" if config.compile is True else config.compile
         for layer in backbone.language_model.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
+            if is_layer(layer):
                 # Of a T5 block, our packed pass calls only the feed-forward layer whole.
                 part: Any = layer if backbone.is_causal else layer.layer[-1]
                 part.compile(backend=backend, dynamic=True)

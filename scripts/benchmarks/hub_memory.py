@@ -35,10 +35,10 @@ def write(count: int, work: Path) -> None:
 
 
 def prepare(data: str) -> None:
-    from mmicl.layouts.images import PictureBank
+    from mmicl.io.bank import ImageBank
     from mmicl_eval.benchmarks import find_benchmark
 
-    find_benchmark("vqav2")(data=data, limit=50).trials(PictureBank())
+    find_benchmark("vqav2")(data=data, limit=50).trials(ImageBank())
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     print(json.dumps({"mb": int(status["VmHWM"].split()[0]) / 1000}))
 

@@ -39,7 +39,7 @@ def audit(
         raise UserError("layer goes with the audit pid.")
     folder, values = Path(as_text("out", out)), gather(overrides, settings)
     found = find_benchmark(as_text("benchmark", benchmark, "the name of a benchmark"))
-    given = list(model) if isinstance(model, list | tuple) else [model]
+    given: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if not given:
         raise wrong_type("model", model, "a model, or a list of one or more")
     usual = {"shots": 4} if kind == "demos" and not found.text_is_labels else {}

@@ -11,10 +11,10 @@ import pytest
 
 from helpers import built, image_bytes, save_image, save_json, save_lines, save_text
 from mmicl.errors import UserError
+from mmicl.io.bank import ImageBank
 from mmicl.io.files import Folder
 from mmicl.layouts import find_layout
 from mmicl.layouts.classes import labelled_images
-from mmicl.layouts.images import PictureBank
 from mmicl.layouts.recognition import recognise
 from mmicl.layouts.rows import Row
 from mmicl.shards.writer import write_tar
@@ -270,7 +270,7 @@ def test_any_source_of_classes_serves_episodes_fewshot_and_examples(tmp_path, fo
     assert sorted(label for _, label in labelled_images(source)) == ["ripe"] * 2 + ["unripe"] * 2
     dataset = built(source, tmp_path / "out", "ways=2", "labels=made_up")
     assert [sorted(e.labels) for e in dataset.episodes("train")] == [["ripe", "unripe"]] * 4
-    (trial,) = FewShot(data=str(source), ways=2, split="all", limit=3).trials(PictureBank())
+    (trial,) = FewShot(data=str(source), ways=2, split="all", limit=3).trials(ImageBank())
     assert [sorted(q.candidates) for q in trial.questions] == [["ripe", "unripe"]] * 3
 
 
@@ -280,14 +280,14 @@ def test_a_table_holds_out_the_classes_that_fewshot_asks(tmp_path):
     table = save_text(root / "t.csv", "\n".join(["image,label", *lines]))
     classes = built(table, tmp_path / "out", "ways=2").manifest.classes
     assert classes == {"train": ["bee", "dog"], "test": ["ant", "cat"]}
-    (trial,) = FewShot(data=str(table), ways=2, limit=2).trials(PictureBank())
+    (trial,) = FewShot(data=str(table), ways=2, limit=2).trials(ImageBank())
     assert {q.episode.query.answers[0] for q in trial.questions} == {"ant", "cat"}
 
 
 def test_examples_come_from_the_training_split_and_fewshot_asks_the_test_split(tmp_path):
     root = own_splits(tmp_path)
     assert {image.parts[-3] for image, _ in labelled_images(root)} == {"train"}
-    (trial,) = FewShot(data=str(root), ways=2, limit=8).trials(PictureBank())
+    (trial,) = FewShot(data=str(root), ways=2, limit=8).trials(ImageBank())
     assert all(":test/" in question.episode.query.id for question in trial.questions)
 
 

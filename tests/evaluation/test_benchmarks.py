@@ -8,7 +8,7 @@ import pytest
 from fakes import Fake, configured, evaluated, perfect
 from helpers import save_lines, save_text
 from mmicl.episodes.prompt import render
-from mmicl.layouts.images import PictureBank
+from mmicl.io.bank import ImageBank
 from mmicl_eval.benchmarks import BUILT_IN
 from published_data import FOUR, HUB_FORMS, NAMES, hub_records, laid_out, saved, vqav2, winoground
 
@@ -58,7 +58,7 @@ def test_blind_models_score_what_theory_gives(tmp_path, name, predictor, expecte
 
 def asked(name, data, **settings):
     benchmark = configured(name, data, **settings)
-    questions = benchmark.asked(benchmark.trials(PictureBank())[-1].questions)
+    questions = benchmark.asked(benchmark.trials(ImageBank())[-1].questions)
     return [render(question.episode) for question in questions]
 
 

@@ -48,7 +48,9 @@ def knowing(count):
 
 
 def paired(first, second, benchmark="table"):
-    return pair(configured(benchmark, ""), [("one", [[first]]), ("other", [[second]])])
+    return pair(
+        configured(benchmark, "").text_is_labels, [("one", [[first]]), ("other", [[second]])]
+    )
 
 
 @pytest.mark.parametrize(

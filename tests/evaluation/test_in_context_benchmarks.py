@@ -12,7 +12,7 @@ from fakes import Fake, configured, evaluated
 from helpers import image_bytes, save_image, save_json, save_text
 from mmicl.episodes.prompt import render
 from mmicl.errors import UserError
-from mmicl.layouts.images import PictureBank
+from mmicl.io.bank import ImageBank
 from mmicl_eval.metrics.in_context import number_in
 from mmicl_eval.runner import evaluate
 
@@ -105,7 +105,7 @@ def sugarcrepe(root):
 
 def questions(name, data, **settings):
     benchmark = configured(name, data, **settings)
-    return benchmark.asked(benchmark.trials(PictureBank())[-1].questions)
+    return benchmark.asked(benchmark.trials(ImageBank())[-1].questions)
 
 
 def shown(question):
@@ -217,7 +217,7 @@ def test_the_number_in_a_reply(reply, number):
 
 def test_smmile_asks_the_last_row_after_the_others_in_order(tmp_path):
     data = smmile(tmp_path)
-    (trial,) = configured("smmile", data).trials(PictureBank())
+    (trial,) = configured("smmile", data).trials(ImageBank())
     assert [shown(q) for q in trial.questions] == [["1.5 cm", "2 cm"], ["No.", "Yes", "no"]]
     assert trial.setting["copying_accuracy"] == 50
     assert [shown(q) for q in questions("smmile", data, shots=0)] == [[], []]

@@ -9,8 +9,8 @@ import mmicl.layouts
 from fakes import Fake, configured, evaluated
 from helpers import image_bytes, question_rows, save_image, save_json, save_lines, save_table
 from mmicl.errors import UserError
+from mmicl.io.bank import ImageBank
 from mmicl.layouts import Layout, Picture, Row
-from mmicl.layouts.images import PictureBank
 from mmicl_eval.benchmarks import Published
 from published_data import hub_records, laid_out, saved
 
@@ -18,7 +18,7 @@ YES = Fake(lambda *_: "yes")
 
 
 def trial_of(name, data, **settings):
-    return configured(name, data, **settings).trials(PictureBank())[-1]
+    return configured(name, data, **settings).trials(ImageBank())[-1]
 
 
 def ids(trial):
@@ -134,7 +134,7 @@ def test_rows_that_are_not_asked_hold_no_image(tmp_path, name):
         records = [{"image": {"bytes": data}, "question": "Q", "answer": "a"} for data in padded]
         benchmark = configured(name, saved(tmp_path / str(count), test=records), limit=3)
         tracemalloc.start()
-        assert len(benchmark.trials(PictureBank())[0].questions) == 3
+        assert len(benchmark.trials(ImageBank())[0].questions) == 3
         found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return found
@@ -184,7 +184,7 @@ def test_another_packages_benchmark_reads_its_files_and_the_hugging_face_form(
     save_image(tmp_path / "own" / "a.png").with_suffix(".txt").write_text("9.50")
     saved(tmp_path / "hub", test=hub_records("vizwiz", [3]))
     for folder, expected in (("own", ("a", "9.50")), ("hub", ("3", "w3"))):
-        (trial,) = ReceiptTotals(data=str(tmp_path / folder)).trials(PictureBank())
+        (trial,) = ReceiptTotals(data=str(tmp_path / folder)).trials(ImageBank())
         assert [(q.episode.query.id, q.episode.query.answers[0]) for q in trial.questions] == [
             expected
         ]

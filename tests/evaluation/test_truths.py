@@ -7,8 +7,8 @@ import pytest
 from fakes import configured
 from helpers import built, image_bytes, save_text
 from mmicl.errors import UserError
+from mmicl.io.bank import ImageBank
 from mmicl.io.images import content_hash
-from mmicl.layouts.images import PictureBank
 from published_data import HUB_FORMS, NAMES, hub_records, laid_out, saved
 
 CAPTIONS = "a red bus on wet roads|two dogs chase one ball|fresh snow covers old barns|x y z w"
@@ -138,7 +138,7 @@ def asked(name, data):
     """Each query, with its images by the names of their files. A crop or a frame is `part`."""
     files = (path for path in data.rglob("*") if path.is_file())
     names = SEEDS | {content_hash(p.read_bytes()): p.relative_to(data).as_posix() for p in files}
-    (trial,) = configured(name, data).trials(PictureBank())
+    (trial,) = configured(name, data).trials(ImageBank())
     return [
         (q.id, " ".join(names.get(i.hash, "part") for i in q.images), q.question, q.answers[0])
         for q in (question.episode.query for question in trial.questions)
@@ -170,7 +170,7 @@ def test_the_right_candidate_of_an_iq_50_puzzle_is_its_answer_a(tmp_path):
 
 
 def test_mmbench_rotates_the_options_under_the_same_answer(tmp_path):
-    (trial,) = configured("mmbench", laid_out("mmbench", tmp_path)).trials(PictureBank())
+    (trial,) = configured("mmbench", laid_out("mmbench", tmp_path)).trials(ImageBank())
     queries = [question.episode.query for question in trial.questions[3:6]]
     assert [(query.id, query.options, query.answers) for query in queries] == [
         ("1", ("None", "b", "c"), ("b",)),

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from mmicl.errors import UserError
+from mmicl.io.bank import ImageBank
 from mmicl.io.files import Folder, derive_seed, write_bytes
-from mmicl.layouts.images import PictureBank
 from mmicl_eval.asking import Asker
 from mmicl_eval.audits.changes import Change
 from mmicl_eval.benchmarks.base import Benchmark
@@ -44,7 +44,7 @@ class Audit(Checked):
         Folder(out).check_owner(f"{kind} audit")
         if benchmark.ranks > 1:
             raise UserError("An audit runs in one process. Remove ranks=…")
-        trials = benchmark.trials(images := PictureBank())
+        trials = benchmark.trials(images := ImageBank())
         if len(trials) > 1:
             raise UserError(f"An audit takes one setting, not {', '.join(t.name for t in trials)}.")
         blanks = [Prediction.blank(question) for question in trials[0].questions]

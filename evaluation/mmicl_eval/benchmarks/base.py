@@ -1,37 +1,32 @@
-"""A benchmark: its settings, its questions, its way of asking and its scoring rule."""
+"""A benchmark: its data, its questions and its scoring rule."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from mmicl.config import Section
 from mmicl.episodes.fewshot import Shots
-from mmicl.episodes.formats import FLAT, Format
-from mmicl.episodes.records import Sample
 from mmicl.errors import UserError, note
+from mmicl.io.bank import ImageBank
 from mmicl.io.files import to_json_lines
-from mmicl.layouts.images import PictureBank
+from mmicl.layouts.rows import refusal
+from mmicl_eval.manner import Manner
 from mmicl_eval.metrics import scores
-from mmicl_eval.metrics.parsing import LETTERS
-from mmicl_eval.questions import DONT_KNOW, Item, Prediction, Question, Trial
+from mmicl_eval.questions import Item, Prediction, Trial
 
 RUNNING = {"data", "images", "device", "precision", "answers", "rank", "ranks", "model"}
 """Settings that say where or how a benchmark runs, not what it asks."""
 
 
-class Benchmark(Section, ABC):
+class Benchmark(Manner, ABC):
     needs: ClassVar[str]
     """The files, for `mmicl eval --list`."""
     origin: ClassVar[str] = ""
     """Where to get them."""
     rule: ClassVar[str] = "accuracy"
     """Names the scoring rule in the results."""
-    scored_only: ClassVar[bool] = False
-    """Whether it needs probabilities, so that a reply will not do."""
     text_is_labels: ClassVar[bool] = False
     """Whether the demonstrations' labels are all the text that a prompt has."""
 
@@ -42,31 +37,12 @@ class Benchmark(Section, ABC):
     seed: int = 0
     seeds: int = Field(1, ge=1, le=100)
     """Draws of the demonstrations. The metrics are over all of them."""
-    answer_by: Literal["auto", "scoring", "generation"] = "auto"
-    """`auto` scores whole candidates where there are some, and otherwise generates. A benchmark
-    whose rule needs probabilities always scores."""
-    max_new_tokens: int = Field(16, ge=1)
-    """The longest reply. With `model.think`, the default is 2,048."""
-    letters: bool = False
-    """Where a prompt lists options, call them A, B, C, and ask for the letter. The `chat` format
-    does unless this is set to false."""
-    calibrate: bool = False
-    """Subtract the scores that a grey picture and the question "N/A" get."""
-    abstain: bool = False
-    """Offer "I don't know", and report coverage against accuracy."""
-    declarations: bool = True
-    """Off, images have no name and no proxy."""
     on_error: Literal["stop", "skip"] = "stop"
     """`skip` leaves out bad rows and pictures, and says so."""
     model: dict[str, Any] = {}
     """Changes to the model's settings, such as `model.max_tokens=1024`."""
     device: str = "auto"
     precision: str = "auto"
-    answers: Path | None = None
-    """Where answers are saved as they come. Runs that share it ask nothing twice."""
-    ranks: int = Field(1, ge=1)
-    """Processes that share the run. The last to finish writes the results."""
-    rank: int = Field(0, ge=0)
 
     @field_validator("shots")
     @classmethod
@@ -74,12 +50,8 @@ class Benchmark(Section, ABC):
         return sorted(set(shots))
 
     @abstractmethod
-    def trials(self, images: PictureBank) -> list[Trial]:
+    def trials(self, images: ImageBank) -> list[Trial]:
         """Read and check the data, before any model is loaded. Pictures go into `images`."""
-
-    def parts(self, question: Question) -> list[Question]:
-        """What the model is asked for one item. Audits change an item before this."""
-        return [question]
 
     def score(self, items: Sequence[Item]) -> scores.Scores:
         return scores.accuracy(items)
@@ -103,55 +75,5 @@ class Benchmark(Section, ABC):
 
     def problem(self, message: str) -> None:
         if self.on_error == "stop":
-            raise UserError(
-                f"{message.rstrip('.')}. Mend it, or set on_error=skip to leave it out."
-            )
+            raise refusal(message)
         note(f"Left out: {message}.")
-
-    def asked(self, questions: Sequence[Question]) -> list[Question]:
-        """Every part of every item, worded as the settings say. Predictions record these."""
-        return [self.put_to(FLAT, part) for part in self.all_parts(questions)]
-
-    def all_parts(self, questions: Sequence[Question]) -> list[Question]:
-        return [replace(part, draw=q.draw) for q in questions for part in self.parts(q)]
-
-    def put_to(self, form: Format, part: Question) -> Question:
-        """One part in a model's own wording, where it has one and the user asked for no other."""
-        episode, given = part.episode, self.model_fields_set
-        unlettered = "letters" in given and not self.letters and episode.query.options
-        if "template" in given or unlettered or not form.rewords(episode):
-            return self._framed(self._with_letters(part))
-        said = form.say(episode, part.candidates)
-        return self._framed(replace(part, episode=form.word(episode), candidates=said))
-
-    def _with_letters(self, question: Question) -> Question:
-        episode = question.episode
-        if not self.letters or not (options := episode.query.options):
-            return question
-        text = episode.template.text.replace(" {options}", "\nAnswer with the option's letter.")
-        episode = replace(
-            episode,
-            query=_lettered(episode.query),
-            demonstrations=tuple(map(_lettered, episode.demonstrations)),
-            template=replace(episode.template, text=text),
-        )
-        return replace(question, episode=episode, candidates=tuple(LETTERS[: len(options)]))
-
-    def _framed(self, question: Question) -> Question:
-        template, candidates = question.episode.template, question.candidates
-        if self.abstain:
-            template = replace(template, text=f'If unsure, say "{DONT_KNOW}". {template.text}')
-            candidates += (DONT_KNOW,) * bool(candidates)
-        episode = replace(question.episode, template=template, declarations=self.declarations)
-        return replace(question, episode=episode, candidates=candidates)
-
-
-def _lettered(sample: Sample) -> Sample:
-    if len(sample.options) > len(LETTERS):
-        raise UserError(f"'{sample.id}' has more options than there are letters.")
-    pairs = list(zip(LETTERS, sample.options, strict=False))
-    question = "\n".join([sample.question, *(f"{letter}. {text}" for letter, text in pairs)])
-    answers = tuple(letter for letter, text in pairs if text in sample.answers)
-    return replace(
-        sample, question=question.lstrip(), options=(), answers=answers or sample.answers
-    )

@@ -1,8 +1,9 @@
 """The rows that `mmicl build` held out, read back from its data set."""
 
 from mmicl.errors import UserError
+from mmicl.io.sources import Picture
 from mmicl.layouts.base import Rows, Split
-from mmicl.layouts.rows import Picture, Row
+from mmicl.layouts.rows import Row
 from mmicl.shards import Dataset
 
 

@@ -21,10 +21,10 @@ from mmicl.episodes.fewshot import (
 from mmicl.episodes.records import Episode, ImageRef, Sample
 from mmicl.episodes.templates import builtin_templates
 from mmicl.errors import UserError, note
+from mmicl.io.bank import ImageBank
 from mmicl.io.files import derive_seed
 from mmicl.layouts.classes import class_source
-from mmicl.layouts.images import PictureBank
-from mmicl.layouts.rows import BadRow, Row
+from mmicl.layouts.rows import BadRow, Row, at_place
 from mmicl.layouts.splits import ClassSplit
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.questions import Question, Trial
@@ -53,7 +53,7 @@ class FewShot(Benchmark):
     block: int | None = Field(None, ge=1)
     """Queries that share one draw of classes and demonstrations, which is then read once."""
 
-    def trials(self, images: PictureBank) -> list[Trial]:
+    def trials(self, images: ImageBank) -> list[Trial]:
         samples = self._read(images)
         members: dict[str, list[int]] = {}
         for index, sample in enumerate(samples):
@@ -72,7 +72,7 @@ class FewShot(Benchmark):
             trials.append(Trial(name, setting, [question for draw in draws for question in draw]))
         return trials
 
-    def _read(self, images: PictureBank) -> list[Sample]:
+    def _read(self, images: ImageBank) -> list[Sample]:
         """A picture that is there twice counts once, so it is never its own demonstration."""
         rows: list[Row] = []
         given: dict[str, Any] = {"class_split": self.class_split, "encoding": self.encoding}
@@ -98,7 +98,7 @@ class FewShot(Benchmark):
                 row.check()
                 digest = images.add(row.pictures[0])
             except UserError as error:
-                self.problem(str(error) if row.where in str(error) else f"{row.where}: {error}")
+                self.problem(at_place(row.where, error))
             else:
                 samples.setdefault(digest, row.sample([ImageRef(digest)]))
         return list(samples.values())

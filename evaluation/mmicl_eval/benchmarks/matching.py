@@ -13,9 +13,9 @@ from mmicl.episodes.records import Sample, mention
 from mmicl.errors import UserError, shorten
 from mmicl.io.files import to_json_lines
 from mmicl.io.tables import TableRow
+from mmicl.io.text import text_of
 from mmicl.layouts import Layout, choices
 from mmicl.layouts.base import Split
-from mmicl.layouts.rows import text_of
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.official import Sizes
 from mmicl_eval.benchmarks.published import YES_NO, Published

@@ -13,11 +13,11 @@ from pydantic import field_validator
 from mmicl.episodes.prompt import parse_template
 from mmicl.episodes.records import Episode, ImageRef, Sample, Template
 from mmicl.errors import UserError, note
+from mmicl.io.bank import ImageBank
 from mmicl.io.files import derive_seed
 from mmicl.io.progress import track
 from mmicl.layouts import find_layout
-from mmicl.layouts.images import PictureBank
-from mmicl.layouts.rows import Row
+from mmicl.layouts.rows import Row, sound_rows
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.questions import Prediction, Question, Trial
 
@@ -57,7 +57,7 @@ class Prescribed(Benchmark):
         template = Template(self.template, after_image="")
         return Episode(query, tuple(shown), template, instruction=self.instruction)
 
-    def trials(self, images: PictureBank) -> list[Trial]:
+    def trials(self, images: ImageBank) -> list[Trial]:
         rows = self._rows()
         asked = self._queries(rows)
         pools = self._pools(asked, rows)
@@ -84,18 +84,8 @@ class Prescribed(Benchmark):
 
     def _rows(self) -> dict[str, Row]:
         """The sound rows by id."""
-        rows: dict[str, Row] = {}
         layout = find_layout(self.kind)(path=self.data, images=self.images, encoding=self.encoding)
-        for row in layout.rows():
-            try:
-                if not isinstance(row, Row):
-                    raise UserError(row.reason)
-                row.check()
-                if (first := rows.setdefault(row.id, row)) is not row:
-                    raise UserError(f"its id '{row.id}' is also that of {first.where}")
-            except UserError as error:
-                self.problem(f"{row.where}: {error}")
-        return rows
+        return {row.id: row for row in sound_rows(layout.rows(), self.problem)}
 
     def _queries(self, rows: dict[str, Row]) -> list[Row]:
         queries = [row for row in rows.values() if row.split == "test"]
@@ -114,7 +104,7 @@ class Prescribed(Benchmark):
             for key in dict.fromkeys(map(_pool_key, queries))
         }
 
-    def _open(self, rows: Sequence[Row], images: PictureBank) -> dict[str, Sample]:
+    def _open(self, rows: Sequence[Row], images: ImageBank) -> dict[str, Sample]:
         samples = {}
         for row in track(rows, "Checking images", len(rows)):
             try:

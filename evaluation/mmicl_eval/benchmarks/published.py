@@ -13,6 +13,7 @@ from mmicl.episodes.prompt import parse_template, suits
 from mmicl.episodes.records import Episode, ImageRef, Sample, Template
 from mmicl.episodes.selection import SelectionConfig
 from mmicl.errors import UserError, note
+from mmicl.io.bank import ImageBank
 from mmicl.io.files import derive_seed
 from mmicl.io.progress import track
 from mmicl.layouts import BUILT_IN, Layout, find_layout
@@ -20,9 +21,8 @@ from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.containers import DataSet
 from mmicl.layouts.embedded import Overflow
 from mmicl.layouts.hub_form import is_hub_form, is_hub_name
-from mmicl.layouts.images import PictureBank
 from mmicl.layouts.questions import Questions
-from mmicl.layouts.rows import BadRow, Row
+from mmicl.layouts.rows import Row, sound_rows
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.benchmarks.official import Sizes, parts_of, size_warning
@@ -140,7 +140,7 @@ class Published(Benchmark):
         episode = Episode(sample, tuple(shown), Template(self.template or usual, self.after_image))
         return Question(episode, candidates, repeat=repeat)
 
-    def trials(self, images: PictureBank) -> list[Trial]:
+    def trials(self, images: ImageBank) -> list[Trial]:
         split, everything = self._evaluated()
         facts = self.check_size(split, self.count_questions(everything), self.data)
         rows, queries = self._queries(self._eligible(everything), images)
@@ -191,7 +191,7 @@ class Published(Benchmark):
     def _sizes(self) -> Sizes:
         return self.published_sizes if "published_sizes" in vars(type(self)) else {}
 
-    def _queries(self, rows: list[Row], images: PictureBank) -> tuple[list[Row], list[Sample]]:
+    def _queries(self, rows: list[Row], images: ImageBank) -> tuple[list[Row], list[Sample]]:
         """The rows to ask and their samples. Under a limit, others replace those left out."""
         drawn = self._subset(rows, self.limit)
         samples = self._open(drawn, images)
@@ -231,7 +231,7 @@ class Published(Benchmark):
                 )
 
     def _named(
-        self, given: Mapping[str, Sequence[str]], rows: list[Row], images: PictureBank
+        self, given: Mapping[str, Sequence[str]], rows: list[Row], images: ImageBank
     ) -> dict[str, list[Sample]]:
         """The demonstrations of the questions that name their own."""
         named = {name for names in given.values() for name in names}
@@ -283,21 +283,8 @@ class Published(Benchmark):
 
     def _sound(self, path: str, split: Split) -> list[Row]:
         """A split's usable rows. They hold no image's bytes, since few of them may be asked."""
-        rows: dict[str, Row] = {}
-        overflow = Overflow()
-        for row in self.rows(path, split):
-            try:
-                if isinstance(row, Row):
-                    hidden = split == "test" and not row.answers
-                    replace(row, answers=("?",) if hidden else row.answers).check()
-                    row = overflow.lighten(row)
-                    if (first := rows.setdefault(row.id, row)) is not row:
-                        raise UserError(f"its id '{row.id}' is also that of {first.where}")
-            except UserError as error:
-                row = BadRow(row.where, str(error))
-            if isinstance(row, BadRow) and row.fault:
-                self.problem(f"{row.where}: {row.reason}")
-        return list(rows.values())
+        rows = sound_rows(self.rows(path, split), self.problem, hidden_answers=split == "test")
+        return list(map(Overflow().lighten, rows))
 
     def _eligible(self, rows: list[Row]) -> list[Row]:
         known = {row.category for row in rows}
@@ -313,10 +300,10 @@ class Published(Benchmark):
         chosen = set(random.Random(derive_seed(self.seed, "subset")).sample(units, count))
         return [row for row in rows if self.unit(row) in chosen]
 
-    def _open(self, rows: list[Row], images: PictureBank) -> dict[str, Sample]:
+    def _open(self, rows: list[Row], images: ImageBank) -> dict[str, Sample]:
         return dict(self._samples(track(rows, "Checking images", len(rows)), images))
 
-    def _samples(self, rows: Iterable[Row], images: PictureBank) -> Iterator[tuple[str, Sample]]:
+    def _samples(self, rows: Iterable[Row], images: ImageBank) -> Iterator[tuple[str, Sample]]:
         for row in rows:
             try:
                 yield row.id, row.sample(ImageRef(images.add(p)) for p in row.pictures)

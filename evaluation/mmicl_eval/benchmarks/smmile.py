@@ -14,9 +14,9 @@ from pydantic import Field
 from mmicl.episodes.fewshot import Shots
 from mmicl.episodes.records import Episode, Sample, Template
 from mmicl.errors import UserError, note
+from mmicl.io.bank import ImageBank
 from mmicl.io.files import derive_seed
-from mmicl.layouts.images import PictureBank
-from mmicl.layouts.rows import text_of
+from mmicl.io.text import text_of
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.prescribed import Prescribed
 from mmicl_eval.metrics.in_context import OFFICIAL, as_said, of_values, with_means
@@ -90,7 +90,7 @@ class Smmile(Prescribed):
         template = Template(self.template.replace("{question}", "{question} {options}"), "")
         return Question(replace(self.episode(query, shown), template=template), options)
 
-    def trials(self, images: PictureBank) -> list[Trial]:
+    def trials(self, images: ImageBank) -> list[Trial]:
         """Each also gives `copying_accuracy`: that of the commonest demonstration's answer."""
         trials = super().trials(images)
         for trial in (trial for trial in trials if trial.setting["shots"]):

@@ -10,9 +10,9 @@ import numpy as np
 from mmicl.episodes.records import Sample
 from mmicl.errors import UserError, note
 from mmicl.io.files import to_json
+from mmicl.io.text import text_of
 from mmicl.layouts import Layout, sugarcrepe
 from mmicl.layouts.base import Split, keyed_records
-from mmicl.layouts.rows import text_of
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.matching import Matching
 from mmicl_eval.benchmarks.published import YES_NO, Published

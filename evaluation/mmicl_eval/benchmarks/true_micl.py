@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from mmicl.episodes.fewshot import Shots
 from mmicl.errors import note
-from mmicl.layouts.images import PictureBank
+from mmicl.io.bank import ImageBank
 from mmicl_eval.benchmarks.vl_icl import VlIcl
 from mmicl_eval.metrics.in_context import right_number_or_text
 from mmicl_eval.metrics.scores import Scores
@@ -22,7 +22,7 @@ class TrueMicl(VlIcl):
     instruction: str = "Learn the task from the examples. Give only the answer."
     """Text before the first demonstration."""
 
-    def trials(self, images: PictureBank) -> list[Trial]:
+    def trials(self, images: ImageBank) -> list[Trial]:
         trials = super().trials(images)
         if Path(self.data).absolute().name == "clevr":
             note(

@@ -11,7 +11,7 @@ from pydantic import Field
 from mmicl.episodes.records import Sample
 from mmicl.errors import UserError
 from mmicl.io.files import derive_seed, to_json
-from mmicl.layouts.rows import text_of
+from mmicl.io.text import text_of
 from mmicl.layouts.vl_icl import OPEN_MI, OPERATORS, answer_forms
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.prescribed import Prescribed

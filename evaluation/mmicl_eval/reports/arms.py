@@ -62,7 +62,7 @@ def _credits(arms: Mapping[str, Sequence[Path]], task: _Task) -> dict[str, _Cred
         items = [i for i in as_items(predictions) if task.category in (None, i[0].category)]
         runs.append((str(folder / task.run), items))
     benchmark, found = find_benchmark(name)(data=""), {}
-    paired = iter(pair(benchmark, runs))
+    paired = iter(pair(benchmark.text_is_labels, runs))
     for arm, folders in arms.items():
         seeds = [next(paired) for _ in folders]
         scores = [benchmark.score(seed) for seed in seeds]

@@ -6,11 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from mmicl.errors import UserError
 from mmicl.models.config import ModelConfig
 from mmicl.models.tokens import ImageLayout
+from mmicl.models.transformers_compat import (
+    BaseModelOutputWithPooling,
+    set_image_argument,
+    window_order,
+)
 
 Pixels = Mapping[str, Any]
 """What the image processor made of some images."""
@@ -186,15 +190,7 @@ class WindowedQwen(Qwen):
     """Its projector sees the patches in the order of their attention windows."""
 
     def before_projector(self, seen: Tensor, output: Any, pixels: Pixels, stock: Any) -> Tensor:
-        from transformers.vision_utils import get_vision_window_index
-
-        vision = stock.vision_config
-        windows, _ = get_vision_window_index(
-            pixels["image_grid_thw"],
-            spatial_merge_size=vision.spatial_merge_size,
-            window_size=vision.window_size,
-            patch_size=vision.patch_size,
-        )
+        windows = window_order(pixels["image_grid_thw"], stock.vision_config)
         return seen.reshape(len(windows), -1)[windows.argsort()].reshape(seen.shape)
 
 
@@ -210,10 +206,3 @@ _FAMILIES: Mapping[type[Family], Sequence[str]] = {
 
 def family_of(model_type: str) -> Family:
     return next((kind for kind, types in _FAMILIES.items() if model_type in types), Family)()
-
-
-def set_image_argument(processor: Any, key: str, value: Any) -> None:
-    """Change a setting of the image processor, so that it also holds once saved and loaded."""
-    setattr(processor.image_processor, key, value)
-    if key in getattr(processor, "images_kwargs", ()):  # Only the tokenizer's settings beat these.
-        processor.tokenizer.init_kwargs[key] = value

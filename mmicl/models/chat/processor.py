@@ -7,14 +7,15 @@ import numpy as np
 import transformers
 from PIL import Image
 
-from mmicl.config import parse_yaml
+from mmicl.config import typed
 from mmicl.episodes.formats import family_wording
 from mmicl.errors import UserError
 from mmicl.io.files import fingerprint, to_json
 from mmicl.models import weights
-from mmicl.models.chat.families import Pixels, family_of, set_image_argument
+from mmicl.models.chat.families import Pixels, family_of
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import Base
+from mmicl.models.transformers_compat import processor_without_video, set_image_argument
 
 MAX_IMAGES = 4096
 
@@ -45,7 +46,7 @@ class Processor:
         for key, value in config.processor.items():
             if not hasattr(images, key):
                 raise UserError(f"model.processor: this model's image processor has no '{key}'.")
-            set_image_argument(self.stock, key, _typed(value))
+            set_image_argument(self.stock, key, typed(value))
         defaults, saved = getattr(self.stock, "images_kwargs", {}), self.stock.tokenizer.init_kwargs
         self._arguments = {key: saved.get(key, value) for key, value in defaults.items()}
 
@@ -99,8 +100,6 @@ class Processor:
 
 def _load(folder: Path, *, remote_code: bool) -> tuple[Any, Any]:
     """The model's config, and its processor without the video part, which needs torchvision."""
-    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
-
     try:
         with weights.quietly():
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
@@ -109,31 +108,10 @@ def _load(folder: Path, *, remote_code: bool) -> tuple[Any, Any]:
                     folder, trust_remote_code=True
                 )
             else:
-                stills, more = _without_video(PROCESSOR_MAPPING[type(config)])
+                stills, more = processor_without_video(config)
                 processor = stills.from_pretrained(folder, **more)
     except (OSError, ValueError, KeyError, ImportError, TypeError) as error:
         raise UserError(f"Cannot load the processor in {folder}: {error!s:.300}") from None
     if not getattr(processor, "chat_template", None) or not hasattr(processor, "image_processor"):
         raise UserError(f"The model in {folder} has no chat template, or takes no images.")
     return config, processor
-
-
-def _without_video(stock: Any) -> tuple[Any, dict[str, None]]:
-    """A processor class for images alone, and the arguments that it is to be loaded with."""
-    parts = [name for name in stock.get_attributes() if name != "video_processor"]
-    has_video = len(parts) < len(stock.get_attributes())
-    members = {
-        "get_attributes": classmethod(lambda _: parts),
-        "video_processor": None,
-        "has_video": has_video,
-    }
-    if has_video:  # SmolVLM2's own asks the video processor for its frame rate.
-        members["apply_chat_template"] = transformers.ProcessorMixin.apply_chat_template
-    return type(stock.__name__, (stock,), members), {"video_processor": None} if has_video else {}
-
-
-def _typed(value: Any) -> Any:
-    """Read an override's text as YAML: a processor's arguments have no declared types here."""
-    if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    return parse_yaml(value, "A value of model.processor") if isinstance(value, str) else value

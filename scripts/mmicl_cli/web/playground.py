@@ -8,7 +8,7 @@ from typing import Any
 
 from mmicl.episodes.records import split_mentions
 from mmicl.errors import UserError, note
-from mmicl.io.images import ImageBank
+from mmicl.io.bank import ImageBank
 from mmicl.predictors.base import Predictor, probabilities
 
 EXAMPLES = 6

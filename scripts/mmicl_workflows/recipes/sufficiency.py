@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from mmicl.errors import UserError
-from mmicl.layouts.images import PictureBank
+from mmicl.io.bank import ImageBank
 from mmicl.layouts.rows import Row
 from mmicl_data.config import DataConfig
 from mmicl_eval.benchmarks import Benchmark
@@ -37,7 +37,7 @@ def check_proof(benchmarks: Mapping[str, Benchmark]) -> dict[str, list[tuple[int
     shapes = {}
     for where, benchmark in benchmarks.items():
         try:
-            trials = benchmark.trials(PictureBank())
+            trials = benchmark.trials(ImageBank())
         except UserError as error:
             optional = f" {where}=null leaves this curve out." * where.startswith("curves.")
             raise UserError(f"{where}: {error}{optional}") from None

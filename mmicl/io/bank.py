@@ -1,4 +1,4 @@
-"""Turning a `Picture` into the bytes that are stored: a whole file, a crop, or a video frame."""
+"""Images by content hash, and their stored bytes: a whole file, a crop, or a video frame."""
 
 import bisect
 import io
@@ -6,12 +6,13 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
-from mmicl.episodes.records import Box
 from mmicl.errors import UserError
 from mmicl.io.images import (
     MAX_IMAGE_PIXELS,
+    ImageInput,
     content_hash,
     encode_image,
     load_image,
@@ -19,7 +20,8 @@ from mmicl.io.images import (
     stored_extension,
     stored_form,
 )
-from mmicl.layouts.rows import FloatBox, Picture
+from mmicl.io.sources import FloatBox, Picture
+from mmicl.moved import keep_earlier_names
 
 BOX_TOLERANCE = 2.0
 """Published boxes often pass an edge by a pixel or so. Those are clipped; others are errors."""
@@ -62,38 +64,59 @@ class PictureReader:
         return data, extension
 
 
-class PictureBank:
-    """Rows' pictures by content hash, read again when asked for. It is an `ImageLoader`."""
+class ImageBank:
+    """Images outside a data set, by content hash. Files are read again when they are asked for.
+
+    Calling it is an `ImageLoader`.
+    """
 
     def __init__(self) -> None:
         self._reader = PictureReader()
         self._hashes: dict[Picture, str] = {}
-        self._pictures: dict[str, Picture] = {}
+        self._sources: dict[str, Picture | Image.Image] = {}
 
-    def add(self, picture: Picture) -> str:
-        """Check a picture, and return the hash that a data set would give it."""
-        if picture not in self._hashes:
-            digest = self._hashes[picture] = content_hash(self._reader.read(picture)[0])
-            self._pictures[digest] = picture
-        return self._hashes[picture]
+    def add(self, source: Picture | ImageInput) -> str:
+        """Check an image and return its hash: for a file, the one a data set would give it."""
+        if isinstance(source, Picture):  # Rows often share one.
+            if source not in self._hashes:
+                self._hashes[source] = content_hash(self._reader.read(source)[0])
+            digest = self._hashes[source]
+        elif isinstance(source, Image.Image | np.ndarray):
+            source = load_image(source)
+            digest = content_hash(repr(source.size).encode() + source.tobytes())
+        elif isinstance(source, Path):
+            digest = content_hash(self._reader.read(source := Picture(str(source)))[0])
+        elif isinstance(source, bytes):
+            digest = content_hash(stored_form(source, "given as bytes")[0])
+            source = Picture(data=source)
+        else:
+            kind = type(source).__name__
+            raise UserError(
+                f"An image must be a pathlib.Path, bytes, a PIL image or a NumPy array, not {kind}."
+            )
+        self._sources[digest] = source
+        return digest
 
     def stored(self, digest: str) -> tuple[bytes, str]:
         """The bytes and their extension."""
-        return self._reader.read_again(self._pictures[digest], digest)
+        if isinstance(source := self._sources[digest], Image.Image):
+            return encode_image(source, lossless=True)
+        return self._reader.read_again(source, digest)
 
     def __call__(self, digest: str) -> Image.Image:
-        return load_image(self.stored(digest)[0])
+        source = self._sources[digest]
+        return source if isinstance(source, Image.Image) else load_image(self.stored(digest)[0])
 
 
 def _file_bytes(picture: Picture) -> bytes:
     return read_image_file(picture.path) if picture.data is None else picture.data
 
 
-def whole_pixels(box: FloatBox) -> Box:
+def whole_pixels(box: FloatBox) -> tuple[int, int, int, int]:
     return math.floor(box[0]), math.floor(box[1]), math.ceil(box[2]), math.ceil(box[3])
 
 
-def _clip(box: FloatBox, size: tuple[int, int], name: str) -> Box:
+def _clip(box: FloatBox, size: tuple[int, int], name: str) -> tuple[int, int, int, int]:
     left, top, right, bottom = box
     width, height = size
     inside = (
@@ -145,3 +168,6 @@ def _spread_frames(container: Any, count: int, name: str) -> list[Image.Image]:
         if len(frames) == count:
             return frames
     raise UserError(f"video {name} is damaged: only part of it can be decoded")
+
+
+keep_earlier_names(__name__)

@@ -1,0 +1,40 @@
+"""Where an image is to be found, before it is opened."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mmicl.io.paths import find_file
+from mmicl.io.text import text_of
+
+DEFAULT_FRAMES = 8
+FloatBox = tuple[float, float, float, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """A file or embedded bytes; optionally a box cut from it, or one frame of it."""
+
+    path: str = ""
+    data: bytes | None = None
+    box: FloatBox | None = None
+    """Left, top, right, bottom, in pixels."""
+    frame: tuple[int, int] | None = None
+    """Frame `i` of `n`, counted from 0, spread evenly over a video."""
+    name: str = field(default="", compare=False)
+    """What the text calls a crop when it is not shown, such as "person"."""
+
+    @classmethod
+    def at(cls, folder: Path | str, written: object) -> "Picture":
+        """A path as a table gives it: relative to a folder, perhaps written on Windows."""
+        return cls(find_file(str(folder), text_of(written)))
+
+    def crop(self, box: Sequence[Any], name: str = "region", *, xywh: bool = False) -> "Picture":
+        left, top, right, bottom = (float(value) for value in box[:4])
+        if xywh:
+            right, bottom = left + right, top + bottom
+        return Picture(self.path, self.data, (left, top, right, bottom), name=name)
+
+    def frames(self, count: int = DEFAULT_FRAMES) -> tuple["Picture", ...]:
+        return tuple(Picture(self.path, self.data, frame=(i, count)) for i in range(count))
