@@ -25,8 +25,8 @@ class ClassQuestions(ClassFolders):
     def read(self) -> Rows:
         rows = list(super().read())
         splits: dict[str, Classes] = {}
-        for row in (row for row in rows if isinstance(row, Row)):
-            splits.setdefault(row.split, Classes())[row.answers[0]] = ()
+        for sound in (row for row in rows if isinstance(row, Row)):
+            splits.setdefault(sound.split, Classes())[sound.answers[0]] = ()
         for row in rows:
             if not isinstance(row, Row):
                 yield row
