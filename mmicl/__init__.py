@@ -12,18 +12,30 @@ from mmicl.predictors.base import Predictor
 if TYPE_CHECKING:
     from mmicl_workflows.audit import audit
     from mmicl_workflows.build import build
+    from mmicl_workflows.classify import classify
     from mmicl_workflows.evaluate import evaluate
     from mmicl_workflows.export import export
     from mmicl_workflows.recipes.running import run
     from mmicl_workflows.train import train
 
-__all__ = ["Predictor", "UserError", "audit", "build", "evaluate", "export", "load", "run", "train"]
+__all__ = [
+    "Predictor",
+    "UserError",
+    "audit",
+    "build",
+    "classify",
+    "evaluate",
+    "export",
+    "load",
+    "run",
+    "train",
+]
 __version__ = "0.1.0"
 
 sys.meta_path.append(Forwarder())
 
 # The workflows stand above this package, so each is imported when it is first used.
-_WORKFLOWS = {name: name for name in ("audit", "build", "evaluate", "export", "train")}
+_WORKFLOWS = {name: name for name in ("audit", "build", "classify", "evaluate", "export", "train")}
 _WORKFLOWS["run"] = "recipes.running"
 
 if not TYPE_CHECKING:  # A type checker would take any name for valid.

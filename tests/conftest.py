@@ -37,6 +37,7 @@ def pytest_collection_finish():
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MMICL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("MMICL_ENCODER", "model")  # The classifier's tests choose their own.
         patch.setenv("HF_DATASETS_CACHE", str(tmp_path_factory.mktemp("datasets")))
         yield
 

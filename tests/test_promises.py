@@ -30,7 +30,7 @@ STORED = Path(__file__).with_name("stored") / "v1"
     ("module", "names"),
     [
         (mmicl, "Predictor UserError load"),
-        (mmicl, "audit build evaluate export run train"),
+        (mmicl, "audit build classify evaluate export run train"),
         (mmicl.layouts, "Layout Picture Row"),
         (mmicl_eval.benchmarks, "Benchmark Published"),
         (mmicl_eval.pid, "Contributions Decomposition contributions decompose"),
@@ -107,7 +107,7 @@ def test_a_stored_quickstart_gives_its_summary(cli, tmp_path):
     ("old", "name"),
     [
         ("mmicl.episode", "Episode"),
-        ("mmicl.layouts.pictures", "PictureBank"),
+        ("mmicl.layouts.pictures", "ImageBank"),
         ("mmicl.media", "ImageBank"),
         ("mmicl.predict", "Predictor"),
         ("mmicl.prompt", "Prompt"),

@@ -246,3 +246,11 @@ def family_settings(family, root):
 
 def family_config(family, root, **changes):
     return validate(ModelConfig, family_settings(family, root) | changes)
+
+
+def saved_dinov2(root):
+    if not (folder := root / "dinov2-encoder").exists():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        hf.Dinov2Model(hf.Dinov2Config(**sizes)).save_pretrained(folder)
+    return folder

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from mmicl.classifier.config import ClassifierConfig
+from mmicl.classifier.examples import Examples
 from mmicl.episodes.prompt import Prompt, render, render_answers
 from mmicl.episodes.records import Episode
 from mmicl.io.files import to_json_lines
@@ -38,6 +40,8 @@ class Trial:
     name: str
     setting: dict[str, Any]
     questions: list[Question]
+    examples: tuple[Examples, ClassifierConfig] | None = None
+    """With these, the classifier answers, and not the model alone."""
 
 
 @dataclass(frozen=True)

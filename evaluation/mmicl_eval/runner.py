@@ -22,6 +22,7 @@ from mmicl_eval.asking import Asker
 from mmicl_eval.baselines import nearest_neighbour
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.benchmarks.published import GIVEN
+from mmicl_eval.classifying import classify
 from mmicl_eval.questions import Prediction, Trial, as_items, prediction_lines
 from mmicl_eval.receipts import find_damage, write_receipt
 from mmicl_eval.reports import views
@@ -69,6 +70,8 @@ class Checked:
         """What its folder must agree with: the settings, and the questions by content."""
         asked = fingerprint([spell(q) for trial in self.trials for q in trial.questions])
         own = {"benchmark": self.name, "questions": asked}
+        if given := self.trials[0].examples:
+            own["examples"] = given[0].fingerprint
         return self.benchmark.settings(defaults=False) | own
 
     def work(self, weights: Sequence[str], *more: object) -> str:
@@ -94,7 +97,9 @@ def check(name: str, benchmark: Benchmark, out: Path) -> Checked:
     if benchmark.rank >= benchmark.ranks:
         raise UserError(f"rank={benchmark.rank} needs ranks={benchmark.rank + 1} or more.")
     Folder(out).check_owner(KIND)
-    return Checked(name, benchmark, benchmark.trials(images := ImageBank()), images, out)
+    images = ImageBank()
+    trials = benchmark.classifier_trials(images) or benchmark.trials(images)
+    return Checked(name, benchmark, trials, images, out)
 
 
 def evaluate(
@@ -118,7 +123,12 @@ def run(checked: Checked, load: Loader, weights: str = "") -> dict[str, Any] | N
     images, out, predictor = checked.images, checked.out, load()
     with claimed(out, KIND, checked.identity | {"model": predictor.fingerprint}, benchmark.ranks):
         asker = Asker(predictor, benchmark, images, out)
-        answered = [asker.predict(trial.questions, trial.name) for trial in trials]
+        answered: list[list[Prediction] | None]
+        if trials[0].examples:
+            predictions, facts = classify(trials[0], predictor, images)
+            answered = [predictions]
+        else:
+            answered, facts = [asker.predict(trial.questions, trial.name) for trial in trials], {}
         if None in answered:  # Another rank may have finished meanwhile.
             answered = [asker.predict(trial.questions, trial.name) for trial in trials]
         if None in answered:
@@ -130,7 +140,7 @@ def run(checked: Checked, load: Loader, weights: str = "") -> dict[str, Any] | N
             found = {"name": trial.name, **trial.setting} | summarise(benchmark, predictions)
             if benchmark.text_is_labels:
                 found |= _class_facts(trial, predictions, predictor, images)
-            scored.append(found)
+            scored.append(found | facts)
         results = header(name, benchmark, "evaluation") | {
             "metrics": scored[-1]["metrics"],
             "intervals": scored[-1]["intervals"],

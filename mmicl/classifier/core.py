@@ -1,23 +1,27 @@
-"""The classifier."""
+"""The classifier: frozen features give a shortlist and their evidence, and the model votes."""
 
 import threading
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mmicl.io.images import ImageInput
+import numpy as np
+
+from mmicl.classifier import context, voting
+from mmicl.classifier.config import ClassifierConfig
+from mmicl.classifier.examples import Examples
+from mmicl.classifier.features import USUAL, choose_features
+from mmicl.classifier.ridge import Ridge, deal_folds
+from mmicl.io.bank import ImageBank
+from mmicl.io.files import fingerprint
+from mmicl.io.images import ImageInput, ImageLoader
+from mmicl.io.progress import Progress
 from mmicl.predictors.base import Predictor
 
-
-@dataclass(frozen=True)
-class Demonstration:
-    """An example as a prompt showed it."""
-
-    example: int
-    """Its place among the classifier's examples."""
-    label: Any
-    word: str
-    """What the prompt calls the label: the label itself, or a made-up word."""
+CHUNK = 32
+METHOD = 1
+"""Raise it whenever the same examples and model would give other answers."""
 
 
 @dataclass(frozen=True)
@@ -25,43 +29,177 @@ class Prediction:
     """The answer for one image."""
 
     label: Any
-    """One of the examples' labels, or `None` for "none of these"."""
+    """The likeliest of the examples' labels."""
     confidence: float
-    """The calibrated probability of the likeliest label."""
+    """Its calibrated probability, given that the image has one of the labels."""
     familiarity: float
-    """From 0 to 1. Higher is more like the examples."""
+    """From 0 to 1: the cosine similarity of the nearest example."""
+    familiar: bool
+    """False for "none of these"."""
     probabilities: dict[Any, float]
     """Of every label."""
-    prompt: str = ""
-    """The model's prompt. Without `explain`, it is empty where the model was not asked."""
-    shown: tuple[Demonstration, ...] = ()
-    """The prompt's demonstrations, in order. The query is the image after them."""
-    asked: bool = True
-    """Whether the model was asked. Otherwise the features alone decided."""
+    nearest_neighbour: Any
+    """What plain nearest neighbour answers."""
+    example: int
+    """The place of the label's nearest example."""
+    vote: context.Vote | None
+    """Nothing where the model was not asked."""
 
 
 class Classifier:
     """Labels images from labelled examples. Any thread may call it."""
 
-    def __init__(self, predictor: Predictor, examples: Sequence[tuple[ImageInput, Any]]) -> None:
-        self._predictor, self.examples = predictor, list(examples)
-        self.labels = sorted({label for _, label in self.examples}, key=str)
+    def __init__(
+        self, predictor: Predictor, examples: Examples, config: ClassifierConfig | None = None
+    ) -> None:
+        self._predictor, self.examples = predictor, examples
+        self.config = config or ClassifierConfig()
         self._lock = threading.Lock()
+        hashes, images, classes = examples.hashes, examples.images, examples.classes
+        self._features = choose_features(self.config.encoder, predictor, hashes[0], images)
+        parts = []
+        with Progress("Encoding examples", len(hashes)) as progress:
+            for start in range(0, len(hashes), CHUNK):
+                parts.append(self._features(hashes[start : start + CHUNK], images))
+                progress.advance(len(parts[-1]))
+        self._vectors, mixtures = np.vstack(parts), self._features.mixtures()
+        self._usual = mixtures[USUAL] ** 2
+        self._members = [np.flatnonzero(classes == n) for n in range(len(examples.labels))]
+        self._folds = deal_folds(classes)
+        self._ridge = Ridge.tune(self._vectors, classes, self._folds, mixtures)
+        self.threshold = self._choose_threshold()
+        """Below this familiarity, an image is "none of these"."""
+        self.share, self._reason = self._choose_share()
+        """The model's share of the vote."""
 
-    def predict(
-        self, images: Sequence[ImageInput], reject: bool = False, *, explain: bool = False
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever the answers could."""
+        model = self._predictor.fingerprint or uuid.uuid4().hex
+        features = self._features.fingerprint
+        settings = self.config.model_dump(exclude={"encoder"})
+        return fingerprint([METHOD, model, features, self.examples.fingerprint, settings])
+
+    def predict(self, images: Sequence[ImageInput], *, explain: bool = False) -> list[Prediction]:
+        """Label images. With `explain` the model votes on each, also where that cannot count."""
+        bank = ImageBank()
+        return self.predict_hashes([bank.add(image) for image in images], bank, explain=explain)
+
+    def predict_hashes(
+        self, hashes: Sequence[str], images: ImageLoader, *, explain: bool = False
     ) -> list[Prediction]:
-        """Label images. `reject` allows "none of these".
+        """As `predict`, for images that are already checked."""
+        asked = set(hashes)
 
-        `explain` fills in every `prompt` and `shown`, also where the model was not asked.
-        """
+        def load(digest: str) -> Any:
+            return images(digest) if digest in asked else self.examples.images(digest)
+
         with self._lock:
-            rows = self._predictor.label_probabilities(images, self.examples)
-        return [
-            Prediction(max(row, key=row.__getitem__), max(row.values()), 1.0, row, prompt)
-            for row, prompt in rows
+            chunks = (hashes[start : start + CHUNK] for start in range(0, len(hashes), CHUNK))
+            return [found for chunk in chunks for found in self._predict(chunk, load, explain)]
+
+    def _predict(
+        self, hashes: Sequence[str], images: ImageLoader, explain: bool
+    ) -> list[Prediction]:
+        vectors, labels = self._features(hashes, images), self.examples.labels
+        evidence, likeness = self._ridge.probabilities(vectors), self._likeness(vectors)
+        counts = [voting.can_change(row, self.config.shortlist, self.share) for row in evidence]
+        asked = [n for n, matters in enumerate(counts) if matters or explain]
+        queries = [(hashes[n], self._retrieve(evidence[n], likeness[n])) for n in asked]
+        found = context.ask(self._predictor, self.examples, queries, images)
+        votes, predictions = dict(zip(asked, found, strict=True)), []
+        width = next(iter(self._features.widths.values()))
+        neighbours = (vectors[:, :width] @ self._vectors[:, :width].T).argmax(1)
+        for n, row in enumerate(evidence):
+            shares = voting.mix(row, votes[n].shares, self.share) if counts[n] else row
+            best, familiarity = int(shares.argmax()), float(likeness[n].max().clip(0, 1))
+            members = self._members[best]
+            predictions.append(
+                Prediction(
+                    labels[best],
+                    float(shares[best]),
+                    familiarity,
+                    familiarity >= self.threshold,
+                    dict(zip(labels, shares.tolist(), strict=True)),
+                    labels[self.examples.classes[neighbours[n]]],
+                    int(members[likeness[n, members].argmax()]),
+                    votes.get(n),
+                )
+            )
+        return predictions
+
+    def _likeness(self, vectors: np.ndarray) -> np.ndarray:
+        """[images, examples]: cosine similarities."""
+        return np.asarray((vectors * self._usual) @ self._vectors.T)
+
+    def _retrieve(self, evidence: np.ndarray, likeness: np.ndarray) -> list[int]:
+        """The nearest examples of the likeliest classes: the first of each, then the second."""
+        ranked = []
+        for number in np.argsort(-evidence, kind="stable")[: self.config.shortlist]:
+            rows = self._members[number][np.isfinite(likeness[self._members[number]])]
+            ranked.append(rows[np.argsort(-likeness[rows], kind="stable")])
+        shots = range(self.config.shots)
+        return [int(rows[shot]) for shot in shots for rows in ranked if shot < len(rows)]
+
+    def _choose_threshold(self) -> float:
+        """A little below the familiarity that 95% of the examples have among the others."""
+        nearest = []
+        for start in range(0, len(self._vectors), 8 * CHUNK):
+            likeness = self._likeness(self._vectors[start : start + 8 * CHUNK])
+            np.fill_diagonal(likeness[:, start:], -1)
+            nearest += likeness.max(1).tolist()
+        return float(np.clip(0.95 * np.quantile(nearest, 0.05), *self._features.familiar))
+
+    def _choose_share(self) -> tuple[float, str]:
+        """Test the model on the left-out examples about which the features are least sure."""
+        if self.config.context is not None:
+            return self.config.context, "as set"
+        if not self._features.are_learnt:
+            return voting.SHARES[-1], "since there are no learnt features"
+        evidence, classes = self._ridge.left_out, self.examples.classes
+        held = np.flatnonzero(self._folds >= 0)
+        if not len(held) or not self.config.trials:
+            return voting.USUAL_SHARE, "the default"
+        # A model that was always right would gain this much. If that is too little, ask nothing.
+        rows = held[np.argsort(evidence[held].max(1), kind="stable")][: self.config.trials]
+        if -np.log(evidence[rows, classes[rows]] + 1e-12).sum() <= voting.EVIDENCE:
+            return 0.0, "since the features left it nothing to correct"
+        likeness = self._likeness(self._vectors[rows])
+        likeness[self._folds[rows, None] == self._folds] = -np.inf
+        queries = [
+            (self.examples.hashes[row], self._retrieve(evidence[row], near))
+            for row, near in zip(rows, likeness, strict=True)
         ]
+        votes = []
+        with Progress("Testing the model", len(queries)) as progress:
+            for start in range(0, len(queries), 8):
+                some = queries[start : start + 8]
+                found = context.ask(self._predictor, self.examples, some, self.examples.images)
+                votes += [vote.shares for vote in found]
+                progress.advance(len(some))
+        truths = classes[rows].tolist()
+        pairs = zip(votes, truths, strict=True)
+        right = sum(max(vote, key=vote.__getitem__, default=-1) == truth for vote, truth in pairs)
+        own = int((evidence[rows].argmax(1) == truths).sum())
+        reason = f"since of the {len(rows)} least sure it got {right} right, and the features {own}"
+        return voting.choose_share(evidence[rows], votes, truths), reason
 
     def describe(self) -> str:
         """What was chosen from the examples, in plain sentences."""
-        return f"{len(self.examples)} examples of {len(self.labels)} labels."
+        examples, ridge, held = self.examples, self._ridge, self._folds >= 0
+        right = (ridge.left_out.argmax(1) == examples.classes)[held].sum()
+        tested = (
+            f"Left out in turn, {right:,} of {held.sum():,} examples were labelled right"
+            if held.any()
+            else "With one example of each label none can be left out, so the confidence is rough"
+        )
+        return "\n".join(
+            [
+                f"{len(examples.hashes):,} examples of {len(examples.labels):,} labels. "
+                f"Features: {self._features.name}.",
+                f"{tested}. Mixture of features: {ridge.mixture}. "
+                f"Temperature: {1 / ridge.sharpness:.3f}.",
+                f"The model's share of the vote is {self.share:.0%}, {self._reason}.",
+                f'Below a familiarity of {self.threshold:.2f}, an image is "none of these".',
+            ]
+        )

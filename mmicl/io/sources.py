@@ -30,6 +30,11 @@ class Picture:
         """A path as a table gives it: relative to a folder, perhaps written on Windows."""
         return cls(find_file(str(folder), text_of(written)))
 
+    @property
+    def content(self) -> Path | bytes:
+        """Its whole file."""
+        return Path(self.path) if self.data is None else self.data
+
     def crop(self, box: Sequence[Any], name: str = "region", *, xywh: bool = False) -> "Picture":
         left, top, right, bottom = (float(value) for value in box[:4])
         if xywh:

@@ -37,16 +37,19 @@ def class_source(path: str | Path, settings: Mapping[str, Any]) -> Layout:
     return validate(layout, given, "layout")
 
 
+def as_written(path: str | Path, **settings: Any) -> Layout:
+    """A reader of all of a source's classes, with their labels as the source spells them."""
+    layout = class_source(path, {"class_split": {"validation": 0, "test": 0}} | settings)
+    return _AsWritten(**dict(layout)) if type(layout) is ClassFolders else layout
+
+
 def labelled_images(path: str | Path, **settings: Any) -> Iterator[tuple[Path | bytes, str]]:
     """Each example of any source of classes, with its label as the source spells it.
 
     Of a source with splits of its own, only the training split gives examples, if it has one.
     """
-    layout = class_source(path, {"class_split": {"validation": 0, "test": 0}} | settings)
-    if type(layout) is ClassFolders:
-        layout = _AsWritten(**dict(layout))
     rows: list[Row] = []
-    for row in layout.rows():
+    for row in as_written(path, **settings).rows():
         try:
             if isinstance(row, Row):
                 row.check()
@@ -58,5 +61,4 @@ def labelled_images(path: str | Path, **settings: Any) -> Iterator[tuple[Path | 
     if not rows:
         raise UserError(f"{path} has no labelled images.")
     for row in [row for row in rows if row.split == "train"] or rows:
-        image = row.pictures[0]
-        yield Path(image.path) if image.data is None else image.data, row.answers[0]
+        yield row.pictures[0].content, row.answers[0]

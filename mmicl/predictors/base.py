@@ -31,6 +31,17 @@ def _are_texts(items: object) -> bool:
     return bool(listed and all(isinstance(item, str) for item in listed))
 
 
+def _checked_pairs(
+    images: object, examples: Iterable[tuple[ImageInput, Label]]
+) -> list[tuple[ImageInput, Label]]:
+    if isinstance(images, str | bytes) or not isinstance(images, Iterable):
+        raise UserError("Give a list of images, even of one.")
+    pairs = list(examples) if isinstance(examples, Iterable) else []
+    if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise UserError("Give at least one labelled example: a list of (image, label) pairs.")
+    return pairs
+
+
 class Representations(NamedTuple):
     """A model's hidden states for some prompts, each pooled over its tokens."""
 
@@ -63,6 +74,8 @@ class Predictor(ABC):
     """False for a model that can score only short words, and should otherwise generate."""
     format: Format = FLAT
     """How episodes are written out for it."""
+    device_name: str = "auto"
+    """The device that was asked for. The classifier's encoder runs there too."""
     least_new_tokens: int = 0
     """How long its replies may be by default, if that is more than usual: thinking takes room."""
 
@@ -121,19 +134,18 @@ class Predictor(ABC):
     def classify(
         self, images: Sequence[ImageInput], examples: Sequence[tuple[ImageInput, Label]]
     ) -> list[Label]:
-        """Give each image one of the examples' labels."""
-        rows = self.label_probabilities(images, examples)
-        return [max(row, key=row.__getitem__) for row, _ in rows]
+        """Give each image one of the examples' labels, as `mmicl classify` does."""
+        from mmicl.classifier.recent import classifier_for
+
+        pairs, bank = _checked_pairs(images, examples), ImageBank()
+        hashes = [bank.add(image) for image in images]
+        return [found.label for found in classifier_for(self, pairs).predict_hashes(hashes, bank)]
 
     def label_probabilities(
         self, images: Sequence[ImageInput], examples: Sequence[tuple[ImageInput, Label]]
     ) -> list[tuple[dict[Label, float], str]]:
-        """For each image, the probability of each of the examples' labels, and the prompt."""
-        if isinstance(images, str | bytes) or not isinstance(images, Iterable):
-            raise UserError("Give a list of images, even of one.")
-        examples = list(examples) if isinstance(examples, Iterable) else []
-        if not examples or not all(isinstance(e, tuple | list) and len(e) == 2 for e in examples):
-            raise UserError("Give at least one labelled example: a list of (image, label) pairs.")
+        """The model alone, with all examples in one prompt: its probabilities, and that prompt."""
+        examples = _checked_pairs(images, examples)
         bank = ImageBank()
         labels = dict(sorted({str(label): label for _, label in examples}.items()))
         names = list(labels)

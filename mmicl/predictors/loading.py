@@ -60,6 +60,12 @@ def is_endpoint(name: str) -> bool:
 
 
 def load_predictor(name: str, device: str, precision: str, settings: dict[str, Any]) -> Predictor:
+    predictor = _load(name, device, precision, settings)
+    predictor.device_name = device
+    return predictor
+
+
+def _load(name: str, device: str, precision: str, settings: dict[str, Any]) -> Predictor:
     if is_endpoint(name):
         from mmicl.predictors.endpoint import EndpointConfig, EndpointPredictor
 

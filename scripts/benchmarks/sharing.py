@@ -33,7 +33,7 @@ def run_side(data: Path, queries: int, shots: int) -> dict[str, Any]:
     if os.environ.get("WARM_UP"):
         model.score([[path] for path in files], [["a"]] * len(files))
         return {}
-    model.classify(asked[:1], examples[-2:])
+    model.label_probabilities(asked[:1], examples[-2:])
     began = time.perf_counter()
     rows = [row for row, _ in model.label_probabilities(asked, examples)]
     seconds = time.perf_counter() - began

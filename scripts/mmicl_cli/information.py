@@ -15,8 +15,8 @@ _EXTRAS = {
     "ray": ("ray", "executor=ray"),
     "faiss": ("faiss", "retrieval from 50,000 rows or more"),
     "cvxpy": ("cvxpy", "the reference PID solver"),
-    "serve": ("gradio", "mmicl serve"),
     "s3": ("s3fs", "s3:// addresses"),
+    "serve": ("uvicorn", "mmicl serve"),
     "wandb": ("wandb", "log_to=wandb"),
 }
 _QUICKSTART_GB = 6
@@ -105,6 +105,7 @@ def reference() -> str:
     from mmicl_data.tasks.scenes import ScenesConfig
     from mmicl_data.tasks.writing import TasksConfig
     from mmicl_eval.benchmarks import BUILT_IN, Benchmark, Published
+    from mmicl_workflows.classify import Classifying
     from mmicl_workflows.recipes.base import Recipe
     from mmicl_workflows.recipes.kinds import KINDS
 
@@ -129,6 +130,7 @@ def reference() -> str:
         "Some benchmarks": own(BUILT_IN, Published),
         "Evaluating a Hugging Face model": [*_rows(Trust, "model.")],
         "An endpoint": [*_rows(EndpointConfig, "model.")],
+        "mmicl classify and serve": [*_rows(Classifying)],
         "mmicl scenes": [*_rows(ScenesConfig)],
         "mmicl tasks": [*_rows(TasksConfig)],
         "mmicl rules": [*_rows(RulesConfig)],

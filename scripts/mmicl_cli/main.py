@@ -11,6 +11,7 @@ from mmicl.errors import exit_on_error, plain_output
 from mmicl.io.processes import follow_supervisors
 from mmicl_cli import (
     cache,
+    classifying,
     data,
     evaluation,
     export_data,
@@ -41,7 +42,8 @@ app.command()(evaluation.report)
 app.command()(release.export)
 app.command("import")(release.import_model)
 app.command()(release.ask)
-app.command()(release.serve)
+app.command()(classifying.classify)
+app.command()(classifying.serve)
 app.command()(information.doctor)
 app.command()(information.settings)
 app.command()(cache.cache)

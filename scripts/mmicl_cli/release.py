@@ -10,7 +10,7 @@ import typer
 import mmicl
 from mmicl.config import parse_overrides
 from mmicl.errors import UserError, note
-from mmicl_cli.options import Json, Model, OptionalModel, Overrides, only_one
+from mmicl_cli.options import Json, Model, Overrides, only_one
 
 Out = Annotated[Path, typer.Option(help="A new folder.")]
 
@@ -67,14 +67,17 @@ def ask(
     examples: Annotated[
         Path | None, typer.Option(help="Class folders or a table: then each image is classified.")
     ] = None,
-    shots: Annotated[int, typer.Option(min=1, help="Examples taken from each class.")] = 2,
+    shots: Annotated[
+        int | None, typer.Option(min=1, help="Examples taken from each class.  [default: all]")
+    ] = None,
     choice: Annotated[list[str] | None, typer.Option(help="A candidate answer to score.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 32,
     as_json: Json = False,
 ) -> None:
     """Answer one prompt, or classify pictures from a few labelled ones."""
+    from mmicl.classifier.core import Classifier
+    from mmicl.classifier.examples import Examples, read_examples
     from mmicl.io.images import IMAGE_SUFFIXES, load_image
-    from mmicl.layouts.classes import labelled_images
     from mmicl.predictors.base import probabilities
 
     def is_picture(part: str) -> bool:
@@ -85,21 +88,21 @@ def ask(
     if examples and choice:
         raise UserError("With --examples their classes are the choices. Remove --choice.")
     prompt = [load_image(Path(part)) if is_picture(part) else part for part in parts]
-    classes: dict[str, list[Path | bytes]] = {}
-    for image, label in labelled_images(examples) if examples else ():
+    classes: dict[str, list[Any]] = {}
+    for image, label in read_examples(examples) if examples else ():
         classes.setdefault(label, []).append(image)
+    shown = [(image, name) for name, images in classes.items() for image in images[:shots]]
+    checked = Examples.check(shown) if shown else None
     predictor = mmicl.load(only_one(model))
     found: Any
-    if classes:
-        shown = [(image, name) for name, images in classes.items() for image in images[:shots]]
-        rows = [row for row, _ in predictor.label_probabilities([*map(Path, parts)], shown)]
+    if checked:
+        note((classifier := Classifier(predictor, checked)).describe())
         found = [
-            {"image": part, "label": max(row, key=row.__getitem__), "probabilities": row}
-            for part, row in zip(parts, rows, strict=True)
+            {"image": part, "label": each.label, "probabilities": each.probabilities}
+            | {"confidence": each.confidence, "familiarity": each.familiarity}
+            for part, each in zip(parts, classifier.predict([*map(Path, parts)]), strict=True)
         ]
-        lines = [
-            f"{f['image']}\t{f['label']}\t{max(f['probabilities'].values()):.2f}" for f in found
-        ]
+        lines = [f"{f['image']}\t{f['label']}\t{f['confidence']:.2f}" for f in found]
     elif choice:
         found = dict(
             zip(choice, probabilities(predictor.score([prompt], [choice])[0]), strict=True)
@@ -109,20 +112,3 @@ def ask(
         lines = predictor.generate([prompt], max_new_tokens=max_new_tokens)
         found = {"answer": lines[0]}
     print(json.dumps(found, indent=2) if as_json else "\n".join(lines))
-
-
-def serve(
-    run: Annotated[str, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = "",
-    model: OptionalModel = None,
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 7860,
-) -> None:
-    """Try a model in a browser, on this machine alone."""
-    from importlib.util import find_spec
-
-    if not run and not model:
-        raise UserError("Give a model: mmicl serve --model RUN.")
-    if not find_spec("gradio"):
-        raise UserError("The playground needs mmicl's extra [serve].")
-    from mmicl_cli.web import playground
-
-    playground.serve(mmicl.load(only_one([*filter(None, [run]), *(model or [])])), port)

@@ -18,7 +18,7 @@ from PIL import Image
 
 from mmicl.errors import UserError
 from mmicl.io.images import encode_image, from_array, to_rgb
-from mmicl.io.tables import column_key
+from mmicl.io.tables import column_key, name_classes
 from mmicl.layouts.cells import items_of
 from mmicl.layouts.columns import find_meaning
 from mmicl.layouts.own_files import is_base64_image
@@ -54,6 +54,23 @@ def as_path(name: str, data: Data, settings: Settings) -> Iterator[str]:
             yield str(path)
         except UserError as error:
             raise UserError(_reworded(str(error), path)) from None
+
+
+@contextmanager
+def as_table(name: str, data: Any, settings: Settings) -> Iterator[Path]:
+    """As `as_path`, but always one table, which need not have answers."""
+    if _is_a(data, "datasets", "DatasetDict"):
+        raise UserError(f"{name} is a DatasetDict. Give one of its splits: {', '.join(data)}.")
+    if _is_a(data, "datasets", "Dataset"):
+        import datasets
+
+        names = {key: kind.names for key, kind in data.features.items() if hasattr(kind, "names")}
+        for key, kind in data.features.items():
+            if isinstance(kind, datasets.Image):  # A damaged one is then only its row's error.
+                data = data.cast_column(key, datasets.Image(decode=False))
+        data = [name_classes(row, names) for row in data.with_format(None)]
+    with as_path(name, data, settings) as path:
+        yield Path(path)
 
 
 def _write(name: str, data: Any, folder: Path, settings: Settings) -> Path:

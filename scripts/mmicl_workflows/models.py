@@ -20,7 +20,9 @@ from mmicl_workflows.arguments import PathLike, as_text
 Model = PathLike | Predictor
 
 
-def find_model(model: Model, values: Mapping[str, Any], out: Path) -> tuple[Loader, str]:
+def find_model(
+    model: Model, values: Mapping[str, Any], out: Path | None = None
+) -> tuple[Loader, str]:
     """A function that loads the model, and the digest of its weights if it is a checkpoint."""
     if isinstance(model, Predictor):
         for key in sorted(values.keys() & {"model", "device", "precision"}):
@@ -46,7 +48,7 @@ def find_model(model: Model, values: Mapping[str, Any], out: Path) -> tuple[Load
         )
         return load(format="mic")
 
-    begun_flat = "format" not in changes and has_only_flat_answers(out)
+    begun_flat = "format" not in changes and out and has_only_flat_answers(out)
     return load_as_before if begun_flat else load, weights
 
 

@@ -3,12 +3,12 @@
 import base64
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
+from fakes import Fake, guess
 from helpers import built, image_bytes, save_image, save_json, save_lines, save_text
 from mmicl.errors import UserError
 from mmicl.io.bank import ImageBank
@@ -292,17 +292,10 @@ def test_examples_come_from_the_training_split_and_fewshot_asks_the_test_split(t
 
 
 def test_ask_takes_its_examples_from_a_table(cli, tmp_path, monkeypatch):
-    shown = []
-
-    def label_probabilities(images, examples):
-        shown.extend((image.name, label) for image, label in examples)
-        return [({"ripe": 1.0}, "")]
-
-    predictor = SimpleNamespace(label_probabilities=label_probabilities)
-    monkeypatch.setattr("mmicl.load", lambda _: predictor)
+    monkeypatch.setattr("mmicl.load", lambda _: Fake(guess))
     table = SOURCES["table"](tmp_path)
-    cli("ask", tmp_path / "3.png", "--model", "any", "--examples", table, "--shots", 1)
-    assert shown == [("0.png", "ripe"), ("1.png", "unripe")]
+    found = cli("ask", tmp_path / "1.png", "--model", "any", "--examples", table, "--shots", 1)
+    assert "2 examples of 2 labels" in found.err
 
 
 def test_lettered_columns_are_options(tmp_path):

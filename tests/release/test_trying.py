@@ -1,20 +1,12 @@
-"""The Python calls, `mmicl ask` and the playground."""
+"""The Python calls and `mmicl ask`."""
 
 import json
-import re
-import shutil
-import socket
-import subprocess
-import sys
-import urllib.error
-import urllib.request
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 import mmicl
 from fakes import Fake
-from helpers import image, image_bytes, save_image, save_text
+from helpers import image, image_bytes, save_image
 
 
 def test_images_may_be_paths_bytes_or_pil(trained, tmp_path):
@@ -58,78 +50,6 @@ def test_doctor_names_a_missing_extra(cli, monkeypatch):
     monkeypatch.setattr("mmicl_cli.information.find_spec", lambda name: name != "faiss")
     report = cli("doctor").out
     assert "LACKS the extra [faiss]" in report and "has   the extra [ray]" in report
-
-
-@pytest.fixture(scope="module")
-def playground(trained, tmp_path_factory):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    words = [sys.executable, "-m", "mmicl_cli", "serve", "--model", trained, "--port", str(port)]
-    folder = tmp_path_factory.mktemp("served")
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, cwd=folder) as child:
-        try:
-            assert any("playground is at" in line for line in child.stderr)
-            yield f"http://127.0.0.1:{port}", folder
-        finally:
-            child.terminate()
-
-
-def test_the_playground_serves_no_other_file_and_limits_uploads(playground):
-    address, folder = playground
-    with pytest.raises(urllib.error.HTTPError, match="403"):
-        urllib.request.urlopen(f"{address}/gradio_api/file={save_text(folder / 'a.txt', 'mine')}")
-    head = b'--b\r\nContent-Disposition: form-data; name="files"; filename="a.png"\r\n\r\n'
-    body, kind = head + bytes(20 << 20) + b"x\r\n--b--\r\n", "multipart/form-data; boundary=b"
-    with pytest.raises(urllib.error.HTTPError, match="413"):
-        urllib.request.urlopen(
-            urllib.request.Request(f"{address}/gradio_api/upload", body, {"Content-Type": kind})
-        )
-
-
-def test_the_playground_in_a_browser(playground, classes):
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("there is no Chromium on PATH")
-    files, markup = sorted(classes.glob("kind_[012]/0.png")), "<img src=x onerror=alert(1)>"
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=program) as browser:
-        page = browser.new_page()
-        page.route(
-            lambda url: not url.startswith((playground[0], "blob:")), lambda route: route.abort()
-        )
-        page.goto(playground[0])
-        expect.set_options(timeout=30_000)
-
-        def box(name):
-            return page.locator(f"#{name} textarea, #{name} input").first
-
-        page.get_by_role("button", name="Classify").click()
-        expect(box("examples-answer")).to_have_value(re.compile("Error: Give a query"))
-        for name, file in zip(("example-0", "example-1", "query"), files, strict=True):
-            page.locator(f"#{name} input[type=file]").set_input_files(file)
-            expect(page.locator(f"#{name} img")).to_be_visible()
-        box("label-0").fill(markup)
-        box("label-1").fill("dog")
-        page.get_by_role("button", name="Classify").click()
-        expect(page.locator("#examples-shares")).to_contain_text(markup)
-        before = box("examples-prompt").input_value()
-        assert before.count("图") == 3 and page.locator("img[src=x]").count() == 0
-        page.get_by_role("button", name="Shuffle the labels").click()
-        expect(box("label-0")).to_have_value("dog")
-        expect(box("examples-prompt")).to_have_value(
-            before.replace("dog", "\0").replace(markup, "dog").replace("\0", markup)
-        )
-        page.get_by_role("tab", name="Free prompt").click()
-        page.locator("#pictures input[type=file]").set_input_files(
-            [files[0], classes / "kind_3/1.png"]
-        )
-        expect(page.locator("#pictures tr")).to_have_count(2)
-        box("text").fill("Is {image_1} like {image_0}?")
-        box("candidates").fill("yes\nno")
-        page.get_by_role("button", name="Answer", exact=True).click()
-        expect(box("free-prompt")).to_have_value(
-            "Is image 0 is <image0>图 like image 1 is <image1>图?"
-        )
-        expect(page.locator("#free-shares")).to_contain_text("yes")
 
 
 @pytest.mark.parametrize(

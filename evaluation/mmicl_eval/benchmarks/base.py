@@ -53,6 +53,10 @@ class Benchmark(Manner, ABC):
     def trials(self, images: ImageBank) -> list[Trial]:
         """Read and check the data, before any model is loaded. Pictures go into `images`."""
 
+    def classifier_trials(self, images: ImageBank) -> list[Trial]:
+        """One trial with `examples`, if the questions are images to label from them."""
+        return []
+
     def score(self, items: Sequence[Item]) -> scores.Scores:
         return scores.accuracy(items)
 

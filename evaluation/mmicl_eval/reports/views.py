@@ -70,6 +70,8 @@ def metrics_text(found: Results) -> list[str]:
 
 def trial_text(trial: Results) -> str:
     lines = [f"{trial.get('name', 'Scored')}: {trial['n']:,} questions", *metrics_text(trial)]
+    if "nearest_neighbour" in trial:
+        lines.append(f"  {'nearest neighbour':<24}{figure(*trial['nearest_neighbour'])}")
     if not trial["metrics"]:
         lines.append("  The answers are not published. See the submission folder.")
     if trial.get("unparsable"):

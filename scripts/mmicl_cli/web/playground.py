@@ -1,169 +1,177 @@
-"""The page of `mmicl serve`. Users' text appears only in text boxes and labels, never as markup."""
+"""The playground's routes. The page is in `static`, and shows all that it is sent as text."""
 
-import os
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from mmicl.episodes.records import split_mentions
-from mmicl.errors import UserError, note
+from fastapi import APIRouter, Request
+from fastapi.concurrency import run_in_threadpool
+from starlette.datastructures import FormData
+
+from mmicl.classifier.core import Classifier, Prediction
+from mmicl.classifier.examples import Examples
+from mmicl.episodes.formats import Format
+from mmicl.episodes.prompt import Image, Prompt, Proxy, Segment, declare, frame, image_name
+from mmicl.episodes.records import mention, split_mentions
+from mmicl.errors import UserError, shorten
 from mmicl.io.bank import ImageBank
-from mmicl.predictors.base import Predictor, probabilities
+from mmicl.io.images import thumbnail_uri
+from mmicl.predictors.base import probabilities
+from mmicl_cli.web.service import Service, read_upload
 
-EXAMPLES = 6
-MAX_UPLOAD_BYTES = 20 << 20
-MAX_CHARACTERS = 10_000
-MAX_CANDIDATES = 50
-Shown = tuple[str, dict[str, float], str]
-"""The answer, each candidate's probability, and the exact prompt."""
-
-
-def classify(model: Predictor, query: str | None, *cells: str | None) -> Shown:
-    """`cells` are the examples' files, and then their labels."""
-    pairs = [
-        (f, (t or "").strip()) for f, t in zip(cells[:EXAMPLES], cells[EXAMPLES:], strict=True)
-    ]
-    examples = [(Path(file), text) for file, text in pairs if file]
-    if not query or len({text for _, text in examples}) < 2 or not all(t for _, t in examples):
-        raise UserError("Give a query, and examples of at least two labels, each with its label.")
-    ((shares, prompt),) = model.label_probabilities([Path(query)], examples)
-    return max(shares, key=shares.__getitem__), shares, prompt
+MAX_FILES, MAX_QUERIES, MAX_PROMPT_IMAGES = 1000, 50, 64
+MAX_CHARACTERS, MAX_LABEL_CHARACTERS, MAX_CANDIDATES = 10_000, 200, 50
+BARS = 8
 
 
-def rotate_labels(*labels: str | None) -> list[str]:
-    """Every label becomes another of them, so an answer that follows them must change."""
-    texts = [(label or "").strip() for label in labels]
-    names = list(dict.fromkeys(filter(None, texts)))
-    following = dict(zip(names, names[1:] + names[:1], strict=True))
-    return [following.get(text, "") for text in texts]
+def routes(service: Service) -> APIRouter:
+    router, playground = APIRouter(prefix="/playground", include_in_schema=False), _Page(service)
+
+    def add(act: Callable[[FormData], dict[str, Any]]) -> None:
+        @router.post(f"/{act.__name__}")
+        async def route(request: Request) -> dict[str, Any]:
+            async with request.form(max_files=MAX_FILES) as form:
+                return await run_in_threadpool(act, form)
+
+    for act in (playground.thumbnail, playground.classify, playground.answer):
+        add(act)
+    return router
 
 
-def answer(model: Predictor, files: list[str] | None, text: str, listed: str) -> Shown:
-    pictures, parts = [Path(file) for file in files or []], list[str | Path]()
-    pieces = [piece for piece in split_mentions(text or "") if piece != ""]
-    if all(isinstance(piece, str) for piece in pieces):
-        parts += pictures
+class _Page:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._last: Classifier | None = None
+
+    def thumbnail(self, form: FormData) -> dict[str, Any]:
+        """Check an image as it is added. Browsers cannot show every format that we read."""
+        upload = read_upload(form.get("image"), _text(form, "field", "Field"), bank := ImageBank())
+        return {"thumbnail": thumbnail_uri(bank(upload.hash))}
+
+    def classify(self, form: FormData) -> dict[str, Any]:
+        """The form has a `label` for each row, that row's `examples-N`, and `queries`."""
+        service, bank, files = self._service, ImageBank(), form.getlist("queries")
+        examples = _read_examples(form)
+        if not examples and not service.classifier:
+            raise UserError("Examples: name at least two labels, and add an image to each.")
+        if not 0 < len(files) <= MAX_QUERIES:
+            raise UserError(f"Queries: add from 1 to {MAX_QUERIES} images to classify.")
+        queries = [read_upload(file, "Queries", bank) for file in files]
+        with service.model():
+            classifier = self._classifier(examples) if examples else service.classifier
+            assert classifier
+            found = classifier.predict_hashes([q.hash for q in queries], bank, explain=True)
+            answers = [_explained(each, classifier.examples) for each in found]
+        return {"chosen": classifier.describe(), "answers": answers}
+
+    def _classifier(self, examples: Examples) -> Classifier:
+        known = self._last and self._last.examples
+        if not known or (known.fingerprint, known.names) != (examples.fingerprint, examples.names):
+            self._last = Classifier(self._service.predictor, examples, self._service.config)
+        assert self._last
+        return self._last
+
+    def answer(self, form: FormData) -> dict[str, Any]:
+        """The form has the `text`, the `candidates`, and `image-N` for each number in use."""
+        model, bank = self._service.predictor, ImageBank()
+        images = {
+            number: read_upload(form[f"image-{number}"], f"Image {number}", bank).hash
+            for number in range(MAX_PROMPT_IMAGES)
+            if f"image-{number}" in form
+        }
+        if sum(key.startswith("image-") for key in form) > len(images):
+            raise UserError(f"Images: a prompt takes at most {MAX_PROMPT_IMAGES}.")
+        prompt = write_prompt(_text(form, "text", "Prompt"), images, model.format)
+        lines = map(str.strip, _text(form, "candidates", "Candidates").splitlines())
+        if len(candidates := list(dict.fromkeys(filter(None, lines)))) > MAX_CANDIDATES:
+            raise UserError(f"Candidates: give at most {MAX_CANDIDATES}.")
+        with self._service.model():
+            model.measure(prompt.images, bank)
+            if fits := model.fits(prompt):
+                scores = model.score_prompts([prompt], [candidates], bank)[0] if candidates else []
+                bars = _bars(dict(zip(candidates, probabilities(scores), strict=True)))
+                reply = bars[0][0] if bars else model.generate_prompts([prompt], bank)[0]
+                text = model.prompt_text(prompt)
+        if not fits:
+            raise UserError("Prompt: it has more tokens or images than the model takes.")
+        return {"answer": reply, "bars": bars, "prompt": text}
+
+
+def write_prompt(text: str, images: Mapping[int, str], form: Format) -> Prompt:
+    """Each image stands at its first mention, or else at the start, under the user's number."""
+    pieces = [piece for piece in split_mentions(text) if piece != ""]
+    if not pieces and not images:
+        raise UserError("Prompt: write a text, or add an image.")
+    mentioned = [piece for piece in pieces if isinstance(piece, int)]
+    for number in sorted(set(mentioned) - images.keys()):
+        there = ", ".join(map(mention, images)) or "none"
+        raise UserError(f"Prompt: there is no {mention(number)}. The images are: {there}.")
+    waiting, segments = dict(images), list[Segment]()
+    bare = form.turns and len(images) == 1 and len(mentioned) <= 1
+
+    def place(number: int) -> list[Segment]:
+        declared = [Image(waiting.pop(number))] if bare else declare(number, waiting.pop(number))
+        return [each for each in declared if not (form.turns and isinstance(each, Proxy))]
+
+    for number in [number for number in images if number not in mentioned]:
+        segments += [*place(number), "" if bare else "\n" if form.turns else " "]
     for piece in pieces:
-        if isinstance(piece, int) and piece >= len(pictures):
-            raise UserError(f"There is no {{image_{piece}}}: {len(pictures)} were given.")
-        parts.append(pictures[piece] if isinstance(piece, int) else piece)
-    candidates = list(dict.fromkeys(filter(None, map(str.strip, (listed or "").splitlines()))))
-    if not parts or len(candidates) > MAX_CANDIDATES:
-        raise UserError(f"Write a prompt, with at most {MAX_CANDIDATES} candidates.")
-    prompts = model.interleave([parts], bank := ImageBank())
-    scores = model.score_prompts(prompts, [candidates], bank)[0] if candidates else []
-    shares = dict(zip(candidates, probabilities(scores), strict=True))
-    return model.generate_prompts(prompts, bank)[0], shares, model.prompt_text(prompts[0])
+        if isinstance(piece, str):
+            segments.append(piece)
+        else:
+            segments += place(piece) if piece in waiting else [image_name(piece)]
+    return frame(segments, form)
 
 
-def _guarded(act: Callable[..., Shown], model: Predictor, uploads: str) -> Callable[..., Shown]:
-    def run(*values: Any) -> Shown:
-        try:
-            if any(isinstance(value, str) and len(value) > MAX_CHARACTERS for value in values):
-                raise UserError(f"A text may have at most {MAX_CHARACTERS:,} characters.")
-            return act(model, *values)
-        except UserError as error:
-            return f"Error: {str(error).replace(uploads, '')}", {}, ""
-
-    return run
+def _text(form: FormData, key: str, field: str) -> str:
+    if not isinstance(text := form.get(key, ""), str) or len(text) > MAX_CHARACTERS:
+        raise UserError(f"{field}: it must be a text of at most {MAX_CHARACTERS:,} characters.")
+    return text.replace("\r\n", "\n")
 
 
-def _page(model: Predictor, uploads: str) -> Any:
-    import gradio as gr
-
-    def picture(label: str, name: str) -> Any:
-        style = {"height": 170, "min_width": 120, "buttons": [], "placeholder": "Drop a picture"}
-        return gr.Image(
-            type="filepath", image_mode=None, sources=["upload"], label=label, elem_id=name, **style
+def _read_examples(form: FormData) -> Examples | None:
+    """Nothing, if every row is blank."""
+    pairs, names = [], []
+    for row, given in enumerate(form.getlist("label")):
+        field, files, label = (
+            f"Label {row + 1}",
+            form.getlist(f"examples-{row}"),
+            str(given).strip(),
         )
-
-    def outputs(name: str) -> list[Any]:
-        return [
-            gr.Textbox(label="Answer", elem_id=f"{name}-answer", interactive=False),
-            gr.Label(label="Probabilities", elem_id=f"{name}-shares", show_heading=False),
-            gr.Textbox(
-                label="The exact prompt", elem_id=f"{name}-prompt", lines=4, interactive=False
-            ),
-        ]
-
-    # One request at a time, as a model and its tokenizer are not shared between threads.
-    serial = {"concurrency_id": "model", "concurrency_limit": 1}
-    with gr.Blocks(title="mmicl playground", analytics_enabled=False) as page:
-        gr.Markdown("# mmicl playground")
-        with gr.Tab("Labelled examples"):
-            files, labels = [], []
-            with gr.Row():
-                for n in range(EXAMPLES):
-                    with gr.Column(min_width=120):
-                        files.append(picture(f"Example {n}", f"example-{n}"))
-                        labels.append(
-                            gr.Textbox(
-                                placeholder="Its label", container=False, elem_id=f"label-{n}"
-                            )
-                        )
-            with gr.Row():
-                with gr.Column():
-                    query = picture("Query", "query")
-                    run, shuffle = (
-                        gr.Button("Classify", variant="primary"),
-                        gr.Button("Shuffle the labels"),
-                    )
-                    if model.made_up_labels:
-                        gr.Markdown(
-                            "This model was tuned on made-up labels, so each of yours appears in "
-                            "the prompt as a word of its own."
-                        )
-                with gr.Column():
-                    shown = outputs("examples")
-            asking = _guarded(classify, model, uploads), [query, *files, *labels], shown
-            run.click(*asking, **serial)
-            shuffle.click(rotate_labels, labels, labels).then(*asking, **serial)
-        with gr.Tab("Free prompt"), gr.Row():
-            with gr.Column():
-                given = [
-                    gr.File(
-                        label="Pictures", file_count="multiple", elem_id="pictures", height=150
-                    ),
-                    gr.Textbox(
-                        label="Prompt",
-                        info="{image_0} stands for the first picture.",
-                        lines=3,
-                        elem_id="text",
-                    ),
-                    gr.Textbox(
-                        label="Candidates, one on each line (optional)",
-                        lines=2,
-                        elem_id="candidates",
-                    ),
-                ]
-                send = gr.Button("Answer", variant="primary")
-            with gr.Column():
-                send.click(_guarded(answer, model, uploads), given, outputs("free"), **serial)
-    return page
+        if files and not label:
+            raise UserError(f"{field}: it has images, but no name.")
+        if label and not files:
+            raise UserError(f"{field}: {shorten(label)} has no image.")
+        if len(label) > MAX_LABEL_CHARACTERS:
+            raise UserError(f"{field}: a name has at most {MAX_LABEL_CHARACTERS} characters.")
+        for upload in (read_upload(file, field, ImageBank()) for file in files):
+            pairs.append((upload.data, label))
+            names.append(upload.name)
+    return Examples.check(pairs, names) if pairs else None
 
 
-def serve(model: Predictor, port: int) -> None:
-    """Uploads lie in a folder of their own, which is all that is served, and is deleted at exit."""
-    with tempfile.TemporaryDirectory(prefix="mmicl-uploads-") as uploads:
-        os.environ.update(GRADIO_TEMP_DIR=uploads, GRADIO_ANALYTICS_ENABLED="False")
-        os.environ.pop("GRADIO_ALLOWED_PATHS", None)
-        import gradio as gr
+def _bars(shares: Mapping[Any, float]) -> list[tuple[str, float]]:
+    return sorted(((str(key), share) for key, share in shares.items()), key=lambda bar: -bar[1])
 
-        page = _page(model, uploads)
-        try:
-            page.launch(
-                server_name="127.0.0.1",
-                server_port=port,
-                share=False,
-                max_file_size=MAX_UPLOAD_BYTES,
-                theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"]),
-                footer_links=[],
-                ssr_mode=False,
-                quiet=True,
-                prevent_thread_lock=True,
-            )
-        except OSError:
-            raise UserError(f"Port {port} is taken. Choose another with --port.") from None
-        note(f"The playground is at http://127.0.0.1:{port}. Ctrl-C ends it.")
-        page.block_thread()
+
+def _explained(found: Prediction, examples: Examples) -> dict[str, Any]:
+    """An answer, with the model's own vote, its prompt, and the key to that prompt."""
+    assert found.vote
+    key = [
+        {
+            "label": examples.labels[examples.classes[shown.example]],
+            "word": shown.word,
+            "name": examples.names[shown.example],
+            "thumbnail": thumbnail_uri(examples.images(examples.hashes[shown.example])),
+        }
+        for shown in found.vote.shown
+    ]
+    return {
+        "label": found.label,
+        "confidence": found.confidence,
+        "familiarity": found.familiarity,
+        "familiar": found.familiar,
+        "bars": _bars(found.probabilities)[:BARS],
+        "vote": _bars({examples.labels[n]: share for n, share in found.vote.shares.items()}),
+        "prompt": found.vote.prompt,
+        "key": key,
+    }
