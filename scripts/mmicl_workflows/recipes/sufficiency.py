@@ -28,7 +28,8 @@ def check_phase(name: str, phase: Phase, build: DataConfig) -> None:
         if count < ways:
             raise UserError(
                 f"The phase '{name}' asks for {ways} ways, and the source '{source}' has {count} "
-                f"training classes, beside those held out. Add classes, or lower phases.{name}.ways."
+                "training classes, beside those held out. Add classes, or lower "
+                f"phases.{name}.ways."
             )
 
 
