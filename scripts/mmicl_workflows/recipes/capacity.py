@@ -17,7 +17,8 @@ from mmicl.training.config import TrainConfig
 
 @lru_cache(maxsize=8)
 def _tokenizer(settings: str) -> ChatTokenizer:
-    backbone = build_skeleton(config := ModelConfig.model_validate_json(settings))
+    config = ModelConfig.model_validate_json(settings)
+    backbone = build_skeleton(config.model_copy(update={"lora": None}))
     if not isinstance(backbone, Chat):
         raise UserError(
             f"This recipe teaches chat models, and {config.pretrained or 'an assembled model'} is "

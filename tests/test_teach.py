@@ -1,0 +1,214 @@
+"""The recipe that teaches a chat model: that it learns, its proof, and what it refuses."""
+
+import json
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+import transformers as hf
+import yaml
+from PIL import Image
+
+import mmicl
+from helpers import class_folders, save_text
+from jobs import StopAfter, log_of
+from mmicl.config import validate
+from mmicl.errors import UserError
+from mmicl.layouts.class_folders import ClassFolders
+from mmicl.layouts.class_questions import ClassQuestions
+from mmicl.layouts.rows import Row
+from mmicl.models.config import ModelConfig
+from mmicl.models.loading import build_skeleton
+from mmicl.release.export import export
+from mmicl.shards import Dataset
+from mmicl.training.job import prepare_job
+from mmicl.training.loop import train
+from mmicl_workflows.recipes.running import run
+from pupil import alike_classes, save_pupil
+from tiny_models import saved_model
+
+CLASSES = {"data": {"classes": 1}, "ways": [2, 3, 4], "shots": [1, 2]}
+RECIPE = {
+    "extends": "teach",
+    "tuning": {
+        "model": {"lora": {"rank": 64, "alpha": 64, "depth": 1}},
+        "batch_size": 12,
+        "precision": "fp32",
+        "optimizer": {"lr": 3e-3, "schedule": "constant"},
+        "validation": {"every": 1000, "episodes": 60},
+        "save_every": 1000,
+        "log_to": [],
+    },
+    "phases": [
+        CLASSES | {"steps": 260},
+        CLASSES
+        | {"steps": 40, "data": {"classes": 9, "questions": 1}}
+        | {"train": {"optimizer": {"lr": 1e-3, "schedule": "linear"}}},
+    ],
+    "evaluate": {"ways": 3, "limit": 300},
+    "curves": {"shots": {"shots": [1, 2], "limit": 20}, "ways": {"ways": [2, 4], "limit": 20}},
+    "retention": {"limit": 8, "max_new_tokens": 2},
+}
+BRIEF = [f"phases.{name}.steps=2" for name in ("pairs", "small", "native")]
+BRIEF += ["evaluate.limit=10", "curves.shots=null", "curves.ways=null", "retention.limit=2"]
+BRIEF += ["tuning.validation.episodes=2", "tuning.log_to=[]", "retention.max_new_tokens=1"]
+
+
+def trainer(world, stops=()):
+    """Trains in this process. The trainings whose numbers are in `stops` stop after one step."""
+    launched = []
+
+    def launch(config, overrides, ranks):
+        launched.append(job := prepare_job(config, overrides))
+        train(job, world, StopAfter(1) if len(launched) in stops else None)
+
+    return launch, launched
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("teach")
+    save_pupil(home / "pupil"), alike_classes(home / "classes", 100, 6)
+    return home
+
+
+@pytest.fixture(scope="module")
+def taught(home, world):
+    recipe = RECIPE | {"model": {"pretrained": str(home / "pupil")}}
+    save_text(home / "recipe.yaml", yaml.safe_dump(recipe))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mmicl_workflows.train._launch", trainer(world)[0])
+        return run(home / "recipe.yaml", home / "out", data=home / "classes").path
+
+
+def test_a_tiny_model_learns_from_its_context_and_its_controls_stay_at_chance(taught):
+    summary = json.loads((taught / "summary.json").read_text())
+    assert (summary["n"], summary["classes"]) == (300, 20)
+    assert summary["chance"] == pytest.approx(1 / 3)
+    assert summary["accuracy"] > 0.75 and summary["accuracy_nearest_neighbour"] > 0.95
+    for control in ("before", "shuffled_labels", "shuffled_images"):
+        assert summary[f"accuracy_{control}"] == pytest.approx(1 / 3, abs=0.1)
+    assert 0 <= summary["retention_before"] <= 1 and 0 <= summary["retention_after"] <= 1
+    page = (taught / "report.html").read_text()
+    for part in ("clearly beats chance", "What did it forget?", "by shots and by ways", "None of"):
+        assert part in page
+
+
+def test_each_phase_is_validated_from_step_0_and_starts_from_the_one_before(taught):
+    first, second = (
+        [json.loads(line) for line in (taught / "train" / name / "metrics.jsonl").open()]
+        for name in ("phase1", "phase2")
+    )
+    assert first[0]["initial_validation_accuracy"] < 0.55 < 0.7 < first[-1]["validation_accuracy"]
+    assert second[0]["initial_validation_accuracy"] > 0.7
+
+
+def test_replayed_questions_take_their_share_and_name_no_held_out_class(taught):
+    dataset = Dataset(taught / "episodes" / "phase2")
+    episodes = list(dataset.episodes("train"))
+    assert Counter(bool(e.demonstrations) for e in episodes) == {True: 432, False: 48}
+    named = {option for episode in episodes for option in episode.query.options}
+    assert named and named <= set(dataset.manifest.classes["train"])
+
+
+def test_the_export_follows_made_up_labels_in_stock_transformers(taught, home):
+    export(taught, home / "export", "full", "fp32")
+    model = hf.AutoModelForImageTextToText.from_pretrained(home / "export")
+    processor = hf.AutoProcessor.from_pretrained(home / "export")
+    trained = set(Dataset(taught / "episodes" / "phase1").manifest.classes["train"])
+    unseen = [
+        p for p in sorted((home / "classes").iterdir()) if p.name.replace("_", " ") not in trained
+    ]
+    user, right = {"role": "user", "content": [{"type": "image"}]}, 0
+    for pair in zip(unseen[::2], unseen[1::2], strict=True):
+        for labels in (("agenda", "vision"), ("vision", "agenda")):
+            said = ({"role": "assistant", "content": [{"type": "text", "text": w}]} for w in labels)
+            turns = [*(turn for answer in said for turn in (user, answer)), user]
+            files = pair[0] / "0.png", pair[1] / "0.png", pair[0] / "1.png"
+            prompt = processor.apply_chat_template(turns, add_generation_prompt=True)
+            inputs = processor(text=prompt, images=[*map(Image.open, files)], return_tensors="pt")
+            with torch.no_grad():
+                scores = model(**inputs).logits[0, -1]
+            truth, rival = processor.tokenizer.convert_tokens_to_ids(labels)
+            right += bool(scores[truth] > scores[rival])
+    assert right >= 0.75 * len(unseen)
+    assert str(user) in (home / "export" / "README.md").read_text()
+
+
+def test_it_carries_on_after_stops_and_names_test_classes_that_training_saw(
+    world, models, tmp_path, monkeypatch
+):
+    data = class_folders(tmp_path / "data" / "all", 16, 4).parent
+    for name in range(5):
+        shutil.copytree(data / "all" / f"kind_{name}", data / "few" / f"kind_{name}")
+    words = [*BRIEF, f"model.pretrained={saved_model('smolvlm', models)}", f"data={data}"]
+    words += ["sources.classes.path=all", "sources.questions.path=all", "phases.native=null"]
+    words += ["class_split.test=0", "test=few", "evaluate.split=all", "phases.pairs.resolution=16"]
+    launch, launched = trainer(world, stops=(1, 3))
+    monkeypatch.setattr("mmicl_workflows.train._launch", launch)
+    for _ in range(2):
+        with pytest.raises(SystemExit):
+            run("teach", tmp_path / "out", overrides=words)
+    out = run("teach", tmp_path / "out", overrides=words).path
+    assert [job.config.out.name for job in launched] == ["pairs", "pairs", "small", "small"]
+    assert [job.config.model.max_pixels for job in launched] == [256, 256, None, None]
+    assert log_of(out / "train" / "small", "step") == [1, 2]
+    trained = Dataset(out / "episodes" / "pairs").manifest.classes["train"]
+    seen = [name for name in (f"kind {n}" for n in range(5)) if name in trained]
+    assert f"of these classes: {', '.join(seen)}." in (out / "report.html").read_text()
+    assert mmicl.load(out).trained_weights == mmicl.load(out / "train" / "small").trained_weights
+
+
+@pytest.mark.parametrize(
+    ("classes", "words", "message"),
+    [
+        (
+            6,
+            [],
+            "has 3 training classes, beside those held out. Add classes, or lower phases.small",
+        ),
+        (8, [], "has only 4 classes to test on. Add classes, or set evaluate.ways=4"),
+        (12, ["model.max_tokens=100"], "phases.pairs: a 2-way 3-shot episode takes"),
+        (12, ["model.max_images=9", "curves.more={shots: 2, limit: 5}"], "curves.more: a 5-way"),
+        (12, ["curves.more={shots: 4}"], "curves.more=null leaves this curve out"),
+        (12, ["phases.small.data.clases=1"], "Did you mean 'classes'"),
+        (12, ["retention.benchmark=mme", "retention.data=absent"], "retention: "),
+        (12, ["model=tiny"], "teaches chat models"),
+    ],
+)
+def test_mistakes_stop_it_before_any_work(cli, models, tmp_path, classes, words, message):
+    data, model = class_folders(tmp_path / "in", classes, 4), saved_model("smolvlm", models)
+    given = [f"model.pretrained={model}"] * ("model=tiny" not in words)
+    words = [*given, *BRIEF, *words, "--data", data, "--out", tmp_path / "out"]
+    assert message in " ".join(cli("run", "teach", *words, status=2).err.split())
+    assert not (tmp_path / "out").exists()
+
+
+def test_classes_can_be_left_out_and_capped(tmp_path):
+    root = class_folders(tmp_path / "pets", 4, 3)
+    listed = "\ufeff# set, class\r\npets\tKind_1\tsame\r\n\r\ncars\tkind_2\r\nkind_3\r\n"
+    settings = {"path": str(root), "leave_out": str(save_text(tmp_path / "out.txt", listed))}
+    rows = list(ClassFolders(**settings, images_per_class=2).read())
+    kept = [row.id for row in rows if isinstance(row, Row)]
+    assert kept == [f"kind_{name}/{n}.png" for name in (0, 2) for n in (0, 1)] and len(rows) == 12
+    save_text(tmp_path / "out.txt", "kind_1\nkind_9\n")
+    with pytest.raises(UserError, match=r"out.txt, line 2: .* has no class 'kind_9'"):
+        list(ClassFolders(**settings).read())
+
+
+def test_class_questions_have_true_answers_and_give_none_away(tmp_path):
+    rows = list(ClassQuestions(path=str(class_folders(tmp_path, 20, 10))).read())
+    for row in rows:
+        name = row.id.split("/")[0].replace("_", " ")
+        true = "yes" if row.question == f"The image shows: {name}." else "no"
+        assert row.answers == ((name,) if row.options else (true,))
+    places = Counter(r.options.index(r.answers[0]) for r in rows if len(r.options) == 4)
+    assert len(rows) == 400 and len(places) == 4 and min(places.values()) > 25
+    assert 80 < sum(row.answers == ("yes",) for row in rows) < 120
+
+
+def test_adapters_can_leave_out_the_first_layers(models):
+    settings = {"pretrained": str(saved_model("smolvlm", models)), "lora": {"depth": 0.5}}
+    names = [n for n, _ in build_skeleton(validate(ModelConfig, settings)).named_parameters()]
+    assert {name.split(".layers.")[1][0] for name in names if ".lora_" in name} == {"1"}
