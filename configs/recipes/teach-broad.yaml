@@ -1,0 +1,51 @@
+# A longer curriculum, on many classes and on rules, proved on domains that it never trains on.
+# --data holds tiny_imagenet, cifar100 and omniglot, a list of the classes that the test shares
+# with them, and the folders of the suite `in-context`.
+extends: teach
+class_split: {always: true}
+rules: {}
+sources:
+  classes: &photos
+    path: tiny_imagenet
+    leave_out: overlap-with-caltech101.txt
+    class_split: {validation: 0.06, test: 0}
+  cifar100: {<<: *photos, path: cifar100}
+  omniglot: {path: omniglot, class_split: {validation: 0, test: 0}}
+  questions: {<<: *photos, kind: class_questions}
+  operator: {rules: operator_steps}
+  clock: {rules: clock_steps}
+  outlier: {rules: outlier_steps}
+  counting: {rules: counting_steps}
+  same: {rules: same_steps}
+tuning:
+  model:
+    lora: {targets: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]}
+  batch_size: 4
+  optimizer: {lr: 6.0e-4}
+  validation: {every: 200, episodes: 64}
+  save_every: 50
+phases:
+  pairs: {steps: 100, shots: [1, 2, 3]}
+  small:
+    steps: 500
+    data: {classes: 8, cifar100: 4, omniglot: 3, questions: 1}
+    ways: [3, 4, 5]
+    shots: [1, 2, 3, 4]
+    max_demonstrations: 16
+    train: {optimizer: {schedule: constant}}
+  native: null
+  # A rule is easier to learn in two steps, naming it and following it, which these tables mix in.
+  rules:
+    steps: 900
+    data:
+      {classes: 2, cifar100: 1, omniglot: 1, questions: 0.5,
+       operator: 2, clock: 2, outlier: 4, counting: 4, same: 2}
+    ways: [3, 4, 5]
+    shots: [1, 2, 3, 4]
+    max_demonstrations: 16
+    resolution: 256
+    images_per_class: 12
+    train: {batch_size: 8}
+test: caltech101
+evaluate: {split: all}
+suite: {config: in-context}
