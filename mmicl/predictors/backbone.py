@@ -116,13 +116,14 @@ class BackbonePredictor(Predictor):
             outputs = torch.split(reading.answer_states, [len(targets[row]) for row in rows])
             for place, (row, ids) in enumerate(zip(rows, inputs.prompts, strict=True)):
                 layers = [layer[place, : len(ids)] for layer in reading.prompt_states or ()]
-                states, is_slot = torch.stack(layers).float().cpu(), torch.tensor(ids) == slot
+                states = torch.stack(layers).float()
+                is_slot = torch.tensor(ids, device=states.device) == slot
                 is_text = ~is_slot
                 is_text[-1] = False  # In a decoder, this position belongs to the output.
-                output = outputs[place].float().mean(0).cpu()
+                output = outputs[place].float().mean(0)
                 found[row] = states[:, is_text].mean(1), states[:, is_slot].mean(1), output
         parts = zip(*(found[row] for row in range(len(prompts))), strict=True)
-        return Representations(*(torch.stack(part).numpy() for part in parts))
+        return Representations(*(torch.stack(part).cpu().numpy() for part in parts))
 
     def image_features(self, hashes: Sequence[str], images: ImageLoader) -> np.ndarray:
         parts = (hashes[n : n + PROMPTS_AT_ONCE] for n in range(0, len(hashes), PROMPTS_AT_ONCE))

@@ -91,6 +91,8 @@ def audit(
         raise UserError("Give a benchmark, --model, --data and --out.")
     print(json.dumps(results, indent=2) if as_json else views.audit_text(results))
     note(f"Report: {out / views.REPORT}")
+    if known and not all(rule["agrees"] for rule in results["rules"].values()):
+        raise typer.Exit(1)
 
 
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:

@@ -16,7 +16,7 @@ from mmicl.errors import UserError
 from mmicl.io.images import content_hash
 from mmicl.predictors.base import Representations
 from mmicl_eval import statistics
-from mmicl_eval.audits import changes, demos, shuffle
+from mmicl_eval.audits import changes, demos, power, shuffle
 from mmicl_eval.audits.conditions import ALPHA, paired
 from mmicl_eval.audits.runner import run_audit
 from mmicl_eval.questions import Question
@@ -186,28 +186,65 @@ def test_made_up_labels_cost_a_model_that_leans_on_the_names(classes, tmp_path):
 
 
 class Layered(Fake):
-    """Its output follows the picture's number, or the question's."""
+    """Its output follows the image's number, or the question's, and so does its answer."""
 
-    def __init__(self, number, output):
-        super().__init__(guess)
+    def __init__(self, number, output, answer=None):
+        def rule(prompt, row):
+            return row[int((answer or output)(*self.inputs([prompt]))[0] // 34) % 3]
+
+        super().__init__(rule)
         self.number, self.output = number, output
 
+    def inputs(self, prompts):
+        text = [int(re.findall(r"Q(\d+)", p.text)[0]) * 37 % 101 for p in prompts]
+        return np.array(text, float), np.array([self.number[p.images[0]] / 1.5 for p in prompts])
+
     def represent(self, prompts, images):
-        text = np.array([int(re.findall(r"Q(\d+)", p.text)[0]) * 37 % 101 for p in prompts], float)
-        picture = np.array([self.number[p.images[0]] for p in prompts], float)
-        output = self.output(text, picture)
-        return Representations(text[:, None, None], picture[:, None, None], output[:, None])
+        text, image = self.inputs(prompts)
+        output = self.output(text, image)
+        return Representations(text[:, None, None], image[:, None, None], output[:, None])
 
 
 @pytest.mark.parametrize(("output", "verdict"), [(lambda t, _: t, "x1"), (lambda _, p: p, "x2")])
 def test_pid_finds_the_input_that_the_output_follows(table, number, tmp_path, output, verdict):
     results = audited("pid", table, tmp_path, Layered(number, output))
-    assert {found["verdict"] for found in results["clusters"].values()} == {verdict}
+    assert {found["verdict"] for found in (results, *results["clusters"].values())} == {verdict}
     kept, lost = ("image", "text") if verdict == "x1" else ("text", "image")
-    assert [results["degraded"][name]["verdict"] for name in (kept, lost)] == [
-        verdict,
-        "undetermined",
-    ]
+    for swapped in (results["degraded"], results["unique_swapped"]):
+        assert [swapped[name]["verdict"] for name in (kept, lost)] == [verdict, "undetermined"]
+    own = "unique1" if verdict == "x1" else "unique2"
+    assert results["unique"]["bits"][own] == pytest.approx(np.log2(3), abs=0.4)
+
+
+def test_pid_judges_the_answer_and_not_what_the_state_echoes(table, number, tmp_path):
+    model = Layered(number, lambda text, image: text + image / 5, answer=lambda _, image: image)
+    results = audited("pid", table, tmp_path, model)
+    assert (results["verdict"], results["layers"]["0"]["verdict"]) == ("x2", "x1")
+
+
+def test_an_audit_says_what_it_can_detect_before_it_loads_a_model(table, tmp_path, capfd):
+    def load():
+        raise KeyboardInterrupt
+
+    for kind, said in (("shuffle", "19 points"), ("demos", "18 points"), ("pid", "0.36 bits")):
+        with pytest.raises(KeyboardInterrupt):
+            run_audit(
+                kind, "table", configured("table", table, shots=2), {"m": load}, tmp_path / kind
+            )
+        assert f"150 questions can detect a difference of about {said}" in capfd.readouterr().err
+
+
+def test_the_effect_that_an_audit_names_is_found_four_times_in_five():
+    rng, level = np.random.default_rng(0), ALPHA / 4
+    plan = power.plan_scores(np.arange(100), level)
+    for count, points in ((100, plan["expected"][0]), (plan["needed"], plan["effect"])):
+        chances = np.array([[0.5 + points / 200], [0.5 - points / 200]])
+        runs, groups = 1.0 * (rng.random((400, 2, count)) < chances), np.arange(count)
+        found = [statistics.p_value(better - worse, groups) < level for better, worse in runs]
+        assert np.mean(found) == pytest.approx(0.8, abs=0.06)
+    gains = paired(dict(zip("ab", runs[0], strict=True)), groups, [("a", "b")])
+    assert power.of_scores(plan, gains, groups, level)["detectable"] == pytest.approx(10, abs=2)
+    assert power.plan_scores(np.arange(400) // 4, level)["expected"][1] == plan["expected"][0]
 
 
 def test_an_audit_that_cannot_answer_says_why(table, number, tmp_path):
@@ -221,7 +258,7 @@ def test_an_audit_that_cannot_answer_says_why(table, number, tmp_path):
         ("pid", table, None, {"limit": 20}, "needs 50 questions"),
         ("pid", table, Fake(guess), {}, "exposes no representations"),
         ("pid", table, Layered(number, lambda t, _: 0 * t), {}, "output is constant"),
-        ("pid", table, Layered(number, lambda t, _: t * np.nan), {}, "not finite"),
+        ("pid", table, Layered(number, lambda t, _: t * np.nan, np.add), {}, "not finite"),
     ]
     for n, (kind, data, model, settings, message) in enumerate(cases):
         with pytest.raises(UserError, match=message):

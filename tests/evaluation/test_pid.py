@@ -1,10 +1,13 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from mmicl.errors import UserError
-from mmicl_eval.pid import contributions, decompose
+from mmicl_eval.pid import contributions, decompose, shares, validation
+from mmicl_eval.pid.resampling import Groups
+from mmicl_eval.pid.unique import unique_information
 
 PARTS = ("redundancy", "unique1", "unique2", "synergy")
 
@@ -45,6 +48,18 @@ def test_the_certificate_holds_against_cvxpy(seed):
     assert parts(ours) == pytest.approx(parts(oracle), abs=ours.error + 1e-6)
 
 
+def test_a_table_on_which_momentum_diverges():
+    digits = (
+        "000000000002000000000000000000000000000000031031051007010000010036061014"
+        "00000200200400200f000001007001035625000000000511042100001022000003000023"
+        "0000000010741110300000320030410000b9000000010015000319000017010107014069"
+    )
+    table = np.reshape([int(digit, 16) for digit in digits], (6, 6, 6))
+    ours = decompose(table, tolerance=5e-4)
+    assert ours.error <= 5e-4
+    assert parts(ours) == pytest.approx(parts(decompose(table, solver="cvxpy")), abs=5e-4)
+
+
 @pytest.mark.parametrize(
     "table", [np.ones((2, 2)), np.zeros((2, 2, 2)), np.full((2, 2, 2), np.nan)]
 )
@@ -69,3 +84,38 @@ def test_validate_agrees_with_theory(cli, tmp_path):
     assert len(rules) == 8 and all(rule["agrees"] for rule in rules.values())
     assert rules["AND"]["verdict"] == "undetermined"
     assert parts(rules["XOR"]["parts"]) == pytest.approx([0, 0, 0, 1], abs=0.01)
+
+
+def test_validate_fails_where_synergy_is_lost(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(validation, "GAUSSIAN", {"X2": validation.GAUSSIAN["X2"]})
+    monkeypatch.setattr(validation, "GATES", {"AND": validation.GATES["AND"]})
+    monkeypatch.setattr(validation, "SAMPLES", 1000)
+    monkeypatch.setattr(shares, "decompose", lambda p, **k: replace(decompose(p, **k), synergy=0))
+    shown = cli("audit", "pid", "--validate", "--out", tmp_path, status=1).out.splitlines()
+    assert "agrees" in shown[0] and "DISAGREES with theory: synergy is 0.000 bits" in shown[1]
+    assert "no: synergy" in (tmp_path / "report.html").read_text()
+
+
+def test_groups_are_permuted_and_resampled_whole():
+    names, rng = np.array(list("abcabdeeecff")), np.random.default_rng(0)
+    moved = names[Groups(names).permuted(rng)]
+    assert sorted(moved) == sorted(names) and (moved != names).any()
+    assert len(set(zip(names, moved, strict=True))) == 6
+    drawn = np.bincount(Groups(names).resampled(rng), minlength=12)
+    assert len(set(zip(names, drawn, strict=True))) == 6
+
+
+def test_probes_find_a_quiet_direction_that_clustering_misses():
+    x1, x2 = np.random.default_rng(0).normal(size=(2, 250, 30))
+    y, x2[:, 1:] = x2[:, 0] > 0, 10 * x2[:, 1:]
+    assert contributions(x1, x2, y).verdict == "undetermined"
+    found = unique_information(x1, x2, y, Groups(range(250)))
+    assert found.verdict == "x2" and found.bits["unique1"] < 0.02 < 0.3 < found.bits["unique2"] <= 1
+
+
+def test_an_answer_that_merely_repeats_with_its_image_is_not_owed_to_it():
+    rng, names = np.random.default_rng(0), np.arange(240) // 8
+    x1, (x2, y) = rng.normal(size=(240, 20)), rng.normal(size=(2, 30, 20))[:, names]
+    for estimate in (unique_information, shares.grouped_contributions):
+        assert estimate(x1, x2, y, Groups(range(240))).verdict == "x2"
+        assert estimate(x1, x2, y, Groups(names)).verdict == "undetermined"

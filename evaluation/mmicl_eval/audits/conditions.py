@@ -17,6 +17,7 @@ from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.metrics.scores import Scores
 from mmicl_eval.questions import Item, Prediction, Question, Trial, as_items, prediction_lines
 from mmicl_eval.runner import Checked
+from mmicl_eval.scoring import groups_of
 from mmicl_eval.statistics import gain, mean_percent
 
 MIN_GROUPS = 10
@@ -34,6 +35,8 @@ class Audit(Checked):
     """It has one setting, whose questions it changes in several ways."""
 
     kind: str
+    groups: np.ndarray
+    """What the questions share: images, and draws of demonstrations."""
 
     @property
     def trial(self) -> Trial:
@@ -56,7 +59,7 @@ class Audit(Checked):
                 f"This audit cannot answer: it needs questions on {least} distinct pictures, "
                 f"and there are {count}."
             )
-        return cls(name, benchmark, trials, images, out, kind)
+        return cls(name, benchmark, trials, images, out, kind, groups_of([[b] for b in blanks]))
 
     def claim(self) -> Any:
         """Answers are kept by model, so another model may use the same folder."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmicl.errors import UserError
 from mmicl_eval.asking import Asker
-from mmicl_eval.audits import changes
+from mmicl_eval.audits import changes, power
 from mmicl_eval.audits.conditions import ALPHA, Audit, Outcome, figures, paired
 from mmicl_eval.metrics.parsing import vqa_normal
 from mmicl_eval.questions import Question
@@ -25,6 +25,7 @@ VERDICTS = {
 }
 _TESTS = 4
 _COPYING = 90
+_MAPPING, _FORMAT = "standard - shuffled_labels", "standard - no_demonstrations"
 
 
 def run(audit: Audit, load: Loader) -> dict[str, Any]:
@@ -46,6 +47,7 @@ def run(audit: Audit, load: Loader) -> dict[str, Any]:
         conditions["made_up_labels"] = audit.changed(changes.rename_labels, purpose="names")
     else:
         notes.append("The answers are not a fixed set of labels, so none were made up.")
+    plan = power.plan_scores(audit.groups, ALPHA / _TESTS)
     asker = Asker(load(), audit.benchmark, audit.images, audit.out)
     renamed = {name: conditions.pop(name) for name in ["made_up_labels"] if name in conditions}
     outcomes = audit.ask(asker, conditions) | audit.ask(asker.scoring(), renamed)
@@ -53,6 +55,8 @@ def run(audit: Audit, load: Loader) -> dict[str, Any]:
     groups = groups_of(standard.items)
     results = figures(values, groups)
     results["gains"] = paired(values, groups, [("standard", name) for name in list(values)[1:]])
+    tested = {name: results["gains"][name] for name in (_MAPPING, _FORMAT)}
+    results["power"] = power.of_scores(plan, tested, groups, ALPHA / _TESTS)
     results["changed_answers"] = {
         name: mean_percent(
             np.array(found.scores.answers) != np.array(standard.scores.answers), groups
@@ -103,6 +107,6 @@ def _copying(
 def judge(results: dict[str, Any]) -> str:
     level, gains = ALPHA / _TESTS, results["gains"]
     copied = [found["share"] for found in results["copying"].values() if found["p"] < level]
-    if gains["standard - shuffled_labels"]["p"] < level and max(copied, default=0) < _COPYING:
+    if gains[_MAPPING]["p"] < level and max(copied, default=0) < _COPYING:
         return "mapping"
-    return "format" if copied or gains["standard - no_demonstrations"]["p"] < level else "ignores"
+    return "format" if copied or gains[_FORMAT]["p"] < level else "ignores"

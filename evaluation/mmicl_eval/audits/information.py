@@ -1,4 +1,4 @@
-"""The PID audit: how much of a model's output is unique to its text, and to its image."""
+"""The PID audit: how much of a model's answer is unique to its text, and to its image."""
 
 import io
 import zipfile
@@ -15,19 +15,28 @@ from mmicl.io.files import fingerprint, write_bytes
 from mmicl.io.progress import track
 from mmicl.predictors.base import Predictor, Representations
 from mmicl_eval.asking import CHUNK, Asker
-from mmicl_eval.audits.conditions import Audit
+from mmicl_eval.audits import power
+from mmicl_eval.audits.conditions import MIN_GROUPS, Audit
 from mmicl_eval.audits.shuffle import shuffled_conditions
-from mmicl_eval.pid.shares import MIN_SAMPLES, Contributions, contributions
-from mmicl_eval.questions import Question
+from mmicl_eval.pid.resampling import Groups
+from mmicl_eval.pid.shares import MIN_SAMPLES, Contributions, grouped_contributions
+from mmicl_eval.pid.unique import Unique, unique_information
+from mmicl_eval.questions import Prediction, Question
+from mmicl_eval.reports.views import few_draws
 from mmicl_eval.runner import Loader
+from mmicl_eval.scoring import groups_of
+from mmicl_eval.statistics import count_draws
 
 VERDICTS = {
-    "x1": "The text contributes more unique information to the output than the image.",
-    "x2": "The image contributes more unique information to the output than the text.",
-    "balanced": "Text and image each contribute a fair part of the unique information.",
-    "undetermined": "Undetermined: the shares are a ratio of noise, and should not be quoted.",
+    "x1": "The text holds more unique information about the model's answer than the image.",
+    "x2": "The image holds more unique information about the model's answer than the text.",
+    "balanced": "Text and image each hold a fair part of the unique information.",
+    "undetermined": "Undetermined: neither input alone clearly tells more about the answer, so "
+    "the shares should not be quoted.",
 }
 MAX_LAYERS = 12
+_SWAPS = {"text": "image_only", "image": "text_only"}
+"""The condition in which each input is another sample's."""
 
 
 def run(audit: Audit, load: Loader, layer: int = 0) -> dict[str, Any]:
@@ -37,15 +46,18 @@ def run(audit: Audit, load: Loader, layer: int = 0) -> dict[str, Any]:
         name: [questions[row] for row in rows]
         for name, questions in shuffled_conditions(audit).items()
     }
-    if (count := len(audit.benchmark.asked(conditions["standard"]))) < MIN_SAMPLES:
+    asked = audit.benchmark.asked(conditions["standard"])
+    if (count := len(asked)) < MIN_SAMPLES:
         raise UserError(
             f"This audit cannot answer: it needs {MIN_SAMPLES} questions with a picture, and "
             f"there are {count}."
         )
+    shared = groups_of([[Prediction.blank(question)] for question in asked])
+    groups, plan = _groups(shared), power.plan_information(shared)
     asker = Asker(load(), audit.benchmark, audit.images, audit.out)
     if type(asker.predictor).represent is Predictor.represent:
         raise UserError("This audit cannot answer: the model exposes no representations.")
-    text, image, output = _represent(audit, asker, conditions["standard"], "standard")
+    (text, image, output), answers = _represent(audit, asker, conditions["standard"], "standard")
     if np.allclose(output, output[0], rtol=1e-4, atol=1e-5):
         raise UserError("This audit cannot answer: the model's output is constant.")
     depth, seed = text.shape[1], audit.benchmark.seed
@@ -54,17 +66,19 @@ def run(audit: Audit, load: Loader, layer: int = 0) -> dict[str, Any]:
     layer %= depth
 
     def at(index: int, y: np.ndarray = output, clusters: int | None = None) -> Contributions:
-        return contributions(text[:, index], image[:, index], y, seed, clusters=clusters)
+        return grouped_contributions(text[:, index], image[:, index], y, groups, seed, clusters)
+
+    def unique(y: np.ndarray, given: np.ndarray) -> Unique:
+        inputs = text[:, layer], image[:, layer]
+        return unique_information(*inputs, _by_answer(y, given), groups, seed)
 
     spread = np.linspace(0, depth - 1, min(depth, MAX_LAYERS)).round().astype(int).tolist()
     chosen = sorted({layer, *spread})
     layers = {index: at(index) for index in track(chosen, "Decomposing layers", len(chosen))}
     main = layers[layer]
     sizes = sorted({max(2, round(main.clusters * factor)) for factor in (0.5, 0.75, 1, 1.5, 2)})
-    swapped = {
-        name: at(layer, _represent(audit, asker, conditions[condition], condition).output)
-        for name, condition in (("text", "image_only"), ("image", "text_only"))
-    }
+    swapped = {name: _represent(audit, asker, conditions[c], c) for name, c in _SWAPS.items()}
+    found = unique(output, answers)
     return {
         "n": count,
         "layer": layer,
@@ -74,12 +88,48 @@ def run(audit: Audit, load: Loader, layer: int = 0) -> dict[str, Any]:
             "text_share_over_layers": 100 * float(np.mean([c.share1 for c in layers.values()])),
         },
         "intervals": {"text_share": [100 * value for value in main.interval1]},
-        "verdict": main.verdict,
-        "reason": main.reason,
-        "layers": {str(index): dict(found) for index, found in layers.items()},
+        "verdict": found.verdict,
+        "reason": found.reason,
+        "unique": dict(found),
+        "unique_swapped": {n: dict(unique(s.output, given)) for n, (s, given) in swapped.items()},
+        "power": power.of_information(plan, found),
+        "notes": _notes(audit, answers, shared),
+        "layers": {str(index): dict(each) for index, each in layers.items()},
         "clusters": {str(size): dict(at(layer, clusters=size)) for size in sizes},
-        "degraded": {name: dict(found) for name, found in swapped.items()},
+        "degraded": {name: dict(at(layer, its.output)) for name, (its, _) in swapped.items()},
     }
+
+
+def _groups(shared: np.ndarray) -> Groups:
+    """By draw of demonstrations, where there are enough draws to resample, and else by image."""
+    images, *draws = shared.reshape(len(shared), -1).T
+    by_draw = count_draws(shared) >= MIN_GROUPS
+    return Groups(np.where(draws[0] == "", images, draws[0]) if by_draw else images)
+
+
+def _by_answer(states: np.ndarray, answers: np.ndarray) -> np.ndarray:
+    """Each answer's mean state. A single state also echoes what did not decide the answer."""
+    _, numbers, counts = np.unique(answers, return_inverse=True, return_counts=True)
+    np.add.at(sums := np.zeros((len(counts), states.shape[1])), numbers, states)
+    return np.asarray((sums / counts[:, None])[numbers])
+
+
+def _notes(audit: Audit, answers: np.ndarray, shared: np.ndarray) -> list[str]:
+    notes = [*filter(None, [few_draws(count_draws(shared))])]
+    if audit.benchmark.text_is_labels:
+        notes.append(
+            "Pooled, the text tells which labels are on offer, even when they are shuffled. Which "
+            "image each belongs to is synergy: the shuffle audit tests that."
+        )
+    if len(set(answers)) == 1:
+        notes.append("The model gives every question the same answer, so it shows nothing.")
+    return notes
+
+
+def _meaning(prediction: Prediction) -> str:
+    """The answer, or the text of the option whose letter it is."""
+    options = dict(zip(prediction.candidates, prediction.options, strict=False))
+    return options.get(answer := prediction.answer or "", answer)
 
 
 def _is_whole(path: Path) -> bool:
@@ -92,8 +142,8 @@ def _is_whole(path: Path) -> bool:
 
 def _represent(
     audit: Audit, asker: Asker, questions: Sequence[Question], title: str
-) -> Representations:
-    """The states with which the model gives its own answers. They are saved as they come."""
+) -> tuple[Representations, np.ndarray]:
+    """The states with which the model answers, and its answers. Both are saved as they come."""
     prompts, answered = [], asker.predict(questions, title) or []
     for part, its in zip(audit.benchmark.all_parts(questions), answered, strict=True):
         put = asker.put(part)
@@ -113,4 +163,4 @@ def _represent(
     joined = Representations(*map(np.concatenate, zip(*parts, strict=True)))
     if not all(np.isfinite(array).all() for array in joined):
         raise UserError("This audit cannot answer: the model's hidden states are not finite.")
-    return joined
+    return joined, np.array([*map(_meaning, answered)])

@@ -19,6 +19,8 @@ from mmicl_eval.reports import plots, views
 from mmicl_eval.runner import Loader, header
 
 VERDICTS = {"shuffle": shuffle.VERDICTS, "demos": demos.VERDICTS, "pid": information.VERDICTS}
+_ANALYSIS = 2
+"""Results of an earlier analysis are worked out again, from the saved answers and states."""
 _TITLES = {
     "shuffle": "Shuffle audit",
     "demos": "Demonstration audit",
@@ -40,7 +42,7 @@ def run_audit(
     if kind != "shuffle" and len(models) > 1:
         raise UserError("Only the shuffle audit takes several models.")
     audit, trained = Audit.prepare(kind, name, benchmark, out), []
-    if saved := audit.finished(work := audit.work(weights, list(models), layer)):
+    if saved := audit.finished(work := audit.work(weights, list(models), layer, _ANALYSIS)):
         return saved
 
     def noted(load: Loader) -> Predictor:

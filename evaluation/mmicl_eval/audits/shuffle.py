@@ -11,7 +11,7 @@ from mmicl.episodes.records import escape_mentions
 from mmicl.errors import UserError
 from mmicl.io.files import to_json_lines, write_bytes
 from mmicl_eval.asking import Asker
-from mmicl_eval.audits import changes
+from mmicl_eval.audits import changes, power
 from mmicl_eval.audits.conditions import ALPHA, MIN_GROUPS, Audit, Outcome, figures, paired
 from mmicl_eval.questions import Question
 from mmicl_eval.reports.views import few_draws
@@ -52,6 +52,12 @@ def run(audit: Audit, models: Mapping[str, Loader]) -> dict[str, Any]:
             f"This audit cannot answer: only {len(with_picture)} questions have a picture."
         )
     conditions, outcomes, sizes = shuffled_conditions(audit), {}, {}
+    pictured = np.array([query.id in with_picture for query in queries])
+    categories = np.array([query.category for query in queries])
+    names = [str(name) for name in np.unique(categories[pictured])]
+    names = names if 1 < len(names) <= MAX_CATEGORIES else []
+    alpha = ALPHA / 2 if names else ALPHA  # The categories share the other half.
+    plan = power.plan_scores(audit.groups[pictured], alpha / _TESTS)
     for number, (name, load) in enumerate(models.items(), 1):
         asker = Asker(load(), audit.benchmark, audit.images, audit.out)
         outcomes[name] = audit.ask(asker, conditions, f"model-{number}-" * (len(models) > 1))
@@ -59,18 +65,14 @@ def run(audit: Audit, models: Mapping[str, Loader]) -> dict[str, Any]:
         del asker  # One model is in memory at a time.
     standard = next(iter(outcomes.values()))["standard"]
     groups, chances = groups_of(standard.items), standard.scores.chances
-    pictured = np.array([item[0].id in with_picture for item in standard.items])
-    categories = np.array([item[0].category for item in standard.items])
-    names = [str(name) for name in np.unique(categories[pictured])]
-    names = names if 1 < len(names) <= MAX_CATEGORIES else []
 
     def judged(values: Values, among: np.ndarray, alpha: float) -> dict[str, Any]:
         columns = values if chances is None else values | {"chance": chances}
         return judge({key: column[among] for key, column in columns.items()}, groups[among], alpha)
 
-    alpha = ALPHA / 2 if names else ALPHA  # The categories share the other half.
     values = {name: _vote([found[name] for found in outcomes.values()]) for name in CONDITIONS}
     results = judged(values, pictured, alpha)
+    results["power"] = power.of_scores(plan, results["gains"], groups[pictured], alpha / _TESTS)
     results["categories"] = {
         name: judged(values, pictured & (categories == name), alpha / len(names)) for name in names
     }

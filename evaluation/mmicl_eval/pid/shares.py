@@ -1,5 +1,6 @@
-"""From vectors to each input's share of the unique information, and whether it can be trusted."""
+"""The published pipeline, from vectors to each input's share, and whether it can be trusted."""
 
+import math
 import warnings
 from dataclasses import dataclass
 
@@ -7,13 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mmicl.errors import UserError
+from mmicl_eval.pid.resampling import Groups
 from mmicl_eval.pid.solver import Decomposition, Record, decompose
 
 MIN_SAMPLES = 50
 REDRAWS = 10
 PERMUTATIONS = 20
 _T = 2.262  # Student's 97.5% point for REDRAWS - 1 degrees of freedom.
-_CLEAR = 3.5  # Standard deviations by which a figure must stand out from its noise.
+CLEAR = 3.5  # Standard deviations by which a figure must stand out from its noise.
 _ROUGH = 5e-4  # Bits. Resampled tables need no more.
 
 
@@ -44,7 +46,16 @@ def _checked(name: str, values: ArrayLike, count: int | None = None) -> np.ndarr
     return array.reshape(len(array), -1)
 
 
-def _cluster(values: np.ndarray, count: int, seed: int) -> np.ndarray:
+def checked(x1: ArrayLike, x2: ArrayLike, y: ArrayLike) -> list[np.ndarray]:
+    output = _checked("y", y)
+    return [_checked("x1", x1, len(output)), _checked("x2", x2, len(output)), output]
+
+
+def usual_clusters(samples: int) -> int:
+    return round(math.cbrt(samples))
+
+
+def cluster(values: np.ndarray, count: int, seed: int) -> np.ndarray:
     from sklearn.cluster import KMeans
 
     with warnings.catch_warnings(action="ignore"):  # There may be fewer distinct points.
@@ -56,6 +67,10 @@ def _count(labels: list[np.ndarray], size: int) -> np.ndarray:
     return np.bincount(cells, minlength=size**3).reshape(size, size, size)
 
 
+def roughly(labels: list[np.ndarray], size: int) -> Decomposition:
+    return decompose(_count(labels, size), tolerance=_ROUGH)
+
+
 def _share(parts: Decomposition) -> float:
     return parts.unique1 / (parts.unique1 + parts.unique2 + 1e-6)
 
@@ -64,27 +79,44 @@ def contributions(
     x1: ArrayLike, x2: ArrayLike, y: ArrayLike, seed: int = 0, *, clusters: int | None = None
 ) -> Contributions:
     """Cluster each of the three apart, into N^(1/3) clusters by default, and decompose."""
-    output = _checked("y", y)
-    arrays = [_checked("x1", x1, len(output)), _checked("x2", x2, len(output)), output]
-    size, rng = clusters or round(len(output) ** (1 / 3)), np.random.default_rng(seed)
-    if not 2 <= size <= len(output) // 2:
-        raise UserError(f"{len(output)} samples cannot fill {size} clusters.")
+    arrays = checked(x1, x2, y)
+    return grouped_contributions(*arrays, Groups(range(len(arrays[0]))), seed, clusters)
+
+
+def grouped_contributions(
+    x1: np.ndarray,
+    x2: np.ndarray,
+    y: np.ndarray,
+    groups: Groups,
+    seed: int = 0,
+    clusters: int | None = None,
+) -> Contributions:
+    """The same, with an interval and a null that keep each group of samples whole."""
+    arrays = checked(x1, x2, y)
+    size, rng = clusters or usual_clusters(len(y)), np.random.default_rng(seed)
+    if not 2 <= size <= len(y) // 2:
+        raise UserError(f"{len(y)} samples cannot fill {size} clusters.")
 
     def labels(rows: np.ndarray | slice) -> list[np.ndarray]:
         state = int(rng.integers(2**31))
-        return [_cluster(array[rows], size, state) for array in arrays]
-
-    def rough(found: list[np.ndarray]) -> Decomposition:
-        return decompose(_count(found, size), tolerance=_ROUGH)
+        return [cluster(array[rows], size, state) for array in arrays]
 
     own = labels(slice(None))
     parts = decompose(_count(own, size))
-    redrawn = [rough(labels(rng.integers(len(output), size=len(output)))) for _ in range(REDRAWS)]
-    permuted = [rough([*own[:2], rng.permutation(own[2])]) for _ in range(PERMUTATIONS)]
+    redrawn = [roughly(labels(groups.resampled(rng)), size) for _ in range(REDRAWS)]
+    permuted = [
+        roughly([*own[:2], own[2][groups.permuted(rng)]], size) for _ in range(PERMUTATIONS)
+    ]
     share, spread = _share(parts), _T * float(np.std([*map(_share, redrawn)], ddof=1))
     interval = max(share - spread, 0.0), min(share + spread, 1.0)
     constant = [name for name, found in zip(("x1", "x2", "y"), own, strict=True) if not found.any()]
-    verdict, reason = _judge(parts, redrawn, permuted, interval)
+    verdict, reason = judge(
+        parts.unique1 + parts.unique2,
+        np.array([found.unique1 + found.unique2 for found in permuted]),
+        parts.unique1 - parts.unique2,
+        float(np.std([found.unique1 - found.unique2 for found in redrawn], ddof=1)),
+        interval,
+    )
     if constant:
         verdict, reason = "undetermined", f"{constant[0]} is constant"
     null = Decomposition(*np.mean([list(found.values()) for found in permuted], axis=0).tolist())
@@ -92,19 +124,18 @@ def contributions(
     return Contributions(share, other, verdict, reason, interval, parts, null, size)
 
 
-def _judge(
-    parts: Decomposition,
-    redrawn: list[Decomposition],
-    permuted: list[Decomposition],
-    interval: tuple[float, float],
+def judge(
+    total: float, permuted: np.ndarray, lead: float, error: float, interval: tuple[float, float]
 ) -> tuple[str, str]:
-    total, noise = parts.unique1 + parts.unique2, [d.unique1 + d.unique2 for d in permuted]
-    if total <= np.mean(noise) + _CLEAR * np.std(noise, ddof=1) + 2 * _ROUGH:
+    """The verdict and its reason.
+
+    `total` is the sum of the unique parts, and `permuted` has it for each permuted output. `lead`
+    is X1's part less X2's, with its standard `error`. `interval` is that of X1's share.
+    """
+    if total <= permuted.mean() + CLEAR * permuted.std(ddof=1) + 2 * _ROUGH:
         return "undetermined", "the unique information is no more than a permuted output gives"
-    lead = parts.unique1 - parts.unique2
-    clear = abs(lead) > _CLEAR * np.std([d.unique1 - d.unique2 for d in redrawn], ddof=1)
-    if clear and (interval[0] > 0.6 or interval[1] < 0.4):
-        return "x1" if lead > 0 else "x2", "its lead holds over resampling and clustering anew"
+    if abs(lead) > CLEAR * error and (interval[0] > 0.6 or interval[1] < 0.4):
+        return "x1" if lead > 0 else "x2", "its lead holds over resampling"
     if interval[0] > 0.25 and interval[1] < 0.75:
         return "balanced", "each input has at least a quarter of the unique information"
-    return "undetermined", "the share moves too much with the sample and the clustering"
+    return "undetermined", "the share moves too much with the sample"

@@ -19,6 +19,7 @@ MAX_CELLS = 8_000_000
 MAX_SWEEPS = 400_000
 _TINY = 1e-100
 _SWEEPS_BETWEEN_CHECKS = 25
+_MOST_STRIDE = 100
 
 
 class Record(Mapping[str, Any]):
@@ -77,6 +78,14 @@ def _conditional(joint: np.ndarray) -> float:
 
 
 def _solve(p: np.ndarray, tolerance: float) -> tuple[float, float]:
+    try:
+        with np.errstate(over="raise", divide="raise", invalid="raise"):
+            return _sweep(p, tolerance, _MOST_STRIDE)
+    except FloatingPointError:  # On a rare sparse table, momentum swings ever wider.
+        return _sweep(p, tolerance, 1)
+
+
+def _sweep(p: np.ndarray, tolerance: float, most: int) -> tuple[float, float]:
     first, second = p.sum(1), p.sum(0)
     r, b = np.ones(p.shape[:2]), np.ones_like(second)
     lower, upper = _conditional(p), min(_conditional(first), _conditional(second))
@@ -92,7 +101,7 @@ def _solve(p: np.ndarray, tolerance: float) -> tuple[float, float]:
             bound = _upper_bound(a, b, growth, first, second)
             lower, upper, gap = max(lower, found), min(upper, bound), bound - found
             # Momentum pays while the gap shrinks. When it grows, the plain update takes over.
-            stride, last_gap = (min(stride * 1.5 + 1, 100) if gap < last_gap else 1.0), gap
+            stride, last_gap = (min(stride * 1.5 + 1, most) if gap < last_gap else 1.0), gap
         before = growth * before ** (1 - 1 / stride)
         r = np.maximum(r * before, _TINY)
     return lower, max(upper - lower, 0.0)

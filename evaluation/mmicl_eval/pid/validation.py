@@ -1,14 +1,21 @@
 """The whole pipeline on rules whose answer is known."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from mmicl.io.progress import track
-from mmicl_eval.pid.shares import contributions
+from mmicl_eval.pid.resampling import Groups
+from mmicl_eval.pid.shares import Contributions, contributions
+from mmicl_eval.pid.unique import Unique, unique_information
 
-SAMPLES = 8000
+SAMPLES, PROBED = 8000, 300
+"""For the published pipeline, and for the probes, which are meant for an audit's few hundred."""
+TOLERANCE = 0.04
+"""Bits. At `SAMPLES`, sampling moves a gate's parts by about 0.01."""
+LEAST_SHARE = 0.95
+_PARTS = ("redundancy", "unique1", "unique2", "synergy")
 Rule = Callable[[np.ndarray, np.ndarray], np.ndarray]
 GAUSSIAN: dict[str, tuple[Rule, str]] = {
     "X1 + X2": (np.add, "symmetric"),
@@ -24,6 +31,7 @@ GATES: dict[str, tuple[Rule, list[float]]] = {
     "XOR": (np.bitwise_xor, [0, 0, 0, 1]),
 }
 """With their redundancy, unique parts and synergy, in bits."""
+_VERDICTS = {"x2": ["x2"], "symmetric": ["balanced", "undetermined"], "gate": ["undetermined"]}
 
 
 def validate(seed: int = 0) -> dict[str, Any]:
@@ -31,7 +39,23 @@ def validate(seed: int = 0) -> dict[str, Any]:
     normal, bits = rng.normal(size=(2, SAMPLES, 1)), rng.integers(2, size=(2, SAMPLES, 1))
     for name, (rule, theory) in track([*GAUSSIAN.items(), *GATES.items()], "Rules", 8):
         first, second = bits if name in GATES else normal
-        result = dict(contributions(first, second, rule(first, second), seed))
-        agrees = (result["verdict"] == "x2") == (theory == "x2") and result["verdict"] != "x1"
-        found[name] = result | {"theory": theory, "agrees": agrees}
+        arrays = first, second, rule(first, second)
+        result = contributions(*arrays, seed)
+        probed = unique_information(*(a[:PROBED] for a in arrays), Groups(range(PROBED)), seed)
+        faults = [*_faults(result, probed, theory)]
+        checked = {"theory": theory, "agrees": not faults, "faults": faults}
+        found[name] = dict(result) | {"unique": dict(probed)} | checked
     return found
+
+
+def _faults(found: Contributions, probed: Unique, theory: str | list[float]) -> Iterator[str]:
+    """Each way in which the two estimates depart from theory."""
+    for name, estimate in (("the published pipeline", found), ("the probes", probed)):
+        if estimate.verdict not in _VERDICTS[theory if isinstance(theory, str) else "gate"]:
+            yield f"the verdict of {name} is {estimate.verdict}"
+        if theory == "x2" and 1 - estimate.share1 < LEAST_SHARE:
+            yield f"X2's share by {name} is {1 - estimate.share1:.2f}"
+    if not isinstance(theory, str):
+        for part, true in zip(_PARTS, theory, strict=True):
+            if not abs(found.parts[part] - true) <= TOLERANCE:
+                yield f"{part} is {found.parts[part]:.3f} bits, not {true:.3f}"

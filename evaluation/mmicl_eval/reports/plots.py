@@ -20,6 +20,7 @@ _PARTS = {
     "unique2": "image only",
     "synergy": "synergy",
 }
+UNIQUE_PARTS = {key: _PARTS[key] for key in ("unique1", "unique2", "redundancy")}
 
 
 class _Shown(Figure):
@@ -186,6 +187,20 @@ def _shares(axes: Any, points: Mapping[str, Results], name: str) -> None:
     axes.xaxis.get_major_locator().set_params(integer=True)
 
 
+def unique_information(results: Results) -> Figure:
+    figure, axes = canvas(2.8)
+    swapped = {f"{name} swapped": found for name, found in results["unique_swapped"].items()}
+    rows = {"as asked": results["unique"]} | swapped
+    for number, (key, name) in enumerate(UNIQUE_PARTS.items()):
+        values = [found["bits"][key] for found in rows.values()]
+        errors = errors_of(values, [found["intervals"][key] for found in rows.values()])
+        style = {"color": _COLOURS[(0, 1, 3)[number]], "label": name, "capsize": 3}
+        axes.bar(np.arange(len(rows)) + (number - 1) * 0.25, values, 0.25, yerr=errors, **style)
+    axes.set(xticks=range(len(rows)), xticklabels=list(rows), ylabel="bits about the answer")
+    figure.legend(frameon=False, loc="outside upper center", ncols=3)
+    return figure
+
+
 def information(results: Results) -> Figure:
     figure, (bits, shares, sweep) = canvas(3.3, 3)
     layers = results["layers"]
@@ -197,6 +212,7 @@ def information(results: Results) -> Figure:
     _shares(shares, layers, "layer (hollow: undetermined)")
     _shares(sweep, results["clusters"], f"clusters, at layer {results['layer']}")
     figure.legend(frameon=False, loc="outside upper left", ncols=4)
+    sweep.set_title("the published pipeline", loc="right", size="medium")
     return figure
 
 
@@ -247,7 +263,8 @@ def score_figures(results: Results) -> dict[str, Figure]:
 
 def audit_figures(results: Results) -> dict[str, Figure]:
     if (kind := results["kind"]) == "pid":
-        return {"layers": information(results)}
+        probed = {"unique": unique_information(results)} if "unique" in results else {}
+        return probed | {"layers": information(results)}
     if kind == "pid_validation":
         return {"rules": validation(results["rules"])}
     if kind == "overview":

@@ -87,17 +87,39 @@ def trial_text(trial: Results) -> str:
 
 def audit_text(results: Results) -> str:
     if results["kind"] == "pid_validation":
-        return "\n".join(
-            f"{name:<13}share of X2 {found['share2']:.2f}  {found['verdict']:<14}"
-            f"{'agrees with theory' if found['agrees'] else 'DISAGREES with theory'}"
-            for name, found in results["rules"].items()
-        )
+        return "\n".join(_rule_text(name, found) for name, found in results["rules"].items())
     rows = results.get("audits") or results.get("categories", {})
     verdicts = [f"  {one_line(name):<24}{found['verdict']}" for name, found in rows.items()]
     if results["kind"] == "overview":
         return "\n".join(verdicts)
-    lines = [f"{results['trial']}: {results['n']:,} questions", *metrics_text(results)]
-    return "\n".join([*lines, results["verdict_text"], *verdicts, *results.get("notes", ())])
+    lines = [f"{results['trial']}: {results['n']:,} questions"]
+    lines += _unique_text(results) if "unique" in results else metrics_text(results)
+    lines += [results["verdict_text"], *verdicts]
+    lines += [results["power"]["text"]] if "power" in results else []
+    return "\n".join([*lines, *results.get("notes", ())])
+
+
+def _rule_text(name: str, found: Results) -> str:
+    if isinstance(found["theory"], str):
+        measured = f"share of X2 {found['share2']:.2f}, {found['verdict']}"
+    else:
+        parts = "R {redundancy:.3f}, U1 {unique1:.3f}, U2 {unique2:.3f}, S {synergy:.3f}"
+        measured = parts.format_map(found["parts"])
+    faults = f"DISAGREES with theory: {'; '.join(found['faults'])}"
+    return f"{name:<13}{measured:<40}{'agrees with theory' if found['agrees'] else faults}"
+
+
+def _unique_text(results: Results) -> list[str]:
+    found = results["unique"]
+    rows = {
+        f"{name}, bits": figure(found["bits"][key], found["intervals"][key])
+        for key, name in plots.UNIQUE_PARTS.items()
+    }
+    rows["the clustered answer, bits"] = f"{found['entropy']:.2f}"
+    rows["text share, %"] = figure(100 * found["share1"], [100 * v for v in found["interval1"]])
+    published = results["metrics"]["text_share"], results["intervals"]["text_share"]
+    rows["  by the published pipeline"] = figure(*published)
+    return [f"  {name:<29}{value}" for name, value in rows.items()]
 
 
 def audit_view(results: Results, figures: Mapping[str, Figure] | None = None) -> dict[str, Any]:
