@@ -16,6 +16,9 @@ from mmicl.models.hardware import send
 from mmicl.models.packing import additive
 
 _MASK_ALIGNMENT = 16
+# A CPU's fused attention in bf16 builds kernels for each new shape, and then takes three times as
+# long as plain products. These keep every score, so they serve only short prompts.
+_MOST_PLAIN_KEYS = 512
 
 
 class _Ragged:
@@ -103,7 +106,10 @@ def _attend(attention: Any, parts: Sequence[Tensor], bias: Tensor) -> Tensor:
         torch.unflatten(p, 2, (attention.n_heads, -1)).transpose(1, 2) for p in parts
     )
     rate = attention.dropout * attention.training
-    read = scaled_dot_product_attention(queries, keys, values, bias, rate, scale=1.0)
+    if keys.is_cpu and keys.dtype == torch.bfloat16 and keys.shape[2] <= _MOST_PLAIN_KEYS:
+        read = dropout((queries @ keys.mT).add_(bias).softmax(-1), rate) @ values
+    else:
+        read = scaled_dot_product_attention(queries, keys, values, bias, rate, scale=1.0)
     return read.transpose(1, 2).flatten(2)
 
 

@@ -4,7 +4,8 @@ python scripts/benchmarks/training.py CLASS_FOLDERS [--photographs N] [key=value
 python scripts/benchmarks/training.py CLASS_FOLDERS --trl PYTHON_WITH_TRL [--made-up]
 
 The work is three epochs of 4-shot episodes, one for each photograph. Loading a model is not timed;
-filling our cache is. With `--made-up`, a turn holds just an image or a made-up label.
+filling our cache is. With `--made-up`, a turn holds just an image or a made-up label. On a busy
+machine, `--cpu-time` compares with the original alone, by the CPU time of one thread.
 """
 
 import argparse
@@ -29,6 +30,7 @@ from mmicl_data.build import build
 from mmicl_data.inputs import load_data_config
 
 EPOCHS, PADDED_LENGTH = 3, 512
+_CPU_TIME = "BENCHMARK_CPU_TIME"
 
 
 def now() -> float:
@@ -36,7 +38,7 @@ def now() -> float:
 
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    return time.perf_counter()
+    return time.process_time() if os.environ.get(_CPU_TIME) else time.perf_counter()
 
 
 def one_rank() -> Any:
@@ -203,9 +205,9 @@ def compare(given: argparse.Namespace, work: Path) -> None:
     usual += [f"data={work / 'data'}", f"epochs={EPOCHS}", "log_to=[]", *given.overrides]
 
     def side(name: str, *more: str) -> dict[str, Any]:
-        return measure(
-            [sys.executable, __file__, work, *usual, f"out={work / name}", "--side", name, *more]
-        )
+        words = [sys.executable, __file__, work, *usual, f"out={work / name}", "--side", name]
+        clock = {_CPU_TIME: "1", "OMP_NUM_THREADS": "1"} if given.cpu_time else {}
+        return measure([*words, *more], **clock)
 
     sides = {"mmicl": side("ours")}
     if given.trl:
@@ -215,6 +217,8 @@ def compare(given: argparse.Namespace, work: Path) -> None:
         )
         ratio = sides["TRL SFTTrainer"]["seconds"] / EPOCHS / sides["mmicl"]["warm"]
         print(f"With a warm cache, an epoch is {ratio:.2f}× as fast as in TRL.")
+    elif given.cpu_time:
+        sides["original"] = side("original")
     else:
         limit = side("bare", "--shapes", json.dumps(sides["mmicl"]["shapes"]))["seconds"]
         print(f"A warm step takes {sides['mmicl']['warm'] / limit:.2f}× the bare language model's.")
@@ -227,7 +231,9 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--photographs", type=int)
-    parser.add_argument("--trl")
+    against = parser.add_mutually_exclusive_group()
+    against.add_argument("--trl")
+    against.add_argument("--cpu-time", action="store_true")
     parser.add_argument("--made-up", action="store_true")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     parser.add_argument("--shapes", type=json.loads, help=argparse.SUPPRESS)

@@ -44,6 +44,14 @@ def test_the_packed_pass_equals_the_stock_one(
     assert len(calls) == shortcuts
 
 
+def test_the_packed_pass_follows_the_stock_one_in_bf16(monkeypatch):
+    model, vectors = model_of("t5"), [torch.randn(length, 24) for length in (30, 11, 19)]
+    stock = language.read(model, vectors, LONG, packed=False).log_probabilities
+    monkeypatch.setattr(t5, "scaled_dot_product_attention", None)  # It is slow on a CPU.
+    narrow = language.read(model.bfloat16(), [v.bfloat16() for v in vectors], LONG, packed=True)
+    torch.testing.assert_close(narrow.log_probabilities, stock, rtol=0.02, atol=0.02)
+
+
 def test_dropout_applies_in_training_alone():
     model = model_of("t5", dropout_rate=0.3)
     stock = scores_and_gradients(model.eval(), (30, 11, 19), SHORT, None)[0]
