@@ -4,9 +4,18 @@ import re
 from helpers import built, save_image, save_text
 from jobs import ROOT
 
+SETTINGS = ROOT / "docs" / "settings.md"
+
 
 def test_the_settings_page_is_current(cli):
-    assert cli("settings").out == (ROOT / "docs" / "settings.md").read_text()
+    assert cli("settings").out == SETTINGS.read_text()
+
+
+def test_every_setting_has_a_description():
+    rows = re.findall(r"^\| `(.+?)` \| .* \| (.*) \|$", SETTINGS.read_text(), re.MULTILINE)
+    choices_or_owners = r"^(`\w+`,? ?)+\.|\([\w, ]+\)$"
+    assert len(rows) > 200
+    assert [name for name, text in rows if not re.sub(choices_or_owners, "", text).strip()] == []
 
 
 def test_links_lead_somewhere():

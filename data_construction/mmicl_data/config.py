@@ -113,10 +113,13 @@ class DataConfig(Section):
     """A model's hub name or folder. The build warns of text that its tokenizer cannot represent.
     Default: Flan-T5's."""
     seed: int = 0
+    """Decides the queries' order, demonstrations, templates and made-up labels, but no split."""
     shard_episodes: int = Field(2000, ge=1, le=10**12)
+    """Episodes in a shard."""
     shard_megabytes: float = Field(128, gt=0, le=1e9)
     """Size of a media shard."""
     executor: ExecutorName = "local"
+    """Where the workers run: in this machine's processes, or on Ray."""
     workers: int | None = Field(None, ge=1, le=MAX_WORKERS)
     """Default: all cores."""
     ray_address: str | None = None

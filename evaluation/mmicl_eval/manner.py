@@ -38,6 +38,7 @@ class Manner(Section):
     ranks: int = Field(1, ge=1)
     """Processes that share the run. The last to finish writes the results."""
     rank: int = Field(0, ge=0)
+    """Which of them this is, from 0."""
 
     def parts(self, question: Question) -> list[Question]:
         """What the model is asked for one item. Audits change an item before this."""

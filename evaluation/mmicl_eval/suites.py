@@ -38,6 +38,7 @@ class Table(Section):
     models: list[str] = []
     """Whose published figures the lines give."""
     lines: dict[str, Line]
+    """By the name that the table shows."""
 
 
 class Suite(Section):

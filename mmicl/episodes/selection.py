@@ -28,7 +28,9 @@ class SelectionConfig(Section):
     image_encoder: str = "facebook/dinov2-small"
     """A DINOv2, ViT, CLIP or SigLIP model, by hub name or folder."""
     text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """For `mmices`: a sentence encoder, by hub name or folder."""
     shortlist: int = Field(200, ge=1)
+    """For `mmices`: how many similar images are ranked by their questions."""
 
     @classmethod
     def expand(cls, values: object) -> object:

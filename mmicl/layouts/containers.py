@@ -93,6 +93,7 @@ class DataSet(Layout):
     subset: str | None = None
     """The data set's configuration, if it has several."""
     revision: str | None = None
+    """A branch, tag or commit of the data set on the hub."""
     parts: Annotated[list[str], BeforeValidator(as_list)] | None = None
     """Read only these annotation files, named without their suffix, or these splits of the hub."""
 

@@ -23,6 +23,7 @@ class Datasets(Columns):
     subset: str | None = None
     """The data set's configuration, if it has several."""
     revision: str | None = None
+    """A branch, tag or commit of the data set on the hub."""
 
     def read(self) -> Rows:
         if tables := self._metadata():

@@ -36,8 +36,11 @@ class Lora(Section):
     """Low-rank adapters in the language model. They are the weight group `lora`."""
 
     rank: int = Field(16, ge=1)
+    """The inner size of each adapter."""
     alpha: int = Field(32, ge=1)
+    """An adapter's output is scaled by `alpha / rank`."""
     dropout: float = Field(0, ge=0, lt=1)
+    """On an adapter's input, in training."""
     targets: Annotated[list[str], BeforeValidator(as_list)] = ["q", "v", "q_proj", "v_proj"]
     """Names of the linear layers that get one."""
     depth: float = Field(1, gt=0, le=1)
@@ -56,6 +59,7 @@ class ModelConfig(Section):
     """`instructblip`, `blip2` or `chat`. Default: what the model's own config says. In
     evaluation, `stock` runs a chat model from pixels, one prompt at a time."""
     lora: Lora | None = None
+    """Adds low-rank adapters to the language model: the weight group `lora`."""
     quantization: Literal["nf4"] | None = None
     """For chat models: hold the language layers in 4 bits. With `lora`, this is QLoRA."""
     format: Literal["mic", "chat"] | None = None
@@ -81,6 +85,7 @@ class ModelConfig(Section):
     image_mean: tuple[float, float, float] | None = None
     """For BLIP models. Default: the model's own, or CLIP's."""
     image_std: tuple[float, float, float] | None = None
+    """As `image_mean`: what each colour channel is divided by."""
     processor: dict[str, Any] = {}
     """For chat models: more arguments of the image processor."""
     slot_id: int | None = Field(None, ge=0)

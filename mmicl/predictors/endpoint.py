@@ -34,13 +34,17 @@ class EndpointConfig(Section):
     name: str | None = None
     """The model to ask for. Default: the only one that the server lists."""
     concurrency: int = Field(8, ge=1, le=256)
+    """Requests under way at once."""
     requests_per_minute: float | None = Field(None, gt=0)
+    """Default: no limit."""
     retries: int = Field(5, ge=0)
     """After a timeout, a broken connection, status 429 or 5xx, or an empty reply."""
     backoff: float = Field(1, ge=0)
     """Seconds before the first retry. It doubles, unless the server says how long to wait."""
     timeout: float = Field(120, gt=0)
+    """Seconds to wait for one reply."""
     max_images: int = Field(64, ge=1)
+    """Limit on a prompt's images. Demonstrations are dropped to meet it."""
     format: Literal["mic", "chat"] = "chat"
     """`chat` is turns, in the usual wording. `mic` is flat text with image declarations."""
     wording: Wording = {}

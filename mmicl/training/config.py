@@ -43,6 +43,7 @@ class ValidationConfig(Section):
     every: int | None = Field(None, ge=1)
     """Steps between validations; step 0 and the last have one too. The best checkpoint is kept."""
     episodes: int = Field(256, ge=1)
+    """How many are asked, from the start of the split."""
 
 
 class TrainConfig(Section):
@@ -68,6 +69,7 @@ class TrainConfig(Section):
     steps: int | None = Field(None, ge=1)
     """Updates to make. If it is not set, or only `epochs=N` is given, `epochs` decides."""
     epochs: float = Field(1, gt=0)
+    """Passes over the training episodes, where `steps` does not decide."""
     batch_size: int = Field(16, ge=1)
     """Episodes in an update, over all ranks."""
     micro_batch_size: int = Field(16, ge=1)
@@ -83,6 +85,7 @@ class TrainConfig(Section):
     pack: bool = True
     """Let episodes share a row, where that saves work."""
     gradient_checkpointing: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
     compile: bool | str = Field(False, union_mode="left_to_right")
     """`torch.compile` the language model's layers, of T5 the feed-forward ones: `true`, or a
     backend's name."""

@@ -12,10 +12,13 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class OptimizerConfig(Section):
     lr: float = Field(1e-4, ge=0)
+    """The learning rate at the end of the warm-up."""
     lr_scale: dict[str, Annotated[float, Field(ge=0)]] = {}
     """A factor on the learning rate of a weight group. `null` takes one out of a preset."""
     weight_decay: float = Field(0, ge=0)
+    """AdamW's decoupled weight decay."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """Adam's decay rates of the gradient and of its square."""
     clip: float = Field(1, ge=0)
     """Limit on the gradient's norm; 0 for none."""
     warmup: float = Field(0.05, ge=0, le=1)

@@ -71,6 +71,12 @@ def _sections(annotation: Any) -> Iterator[type[Section]]:
         yield from _sections(inner)
 
 
+def _description(section: type[Section], name: str) -> str:
+    """A section that only changes a setting's default keeps its parent's description."""
+    fields = (getattr(parent, "model_fields", {}).get(name) for parent in section.__mro__)
+    return next((field.description for field in fields if field and field.description), "")
+
+
 def _rows(
     section: type[Section], prefix: str = "", known: type[Section] = Section
 ) -> Iterator[str]:
@@ -84,7 +90,7 @@ def _rows(
             continue
         default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
         words = [f"`{word}`" for word in get_args(field.annotation) if isinstance(word, str)]
-        meaning = [f"{', '.join(words)}." * bool(words), *(field.description or "").split()]
+        meaning = [f"{', '.join(words)}." * bool(words), *_description(section, name).split()]
         yield f"| `{prefix}{name}` | {default} | {' '.join(meaning).strip()} |"
         for inner in (
             list(_sections(field.annotation))[:1] if name not in ("sources", "exclude") else ()

@@ -8,7 +8,7 @@ import pytest
 
 import mmicl
 from helpers import image, question_rows, save_table
-from mmicl.predictors.loading import endpoint
+from mmicl.predictors import endpoint
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ class ScenesConfig(Section):
     pictures: int = Field(10, ge=1)
     """For each class."""
     seed: int = 0
+    """The same seed generates the same files."""
 
 
 def write_scenes(config: ScenesConfig, out: Path) -> None:

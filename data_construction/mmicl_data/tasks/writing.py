@@ -36,6 +36,7 @@ class TasksConfig(Section):
     held_out: int = Field(200, ge=4)
     """Validation questions of each task, and as many for the test."""
     seed: int = 0
+    """The same seed generates the same files."""
 
 
 def write_tasks(config: TasksConfig, data: Path, out: Path) -> None:

@@ -31,10 +31,13 @@ class Benchmark(Manner, ABC):
     """Whether the demonstrations' labels are all the text that a prompt has."""
 
     data: str
+    """The benchmark's folder or file, or its name on the hub. `--data` sets it."""
     shots: Shots = [0]
+    """Demonstrations before each query. Each value of a list is evaluated."""
     limit: int | None = Field(None, ge=1)
     """Ask a random subset of this size."""
     seed: int = 0
+    """Decides the subset under `limit`, the demonstrations, and an audit's changes."""
     seeds: int = Field(1, ge=1, le=100)
     """Draws of the demonstrations. The metrics are over all of them."""
     on_error: Literal["stop", "skip"] = "stop"
@@ -42,7 +45,9 @@ class Benchmark(Manner, ABC):
     model: dict[str, Any] = {}
     """Changes to the model's settings, such as `model.max_tokens=1024`."""
     device: str = "auto"
+    """Such as `cpu` or `cuda:1`. `auto` takes a GPU if there is one."""
     precision: str = "auto"
+    """`fp32`, `bf16`, or `auto`: bf16 on a GPU that has it."""
 
     @field_validator("shots")
     @classmethod

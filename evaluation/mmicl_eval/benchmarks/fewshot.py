@@ -37,11 +37,13 @@ class FewShot(Benchmark):
     text_is_labels: ClassVar[bool] = True
 
     ways: Ways = [5]
+    """Classes in an episode. Each value of a list is evaluated."""
     shots: Shots = [1]
     """For each class."""
     limit: int = Field(1000, ge=1)
     """Episodes."""
     labels: Labels = "made_up"
+    """`made_up` gives the classes new words in each episode."""
     split: Literal["train", "validation", "test", "all"] = "test"
     """Which classes. `all` is for a folder that the model was not trained on."""
     class_split: ClassSplit = ClassSplit()

@@ -73,6 +73,7 @@ class Published(Benchmark):
     template: str | None = None
     """The wording of one example, with `{question}` and `{options}`."""
     after_image: str = "."
+    """In the `mic` format: the text between a sample's images and its question."""
     show_options: bool = True
     """Off, the options are scored, but the prompt does not list them."""
     demonstrations: str | None = None

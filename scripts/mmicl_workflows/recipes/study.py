@@ -39,6 +39,7 @@ class Arm(Section):
     stage2: Settings | None = {}
     """`null` evaluates Stage I alone."""
     evaluate: Settings = {}
+    """Changes to the recipe's `evaluate`."""
     seeds: int = Field(1, ge=1, le=100)
     """Trainings, each with its own episodes. They share Stage I and the test questions."""
     paper: Literal["lower", "higher"] | None = None

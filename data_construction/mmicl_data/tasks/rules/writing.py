@@ -45,6 +45,7 @@ class RulesConfig(Section):
     """Demonstrations, from 2 to 8. Training draws one value for each query image; held-out
     questions have the most."""
     seed: int = 0
+    """The same seed generates the same files."""
 
 
 def write_rules(config: RulesConfig, out: Path) -> None:
