@@ -1,6 +1,9 @@
 import json
 import re
 
+import nbclient
+import nbformat
+
 from helpers import built, save_image, save_text
 from jobs import ROOT
 
@@ -16,6 +19,16 @@ def test_every_setting_has_a_description():
     choices_or_owners = r"^(`\w+`,? ?)+\.|\([\w, ]+\)$"
     assert len(rows) > 200
     assert [name for name, text in rows if not re.sub(choices_or_owners, "", text).strip()] == []
+
+
+def test_the_notebook_runs(tmp_path):
+    notebook = nbformat.read(ROOT / "docs" / "notebook.ipynb", 4)
+    (parameters,) = (c for c in notebook.cells if "parameters" in c.metadata.get("tags", ()))
+    parameters.source += "\nmodel, steps, limit = 'tiny', 2, 12"
+    nbclient.execute(notebook, cwd=tmp_path)
+    shown = [out.data for c in notebook.cells for out in c.get("outputs", ()) if "data" in out]
+    pages = [data["text/html"] for data in shown if "text/html" in data]
+    assert len(pages) == 7 and sum("<img" in page for page in pages) >= 4
 
 
 def test_links_lead_somewhere():

@@ -3,12 +3,13 @@
 So one reader serves a command and a Python call, and both write the same files.
 """
 
+import io
 import json
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -127,7 +128,8 @@ def _save_datasets(data: Any, path: Path, settings: Settings) -> Path:
         data = datasets.DatasetDict({split: portable(part) for split, part in data.items()})
     else:
         data = portable(data)
-    data.save_to_disk(str(path))
+    with redirect_stderr(io.StringIO()):  # Its progress bars would speak of saving.
+        data.save_to_disk(str(path))
     return path
 
 
