@@ -6,6 +6,10 @@ mmicl_setup dev
 cd "$root"
 ruff check .
 ruff format --check .
-mypy
 lint-imports
-OMP_NUM_THREADS=1 pytest --numprocesses=2 --dist=loadfile "$@"
+mypy & # It takes one core, so the tests start beside it.
+types=$!
+status=0
+OMP_NUM_THREADS=1 pytest --numprocesses=2 --dist=loadfile "$@" || status=$?
+wait "$types" || { echo "mypy failed: its errors are above." >&2; status=1; }
+exit "$status"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
@@ -23,11 +24,13 @@ _LATEX = str.maketrans(
 
 def render_page(package: str, template: str, values: Mapping[str, Any]) -> bytes:
     """Fill a template from a package's `html` folder. It may extend this package's `page.html`."""
+    return _environment(package).get_template(template).render(values).encode()
+
+
+@cache
+def _environment(package: str) -> Environment:
     loader = ChoiceLoader([PackageLoader(package, "html"), PackageLoader("mmicl", "html")])
-    environment = Environment(
-        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    return environment.get_template(template).render(values).encode()
+    return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
 
 
 def markdown_text(value: object) -> str:
