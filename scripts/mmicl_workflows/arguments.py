@@ -30,6 +30,8 @@ def workflow(function: Callable[P, R]) -> Callable[P, R]:
             raise UserError(_wrong_call(function, error, kwargs)) from None
         try:
             return function(*args, **kwargs)
+        except UserError as error:  # A notebook would bury the message under our frames.
+            raise error.with_traceback(None) from None
         except PATH_ERRORS as error:
             raise UserError(str(error)) from None
 
