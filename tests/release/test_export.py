@@ -17,7 +17,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 import mmicl
-from helpers import image, save_image, save_json, save_text
+from helpers import digests, image, save_image, save_json, save_text
 from jobs import StopAfter, model_words, run
 from mmicl.episodes.prompt import Image, Prompt, Role, declare, join_text
 from mmicl.io.bank import ImageBank
@@ -328,13 +328,13 @@ def test_push_uploads_every_file_to_a_private_repository(trained, tmp_path):
         for e in entries
         if e["key"] == "file"
     }
-    assert sent == {path.name: path.read_bytes() for path in (tmp_path / "a").iterdir()}
+    assert sent == {name: (tmp_path / "a" / name).read_bytes() for name in digests(tmp_path / "a")}
     assert not any(b"hf_secret" in content for content in sent.values())
 
 
 def test_a_card_takes_only_its_own_models_results(cli, world, data, trained, classes, tmp_path):
     cli("export", trained, "--out", tmp_path / "a")
-    modes = {path.stat().st_mode for path in (tmp_path / "a").iterdir()}
+    modes = {path.stat().st_mode for path in (tmp_path / "a").rglob("*") if path.is_file()}
     words = "--model", tmp_path / "a", "--data", classes, "--limit", 4, "--out", tmp_path / "eval"
     cli("eval", "fewshot", *words)
     other = run(world, data, tmp_path / "other", "steps=1")
