@@ -95,6 +95,15 @@ def test_a_tiny_model_learns_from_its_context_and_its_controls_stay_at_chance(ta
         assert part in page
 
 
+def test_only_answers_that_repeat_an_earlier_one_carry_loss(cli, taught):
+    data = taught / "episodes" / "phase1"
+    readings = json.loads(cli("inspect", data, "--model", taught, "episodes=20", "--json").out)
+    for reading, episode in zip(readings["prompts"], Dataset(data).episodes("train"), strict=False):
+        said = [episode.shown(s.answers[0]) for s in (*episode.demonstrations, episode.query)]
+        repeated = [word for place, word in enumerate(said) if word in said[:place]]
+        assert [span.removesuffix("<end>").strip() for span in reading["loss"]] == repeated
+
+
 def test_each_phase_is_validated_from_step_0_and_starts_from_the_one_before(taught):
     first, second = (
         [json.loads(line) for line in (taught / "train" / name / "metrics.jsonl").open()]
@@ -171,7 +180,7 @@ def test_it_carries_on_after_stops_and_names_test_classes_that_training_saw(
         (8, [], "has only 4 classes to test on. Add classes, or set evaluate.ways=4"),
         (12, ["model.max_tokens=100"], "phases.pairs: a 2-way 3-shot episode takes"),
         (12, ["model.max_images=9", "curves.more={shots: 2, limit: 5}"], "curves.more: a 5-way"),
-        (12, ["curves.more={shots: 4}"], "curves.more=null leaves this curve out"),
+        (12, ["curves.more={shots: 4}"], "curves.more=null leaves it out"),
         (12, ["phases.small.data.clases=1"], "Did you mean 'classes'"),
         (12, ["retention.benchmark=mme", "retention.data=absent"], "retention: "),
         (12, ["model=tiny"], "teaches chat models"),
@@ -183,6 +192,20 @@ def test_mistakes_stop_it_before_any_work(cli, models, tmp_path, classes, words,
     words = [*given, *BRIEF, *words, "--data", data, "--out", tmp_path / "out"]
     assert message in " ".join(cli("run", "teach", *words, status=2).err.split())
     assert not (tmp_path / "out").exists()
+
+
+def test_a_suites_folder_that_lacks_a_file_stops_it_too(cli, models, tmp_path):
+    class_folders(tmp_path / "in" / "pets", 12, 4), (tmp_path / "in" / "scienceqa").mkdir()
+    words = [
+        *BRIEF,
+        f"model.pretrained={saved_model('smolvlm', models)}",
+        "suite.config=in-context",
+    ]
+    words += ["test=pets", "sources.classes.path=pets", "sources.questions.path=pets"]
+    said = cli(
+        "run", "teach", *words, "--data", tmp_path / "in", "--out", tmp_path / "out", status=2
+    )
+    assert "problems.json" in said.err and "suite.runs.scienceqa=null" in said.err
 
 
 def test_classes_can_be_left_out_and_capped(tmp_path):

@@ -40,12 +40,12 @@ def check_proof(benchmarks: Mapping[str, Benchmark]) -> dict[str, list[tuple[int
         try:
             trials = benchmark.trials(ImageBank())
         except UserError as error:
-            optional = f" {where}=null leaves this curve out." * where.startswith("curves.")
+            optional = f" {where}=null leaves it out." * where.startswith(("curves.", "suite."))
             raise UserError(f"{where}: {error}{optional}") from None
         if not isinstance(benchmark, FewShot):
             continue
         shapes[where] = [(trial.setting["ways"], trial.setting["shots"]) for trial in trials]
-        if where.startswith("curves."):
+        if where.startswith(("curves.", "suite.")):
             continue
         if len(trials) > 1:
             raise UserError(f"{where} takes one number of ways and of shots. Put more in curves.")

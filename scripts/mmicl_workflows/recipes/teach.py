@@ -206,7 +206,8 @@ class Teach(Recipe):
         for name, (benchmark, data, settings) in self._evaluations(out).items():
             values = parse_overrides(words(settings))
             if name == "suite":
-                load_config(Suite, benchmark, "suites").benchmarks(data, values)
+                runs = load_config(Suite, benchmark, "suites").benchmarks(data, values).items()
+                found |= {f"suite.runs.{k}": b for k, (_, b) in runs if Path(b.data).exists()}
                 continue
             where = _SECTIONS.get(name, name.replace("eval-", "curves."))
             found[where] = validate(find_benchmark(benchmark), values | {"data": str(data)}, where)
