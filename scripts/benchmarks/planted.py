@@ -18,9 +18,14 @@ import numpy as np
 
 import mmicl
 from mmicl.episodes.prompt import Prompt
+from mmicl.errors import note
 from mmicl.io.files import to_json_lines, write_bytes
 from mmicl.io.images import ImageLoader
 from mmicl.predictors.base import Predictor, Representations
+from mmicl_eval import statistics
+from mmicl_eval.audits import information, shuffle
+from mmicl_eval.audits.conditions import Audit
+from mmicl_eval.benchmarks.table import Table
 
 CLASSES, TRAINING_IMAGES, QUESTIONS = 4, 8, 160
 STEPS = {"image": 30, "text": 30, "both": 150}
@@ -62,11 +67,11 @@ def questions(
 
 
 def train_model(images: dict[str, list[Path]], truth: str, out: Path) -> Path:
-    rows = (row | {"options": []} for row in questions(images, truth, 24))
+    rows = (row | {"options": ()} for row in questions(images, truth, 24))
     write_bytes(table := out / "train.jsonl", to_json_lines(rows))
     data = mmicl.build(table, out / "data", workers=1, shots=0)
-    places = {"data": data.path, "out": out / "run"}
-    return mmicl.train("stage2", ranks=1, overrides=TRAINING, steps=STEPS[truth], **places).path
+    settings = {"steps": STEPS[truth], "data": data.path, "out": out / "run"}
+    return mmicl.train("stage2", ranks=1, overrides=TRAINING, **settings).path
 
 
 def split(folder: Path) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:
@@ -109,20 +114,26 @@ def audit_model(run: Path, images: dict[str, list[Path]], truth: str, seeds: int
         rows = questions(images, truth, 6, seed, WORDINGS[:3], scrambled)
         name = f"{'scrambled' if scrambled else 'planted'}-{seed}"
         write_bytes(table := out / f"{name}.jsonl", to_json_lines(rows))
-        how = {"limit": QUESTIONS, "seed": seed, "show_options": False, "answers": out / "answers"}
-        return mmicl.audit(kind, "table", model, table, out / f"{kind}-{name}", **how).to_dict()
+        benchmark = Table(
+            data=str(table), limit=QUESTIONS, seed=seed, show_options=False, answers=out / "answers"
+        )
+        ready = Audit.prepare(kind, "table", benchmark, out / f"{kind}-{name}")
+        if kind == "pid":
+            return information.run(ready, lambda: model)
+        return shuffle.run(ready, {truth: lambda: model})
 
     for seed in range(seeds):
-        information = audit("pid", seed)
+        decomposed = audit("pid", seed)
         results = {
             "shuffle": audit("shuffle", seed),
             "shuffle, random answers": audit("shuffle", seed, scrambled=True),
-            "information": information,
-            "  by the published pipeline": information["layers"]["0"],
-            **{f"information, {n} swapped": f for n, f in information["unique_swapped"].items()},
+            "information": decomposed,
+            "  by the published pipeline": decomposed["layers"]["0"],
+            **{f"information, {n} swapped": f for n, f in decomposed["unique_swapped"].items()},
         }
         for name, result in results.items():
             found.setdefault(name, Counter())[result["verdict"]] += 1
+        note(f"{truth}, seed {seed}: {' '.join(each['verdict'] for each in results.values())}")
     print(f"The answer lies in: {truth} (x1 is the text, and x2 the image)")
     for name, verdicts in found.items():
         print(f"  {name:<32}{dict(verdicts)}", flush=True)
@@ -134,6 +145,7 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--seeds", type=int, default=10)
     given = parser.parse_args()
+    statistics.RESAMPLES, information.MAX_LAYERS = 20, 1  # No verdict depends on either.
     training, held_out = split(given.folders)
     for truth in STEPS:
         audit_model(train_model(training, truth, given.out / truth), held_out, truth, given.seeds)

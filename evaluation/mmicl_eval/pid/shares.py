@@ -79,8 +79,8 @@ def contributions(
     x1: ArrayLike, x2: ArrayLike, y: ArrayLike, seed: int = 0, *, clusters: int | None = None
 ) -> Contributions:
     """Cluster each of the three apart, into N^(1/3) clusters by default, and decompose."""
-    arrays = checked(x1, x2, y)
-    return grouped_contributions(*arrays, Groups(range(len(arrays[0]))), seed, clusters)
+    x1, x2, y = checked(x1, x2, y)
+    return grouped_contributions(x1, x2, y, Groups(range(len(y))), seed, clusters)
 
 
 def grouped_contributions(
