@@ -76,6 +76,17 @@ def test_shuffle_finds_what_a_model_reads(table, readers, tmp_path, reads):
     assert list(results["metrics"]) == ["standard", "image_only", "text_only", "random"]
 
 
+def test_lucky_donors_do_not_pass_for_a_text_effect(table, readers, tmp_path, monkeypatch):
+    def lucky(audit, drawn=shuffle.shuffled_conditions):
+        found, own = drawn(audit), audit.trial.questions
+        found["text_only"][:75] = changes.combine(own[:75], own[3:78])  # Images of the same answer.
+        return found
+
+    monkeypatch.setattr(shuffle, "shuffled_conditions", lucky)
+    results = audited("shuffle", table, tmp_path, Fake(readers["image"]))
+    assert results["gains"]["text_only - random"]["p"] < 1e-3 and results["verdict"] == "image"
+
+
 def test_shuffle_finds_one_leaky_category_and_exports_the_rest(table, readers, tmp_path):
     results = audited("shuffle", table, tmp_path / "audit", Fake(readers["leaky"]))
     verdicts = {name: found["verdict"] for name, found in results["categories"].items()}

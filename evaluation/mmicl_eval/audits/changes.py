@@ -86,6 +86,14 @@ def swap_questions(questions: Sequence[Question], rng: random.Random) -> list[Qu
     return [_with(question, query=swapped(question.episode.query)) for question in questions]
 
 
+def combine(texts: Sequence[Question], images: Sequence[Question]) -> list[Question]:
+    """The first's questions, with the second's query images."""
+    return [
+        _with(one, query=replace(one.episode.query, images=other.episode.query.images))
+        for one, other in zip(texts, images, strict=True)
+    ]
+
+
 def _reworded(source: Sample, target: Sample, text: str | None = None) -> str:
     """A text of one sample for another. A mention of a picture that it lacks becomes plain."""
     linked = target.links != "none"

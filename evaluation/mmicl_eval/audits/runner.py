@@ -19,7 +19,7 @@ from mmicl_eval.reports import plots, views
 from mmicl_eval.runner import Loader, header
 
 VERDICTS = {"shuffle": shuffle.VERDICTS, "demos": demos.VERDICTS, "pid": information.VERDICTS}
-_ANALYSIS = 2
+_ANALYSIS = 3
 """Results of an earlier analysis are worked out again, from the saved answers and states."""
 _TITLES = {
     "shuffle": "Shuffle audit",
@@ -41,15 +41,15 @@ def run_audit(
 ) -> dict[str, Any]:
     if kind != "shuffle" and len(models) > 1:
         raise UserError("Only the shuffle audit takes several models.")
-    audit, trained = Audit.prepare(kind, name, benchmark, out), []
+    audit, trained = Audit.prepare(kind, name, benchmark, out), {}
     if saved := audit.finished(work := audit.work(weights, list(models), layer, _ANALYSIS)):
         return saved
 
-    def noted(load: Loader) -> Predictor:
-        trained.append((predictor := load()).trained_weights)
+    def noted(model: str, load: Loader) -> Predictor:
+        trained[model] = (predictor := load()).trained_weights
         return predictor
 
-    models = {name: partial(noted, load) for name, load in models.items()}
+    models = {name: partial(noted, name, load) for name, load in models.items()}
     load = next(iter(models.values()))
     with audit.claim():
         if kind == "shuffle":
@@ -59,7 +59,7 @@ def run_audit(
                 demos.run(audit, load) if kind == "demos" else information.run(audit, load, layer)
             )
         said = {"trial": audit.trial.name, "verdict_text": VERDICTS[kind][found["verdict"]]}
-        done = {"trained_weights": trained, "work": work}
+        done = {"trained_weights": [*trained.values()], "work": work}
         return _write(header(name, benchmark, kind) | found | said | done, out)
 
 

@@ -20,6 +20,9 @@ from mmicl_eval.scoring import MAX_CATEGORIES, groups_of
 from mmicl_eval.statistics import count_draws
 
 CONDITIONS = ("standard", "image_only", "text_only", "random")
+MATCHED = "matched"
+"""`random` again, with the very donors of `image_only` and `text_only`. Luck in drawing a donor
+cancels against it, so it is asked to confirm that one input is enough."""
 NEEDS_BOTH = "needs-both"
 VERDICTS = {
     "text": "Answerable from the text: it beats the random condition without its own image.",
@@ -44,6 +47,27 @@ def shuffled_conditions(audit: Audit) -> dict[str, list[Question]]:
     }
 
 
+class _Panel:
+    """The models of an audit, and their answers so far. One is in memory at a time."""
+
+    def __init__(self, audit: Audit, models: Mapping[str, Loader]) -> None:
+        self._audit, self._models = audit, models
+        self._loaded: dict[str, Asker] = {}
+        self._outcomes: dict[str, dict[str, Outcome]] = {name: {} for name in models}
+        self.sizes: dict[str, int | None] = {}
+
+    def ask(self, conditions: Mapping[str, Sequence[Question]]) -> dict[str, dict[str, Outcome]]:
+        audit, loaded = self._audit, self._loaded
+        for number, (name, load) in enumerate(self._models.items(), 1):
+            if name not in loaded:
+                loaded.clear()
+                loaded[name] = Asker(load(), audit.benchmark, audit.images, audit.out)
+            prefix = f"model-{number}-" * (len(self._models) > 1)
+            self._outcomes[name] |= audit.ask(loaded[name], conditions, prefix)
+            self.sizes[name] = loaded[name].predictor.parameters
+        return self._outcomes
+
+
 def run(audit: Audit, models: Mapping[str, Loader]) -> dict[str, Any]:
     queries = [question.episode.query for question in audit.trial.questions]
     with_picture = {query.id for query in queries if changes.context_places(query)}
@@ -51,18 +75,14 @@ def run(audit: Audit, models: Mapping[str, Loader]) -> dict[str, Any]:
         raise UserError(
             f"This audit cannot answer: only {len(with_picture)} questions have a picture."
         )
-    conditions, outcomes, sizes = shuffled_conditions(audit), {}, {}
+    conditions, panel = shuffled_conditions(audit), _Panel(audit, models)
     pictured = np.array([query.id in with_picture for query in queries])
     categories = np.array([query.category for query in queries])
     names = [str(name) for name in np.unique(categories[pictured])]
     names = names if 1 < len(names) <= MAX_CATEGORIES else []
     alpha = ALPHA / 2 if names else ALPHA  # The categories share the other half.
     plan = power.plan_scores(audit.groups[pictured], alpha / _TESTS)
-    for number, (name, load) in enumerate(models.items(), 1):
-        asker = Asker(load(), audit.benchmark, audit.images, audit.out)
-        outcomes[name] = audit.ask(asker, conditions, f"model-{number}-" * (len(models) > 1))
-        sizes[name] = asker.predictor.parameters
-        del asker  # One model is in memory at a time.
+    outcomes = panel.ask(conditions)
     standard = next(iter(outcomes.values()))["standard"]
     groups, chances = groups_of(standard.items), standard.scores.chances
 
@@ -70,17 +90,28 @@ def run(audit: Audit, models: Mapping[str, Loader]) -> dict[str, Any]:
         columns = values if chances is None else values | {"chance": chances}
         return judge({key: column[among] for key, column in columns.items()}, groups[among], alpha)
 
-    values = {name: _vote([found[name] for found in outcomes.values()]) for name in CONDITIONS}
-    results = judged(values, pictured, alpha)
+    def verdicts() -> tuple[Values, dict[str, Any]]:
+        asked = next(iter(outcomes.values()))
+        values = {name: _vote([found[name] for found in outcomes.values()]) for name in asked}
+        results = judged(values, pictured, alpha)
+        results["categories"] = {
+            name: judged(values, pictured & (categories == name), alpha / len(names))
+            for name in names
+        }
+        results["models"] = {
+            name: judged({key: its.scores.values for key, its in found.items()}, pictured, alpha)
+            | {"parameters": panel.sizes[name]}
+            for name, found in outcomes.items()
+        }
+        return values, results
+
+    values, results = verdicts()
+    every = results, *results["categories"].values(), *results["models"].values()
+    if any(found["verdict"] in ("text", "image", "either") for found in every):
+        matched = changes.combine(conditions["image_only"], conditions["text_only"])
+        outcomes = panel.ask({MATCHED: matched})
+        values, results = verdicts()
     results["power"] = power.of_scores(plan, results["gains"], groups[pictured], alpha / _TESTS)
-    results["categories"] = {
-        name: judged(values, pictured & (categories == name), alpha / len(names)) for name in names
-    }
-    results["models"] = {
-        name: judged({key: found[key].scores.values for key in CONDITIONS}, pictured, alpha)
-        | {"parameters": sizes[name]}
-        for name, found in outcomes.items()
-    }
     if not pictured.all():
         apart = {key: values[key][~pictured] for key in ("standard", "image_only")}
         results["without_image"] = figures(apart, groups[~pictured])
@@ -107,9 +138,13 @@ def judge(values: Values, groups: np.ndarray, alpha: float) -> dict[str, Any]:
     """The figures and the verdict for some items. `alpha` is its chance of a false effect."""
     pairs = [("text_only", "random"), ("image_only", "random"), ("standard", "random")]
     pairs += [("standard", "text_only"), ("standard", "image_only")]
+    pairs += [("text_only", MATCHED), ("image_only", MATCHED)] * (MATCHED in values)
     gains = paired(values, groups, pairs + [("random", "chance")] * ("chance" in values))
     clear = {name for name, found in gains.items() if found["p"] < alpha / _TESTS}
-    text, image = "text_only - random" in clear, "image_only - random" in clear
+    text, image = (
+        all(f"{name} - {other}" in clear for other in ("random", MATCHED) if other in values)
+        for name in ("text_only", "image_only")
+    )
     rules = {
         "either": text and image,
         "text": text,
