@@ -14,6 +14,7 @@ import mmicl_eval.benchmarks
 import mmicl_eval.pid
 from helpers import image
 from jobs import assert_same_run
+from mmicl.classifier.batch import Journal
 from mmicl.episodes.prompt import render
 from mmicl.io.results import read_results
 from mmicl.models.features import FeatureStore
@@ -122,3 +123,12 @@ def test_an_old_path_gives_the_same_module_as_the_new():
     for old, new in MOVED.items():
         assert import_module(old) is import_module(new)
         assert import_module(new).__spec__.name == new
+
+
+def test_a_stored_table_of_labels_keeps_its_answers(tmp_path):
+    shutil.copytree(STORED.with_name("v1-classified"), tmp_path, dirs_exist_ok=True)
+    saved = Journal(tmp_path / "labels.csv").answers.values()
+    lines = (tmp_path / "labels.csv").read_text().splitlines()[1:]
+    assert [f"{a.label},{a.confidence},{a.familiarity}," for a in saved] == [
+        line.partition(",")[2] for line in lines
+    ]

@@ -15,6 +15,7 @@ from mmicl.io.bank import ImageBank
 from mmicl.io.files import append_bytes, check_format, to_json_lines, write_bytes
 from mmicl.io.images import content_hash
 from mmicl.io.progress import Progress
+from mmicl.io.tables import TABLE_SUFFIXES
 
 FORMAT = "mmicl-classified"
 DIGITS = 4
@@ -64,14 +65,15 @@ class Journal:
         for line in self._path.read_bytes().splitlines() if self._path.is_file() else ():
             with suppress(ValueError, TypeError):  # The last line of an interrupted run.
                 self._read(json.loads(line))
-        if table.is_dir():
-            raise UserError(f"{table} is a folder. Name a file, such as labels.csv.")
+        if table.is_dir() or table.suffix.lower() in {*TABLE_SUFFIXES} - {".csv", ".txt"}:
+            raise UserError(f"{table} cannot be a CSV file. Name one, such as labels.csv.")
         data = table.read_bytes() if table.exists() else b""
         if data and content_hash(data) not in self._written:
             raise UserError(
                 f"{table} exists, and is not as mmicl classify left it. Nothing was changed. "
                 "Choose another file, or delete this one."
             )
+        self.had_table = bool(data)
         self._save()
 
     def _read(self, record: Any) -> None:

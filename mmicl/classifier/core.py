@@ -31,7 +31,7 @@ class Prediction:
     label: Any
     """The likeliest of the examples' labels."""
     confidence: float
-    """Its calibrated probability, given that the image has one of the labels."""
+    """Its calibrated probability. It falls towards chance for an image that is not familiar."""
     familiarity: float
     """From 0 to 1: the cosine similarity of the nearest example."""
     familiar: bool
@@ -113,6 +113,9 @@ class Classifier:
         for n, row in enumerate(evidence):
             shares = voting.mix(row, votes[n].shares, self.share) if counts[n] else row
             best, familiarity = int(shares.argmax()), float(likeness[n].max().clip(0, 1))
+            if familiarity < self.threshold:  # Calibration has seen no image so far away.
+                shares = shares ** max((familiarity / self.threshold) ** 2, 1e-3)
+                shares /= shares.sum()
             members = self._members[best]
             predictions.append(
                 Prediction(
@@ -144,7 +147,7 @@ class Classifier:
     def _choose_threshold(self) -> float:
         """A little below the familiarity that 95% of the examples have among the others."""
         nearest = []
-        for start in range(0, len(self._vectors), 8 * CHUNK):
+        for start in range(0, min(len(self._vectors), 64 * CHUNK), 8 * CHUNK):  # A fair sample.
             likeness = self._likeness(self._vectors[start : start + 8 * CHUNK])
             np.fill_diagonal(likeness[:, start:], -1)
             nearest += likeness.max(1).tolist()

@@ -27,7 +27,8 @@ def read_examples(path: str | Path, **settings: Any) -> list[tuple[ImageInput, s
     try:
         pairs: list[tuple[ImageInput, str]] = list(labelled_images(path, **settings))
     except UserError as error:
-        raise UserError(f"{error} {_describe_folders(Path(path))}".rstrip()) from None
+        more = _describe_folders(Path(path)) if str(error).startswith(f"{Path(path)} has") else ""
+        raise UserError(f"{error} {more}".rstrip()) from None
     classes = {i.parent for i, label in pairs if isinstance(i, Path) and _is_in_own(i, label)}
     if classes and (empty := _empty_folders(Path(path), {folder.parent for folder in classes})):
         raise UserError(f"The class folder {listed(empty)} holds no image. Fill it or remove it.")

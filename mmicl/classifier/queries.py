@@ -1,5 +1,6 @@
 """The images to label: files, folders and tables, with their true labels where those are given."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,8 @@ def read_queries(path: Path, labels: Collection[str], reader: Mapping[str, Any])
     """`labels` are the examples', by which class folders are known. `reader` is for tables."""
     if not path.exists():
         raise UserError(f"{path} does not exist. Give image files, folders or a table.")
+    if re.search("[\ud800-\udfff]", str(path)):
+        raise UserError(f"The name of {bytes(path)!r} is not UTF-8. Rename it.")
     if path.is_dir():
         found = _in_folder(path, labels) or [*_in_data_set(path)]
     elif table_suffix(path) in TABLE_SUFFIXES:

@@ -1,6 +1,6 @@
 """The classifier's accuracy, calibration and familiarity, beside nearest class mean on DINOv2.
 
-python scripts/benchmarks/classifying.py DATA --model MODEL [--draws 5] [--queries 200] [KEY=VALUE]
+python scripts/benchmarks/classifying.py DATA --model MODEL [--draws 6] [--queries 200] [KEY=VALUE]
 
 DATA holds grocery, caltech101, sign_digits, fashion_mnist and mednist as class folders. The
 classifier's constants were chosen on fashion_mnist, on every third grocery class, and on data that
@@ -9,6 +9,8 @@ is not used here. Grocery at 5 and 20 classes draws from its other classes.
 Nearest class mean takes the class token at 224 px: `cropped` after the stock processor, and
 `squashed` from the whole image. `context` is the model's own choice among the shortlist. It is
 asked about the first `--asked` queries of each draw, and `(features)` is for those same queries.
+`ECE` pools the draws, and `(each)` is the mean of each draw's own, which few queries inflate.
+`kept` of the queries, and `refused` of the other sets' images, are what --reject does.
 """
 
 import argparse
@@ -34,11 +36,12 @@ from mmicl.models.embedding import Embedder
 from mmicl.predictors.base import Predictor
 from mmicl_eval.metrics.calibration import calibration_error
 
-IMAGES = {"grocery": 14, "caltech101": 16, "sign_digits": 25, "fashion_mnist": 25, "mednist": 25}
+IMAGES = {"grocery": 12, "caltech101": 16, "sign_digits": 25, "fashion_mnist": 25, "mednist": 25}
 """How many of each class are used."""
 WAYS = {"grocery": (5, 20, 81)}
 COLUMNS = (
-    "cropped squashed features both gain context (features) share asked ECE AUROC kept refused"
+    "cropped squashed features both gain context (features) share asked ECE (each) "
+    "AUROC kept refused"
 )
 Classes = Mapping[str, list[Path]]
 
@@ -90,6 +93,8 @@ class Bench:
         yield "features", (right := [found.label for found in own] == truths)
         yield "both", [found.label for found in both] == truths
         yield "confidence", [found.confidence for found in both]
+        confidences = np.array([found.confidence for found in both])
+        yield "(each)", [calibration_error(confidences, [p.label for p in both] == truths)]
         yield "share", [whole.share]
         yield "asked", [found.vote is not None for found in both]
         yield "kept", [found.familiar for found in both]
@@ -143,7 +148,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="auto")
     parser.add_argument("--sets", nargs="+", choices=IMAGES, default=[*IMAGES])
     parser.add_argument("--shots", nargs="+", type=int, default=[1, 3, 10])
-    parser.add_argument("--draws", type=int, default=5)
+    parser.add_argument("--draws", type=int, default=6)
     parser.add_argument("--queries", type=int, default=200, help="At most, in each draw.")
     parser.add_argument("--asked", type=int, default=20)
     parser.add_argument("--out", type=Path, help="A JSON file, written after each line.")

@@ -154,6 +154,8 @@ def classify(
             if scores:
                 page = classification.page(scores, outcomes, classifier.examples, chosen)
                 write_bytes(_report_file(table), page)
+            elif journal.had_table:  # The page would be about another table.
+                _report_file(table).unlink(missing_ok=True)
     return Classification(table or "", chosen, rows, scores)
 
 

@@ -106,6 +106,7 @@ def test_an_image_of_another_class_is_unfamiliar():
     classifier = fitted(World(0.4), pixels(range(3), range(6)))
     own, others = (tried(classifier, pixels(c, range(6, 16)))[0] for c in ([0, 1], [8, 9]))
     assert sum(p.familiar for p in own) >= 18 and not any(p.familiar for p in others)
+    assert max(p.confidence for p in others) < 0.5 < min(p.confidence for p in own)
 
 
 def test_examples_are_encoded_once_and_their_order_does_not_matter():
@@ -196,3 +197,13 @@ def test_real_groceries_are_labelled_and_an_accordion_is_none_of_them(samples):
     assert tried(classifier, pairs[::3])[1].all()
     (found,) = classifier.predict([min((samples / "caltech101/accordion").iterdir())])
     assert not found.familiar and found.confidence < 0.7
+
+
+def test_a_chat_model_votes_in_turns(models):
+    from tiny_models import saved_model
+
+    model = mmicl.load(saved_model("qwen3-vl", models))
+    examples = [(image(n), f"c{n % 3}") for n in range(6)]
+    (found,) = fitted(model, examples, context=1, shots=2).predict([image(9)])
+    assert found.vote.prompt.count("assistant") == 7 and len(found.vote.shown) == 6
+    assert [*found.probabilities.values()] == pytest.approx([*found.vote.shares.values()])

@@ -187,3 +187,15 @@ def test_the_python_call_takes_data_in_memory(here):
         mmicl.classify(queries, model, examples, shortlst=3)
     with pytest.raises(mmicl.UserError, match=r"images\[0\] must be a path"):
         mmicl.classify([3], model, examples)
+
+
+def test_a_table_of_transcriptions_is_not_classified(cli, here):
+    table = [
+        {"image": path, "answer": f"word {n}", "split": "train" if n % 2 else "test"}
+        for n, path in enumerate(Path("queries").glob("*/*.png"))
+    ]
+    pd.DataFrame(table).to_csv("t.csv", index=False)
+    model = Fake(lambda *_: "word 0")
+    assert mmicl.evaluate("table", model, "t.csv", "e").metrics["accuracy"] == pytest.approx(
+        100 / 6
+    )

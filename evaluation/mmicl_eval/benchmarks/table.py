@@ -25,7 +25,7 @@ from mmicl_eval.questions import Item, Question, Trial
 
 _FOR_THE_MODEL = {"template", "letters", "calibrate", "abstain", "selection", "block", "seeds"}
 """Settings that say how the model alone is to be asked."""
-_PEEK, _LABEL_WORDS = 20, 4
+_PEEK = 20
 
 
 class Table(Published):
@@ -91,7 +91,9 @@ class Table(Published):
             return None
         if (ids := named.pop()) is not None:
             shown = [row for row in shown if row.id in ids]
-        if not _are_labels([*queries, *shown]) or len({row.answers for row in shown}) < 2:
+        labels = {row.answers for row in shown}
+        others = sum(bool(row.answers) and row.answers not in labels for row in queries)
+        if not _are_labels([*queries, *shown]) or len(labels) < 2 or 2 * others > len(queries):
             return None
         bare = not queries[0].question and not queries[0].options
         if ids and len(shown) == len(ids) and "shots" not in given:
@@ -112,10 +114,7 @@ class Table(Published):
 
 
 def _are_labels(rows: Sequence[Row]) -> bool:
-    """Whether rows differ only in one image and its label, and not as captions do."""
-    simple = all(
-        len(row.pictures) == 1 and not row.pictures[0].frame and len(row.answers) <= 1
-        for row in rows
-    )
-    wordy = sum(len("".join(row.answers).split()) for row in rows) > _LABEL_WORDS * len(rows)
-    return simple and not wordy and len({(r.question, frozenset(r.options)) for r in rows}) == 1
+    """Whether rows differ only in one image and its answer."""
+    whole = all(len(row.pictures) == 1 and not row.pictures[0].frame for row in rows)
+    alike = len({(row.question, frozenset(row.options)) for row in rows}) == 1
+    return whole and alike and all(len(row.answers) <= 1 for row in rows)
