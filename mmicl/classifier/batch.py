@@ -35,9 +35,15 @@ class Answer:
 
     @classmethod
     def of(cls, found: Prediction) -> "Answer":
-        rounded = round(found.confidence, DIGITS), round(found.familiarity, DIGITS)
-        others = str(found.nearest_neighbour), found.example, found.vote is not None
-        return cls(str(found.label), *rounded, found.familiar, *others)
+        return cls(
+            str(found.label),
+            round(found.confidence, DIGITS),
+            round(found.familiarity, DIGITS),
+            found.familiar,
+            str(found.nearest_neighbour),
+            found.example,
+            found.vote is not None,
+        )
 
     def columns(self, reject: bool) -> dict[str, Any]:
         """What users get, in a table and over HTTP."""

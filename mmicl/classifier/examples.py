@@ -91,7 +91,7 @@ class Examples:
                     f"{shorten(text)}. Remove one of them."
                 )
         if len(given) < 2:
-            only = f"have only one label, {shorten(*given)}" if given else "are empty"
+            only = f"have only one label, {shorten(min(given))}" if given else "are empty"
             raise UserError(f"The examples {only}. Give examples of at least two labels.")
         if repeats := len(pairs) - len(found):
             note(f"{repeats:,} of the examples repeat another's image. Each counts once.")

@@ -11,7 +11,7 @@ _CENTRED = np.exp(-(((np.arange(SIZE) + 0.5) / SIZE - 0.5) ** 2) / (2 * 0.3**2))
 def describe(image: Image.Image) -> np.ndarray:
     """The square roots of both histograms, one after the other."""
     pixels = np.asarray(image.resize((SIZE, SIZE), Image.Resampling.BICUBIC))
-    return np.sqrt(np.concatenate([_colours(pixels), _edges(pixels.mean(2))])).astype(np.float32)
+    return np.asarray(np.sqrt(np.r_[_colours(pixels), _edges(pixels.mean(2))]), np.float32)
 
 
 def _colours(pixels: np.ndarray) -> np.ndarray:

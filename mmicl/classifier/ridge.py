@@ -65,7 +65,8 @@ class Ridge:
         mixtures: Mapping[str, np.ndarray],
     ) -> "Ridge":
         """Choose the mixture and the sharpness under which left-out examples are likeliest."""
-        steps, held, tried = np.linspace(-3, 3, 31), folds >= 0, []
+        steps, held = np.linspace(-3, 3, 31), folds >= 0
+        tried: list[tuple[float, str, float, np.ndarray]] = []
         sharpnesses = (3 + 6 * np.log(classes.max() + 1)) * np.exp(steps * SHARPNESS_SPREAD)
         for name, scale in mixtures.items():
             scores = _left_out_scores(features * scale, classes, folds)

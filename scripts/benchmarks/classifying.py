@@ -90,11 +90,11 @@ class Bench:
         alone = Classifier(self.predictor, examples, self.config.model_copy(update={"context": 0}))
         whole = Classifier(self.predictor, examples, self.config)
         own, both = self.predict(alone, queries), self.predict(whole, queries)
-        yield "features", (right := [found.label for found in own] == truths)
+        yield "features", (right := truths == [found.label for found in own])
         yield "both", [found.label for found in both] == truths
         yield "confidence", [found.confidence for found in both]
         confidences = np.array([found.confidence for found in both])
-        yield "(each)", [calibration_error(confidences, [p.label for p in both] == truths)]
+        yield "(each)", [calibration_error(confidences, truths == [p.label for p in both])]
         yield "share", [whole.share]
         yield "asked", [found.vote is not None for found in both]
         yield "kept", [found.familiar for found in both]
@@ -112,7 +112,7 @@ class Bench:
 
     def cell(self, name: str, ways: int, shots: int) -> dict[str, float]:
         """Each column in percent, over all draws."""
-        found = defaultdict(list)
+        found: dict[str, list[float]] = defaultdict(list)
         for seed in range(self.given.draws):
             for column, values in self.draw(name, ways, shots, seed):
                 found[column] += [*values]

@@ -83,6 +83,7 @@ def serve(
     with server.reserve(host, port) as socket:
         checked = Examples.check(read_examples(examples, **config.reader)) if examples else None
         predictor = find_model(name, values)[0]()
-        if classifier := checked and Classifier(predictor, checked, config.classifier):
+        classifier = Classifier(predictor, checked, config.classifier) if checked else None
+        if classifier:
             note(classifier.describe())
         server.run(Service(predictor, config.classifier, classifier, reject), access, socket)

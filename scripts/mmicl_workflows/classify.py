@@ -140,10 +140,10 @@ def classify(
         pairs = _read_examples(examples, config, stack)
         queries = list(_read_queries(images, {str(label) for _, label in pairs}, config, stack))
         if isinstance(model, Predictor) and are_pairs(examples):
-            journal = table and Journal(table)
+            journal = Journal(table) if table else None
             classifier = classifier_for(model, pairs, config.classifier)
         else:
-            checked, journal = Examples.check(pairs), table and Journal(table)
+            checked, journal = Examples.check(pairs), Journal(table) if table else None
             classifier = Classifier(load(), checked, config.classifier)
         note(chosen := classifier.describe())
         outcomes = label_all(classifier, queries, journal)
