@@ -1,4 +1,4 @@
-"""The PID solver against CVXPY, and how often a verdict is false.
+"""The PID solver against CVXPY, and how often a verdict is false or missed.
 
 python scripts/benchmarks/decomposing.py
 """
@@ -8,6 +8,8 @@ import time
 import numpy as np
 
 from mmicl_eval.pid import contributions, decompose
+from mmicl_eval.pid.resampling import Groups
+from mmicl_eval.pid.unique import unique_information
 
 
 def solvers() -> None:
@@ -41,6 +43,20 @@ def verdicts() -> None:
     )
 
 
+def power(runs: int = 20, count: int = 280) -> None:
+    """X2 tells 0.2 bits about a binary answer, at the size that the audit asks for such a lead."""
+    found = covered = 0
+    for seed in range(runs):
+        rng = np.random.default_rng(seed)
+        x1, bit = rng.normal(size=(count, 8)), rng.integers(2, size=count)
+        y = bit ^ (rng.random(count) < 0.243)
+        result = unique_information(x1, bit, y, Groups(range(count)), seed)
+        low, high = result.intervals["unique2"]
+        found, covered = found + (result.verdict == "x2"), covered + (low <= 0.2 <= high)
+    print(f"Of {runs} runs, the probes name X2 in {found}, and cover its bits in {covered}.")
+
+
 if __name__ == "__main__":
     solvers()
     verdicts()
+    power()

@@ -118,9 +118,10 @@ def audit_model(run: Path, images: dict[str, list[Path]], truth: str, seeds: int
             data=str(table), limit=QUESTIONS, seed=seed, show_options=False, answers=out / "answers"
         )
         ready = Audit.prepare(kind, "table", benchmark, out / f"{kind}-{name}")
-        if kind == "pid":
-            return information.run(ready, lambda: model)
-        return shuffle.run(ready, {truth: lambda: model})
+        with ready.claim():
+            if kind == "pid":
+                return information.run(ready, lambda: model)
+            return shuffle.run(ready, {truth: lambda: model})
 
     for seed in range(seeds):
         decomposed = audit("pid", seed)
