@@ -225,7 +225,9 @@ class Part:
         words += ["precision=bf16", "batch_size=4", "micro_batch_size=2", f"steps={STEPS}"]
         rate = {"xl": 1e-4, "chat": 3e-4}[self.family] if self.size == "full" else 1e-2
         words += [f"optimizer.lr={rate}", "optimizer.schedule=constant", *more]
-        return prepare_job("stage2" if self.family == "xl" else "lora", words)
+        if self.family == "chat":
+            return prepare_job("lora", words)
+        return prepare_job("stage2", [*words, "model.qformer_text=none"])  # As in the paper.
 
     def _timed_job(self, side: str, *more: str) -> Job:
         load = TIMED[self.size][side]

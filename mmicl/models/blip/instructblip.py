@@ -102,7 +102,8 @@ class InstructBlip(Backbone):
         if len(tokenizer) > self.qformer.config.vocab_size:
             raise UserError(
                 f"To read instructions the Q-Former needs a vocab_size of {len(tokenizer)}, or "
-                f"its own tokenizer in {processor.QFORMER_TOKENIZER}/."
+                f"its own tokenizer in {processor.QFORMER_TOKENIZER}/. "
+                "model.qformer_text=none gives it no text."
             )
         return tokenizer
 
