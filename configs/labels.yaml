@@ -1,4 +1,4 @@
-# Made-up labels: abstract nouns that describe no picture, each one token for Flan-T5.
+# Made-up labels: abstract nouns that describe no image, each one token for Flan-T5.
 # Model-written. The splits share no word.
 train: >-
   access account action advice alliance anger angle anxiety appeal argument aspect attempt

@@ -34,15 +34,21 @@ MOVED = {
     "mmicl_data.mic_export": "mmicl_data.exports.mic",
     "mmicl_data.pictures": "mmicl_data.images",
     "mmicl_data.scenes": "mmicl_data.tasks.scenes",
-    "mmicl_eval.arms": "mmicl_eval.reports.arms",
+    "mmicl_eval.arms": "mmicl_eval.comparisons.arms",
+    "mmicl_eval.comparing": "mmicl_eval.comparisons.comparing",
+    "mmicl_eval.pairing": "mmicl_eval.comparisons.pairing",
     "mmicl_eval.plots": "mmicl_eval.reports.plots",
-    "mmicl_eval.tabulating": "mmicl_eval.reports.tabulating",
+    "mmicl_eval.tabulating": "mmicl_eval.comparisons.tabulating",
 }
 _NAMES = {
-    "mmicl.io.bank": {"PictureBank": "mmicl.io.bank:ImageBank"},
+    "mmicl.io.bank": {
+        "PictureBank": "mmicl.io.bank:ImageBank",
+        "PictureReader": "mmicl.io.bank:ImageReader",
+    },
     "mmicl.io.images": {"ImageBank": "mmicl.io.bank:ImageBank"},
     "mmicl.layouts.rows": {
         "DEFAULT_FRAMES": "mmicl.io.sources:DEFAULT_FRAMES",
+        "Picture": "mmicl.io.sources:ImageSource",
         "find_file": "mmicl.io.paths:find_file",
         "one_form": "mmicl.io.text:one_form",
         "text_of": "mmicl.io.text:text_of",

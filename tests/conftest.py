@@ -86,7 +86,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
-    """Episodes of uneven length, from none to several pictures, with options."""
+    """Episodes of uneven length, from none to several images, with options."""
     root = tmp_path_factory.mktemp("data")
     rows = [row | {"options": "a0|a1|a2"} for row in question_rows(27)]
     for row in rows[::3]:

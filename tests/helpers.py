@@ -16,7 +16,7 @@ from mmicl_data.inputs import load_data_config
 
 
 def image(seed, size=(48, 32)):
-    """A smooth picture that is like no other seed's."""
+    """A smooth image that is like no other seed's."""
     cells = np.random.default_rng(zlib.crc32(str(seed).encode())).integers(256, size=(6, 6, 3))
     return Image.fromarray(cells.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
 
@@ -41,8 +41,8 @@ def save_video(path, frames=18):
     with av.open(str(path), "w") as container:
         stream = container.add_stream("mpeg4", rate=9, width=32, height=32)
         for index in range(frames):
-            picture = Image.new("RGB", (32, 32), (10 * index,) * 3)
-            container.mux(stream.encode(av.VideoFrame.from_image(picture)))
+            image = Image.new("RGB", (32, 32), (10 * index,) * 3)
+            container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())
     return path
 
@@ -62,7 +62,7 @@ def save_lines(path, records):
 
 
 def save_table(path, rows):
-    """A CSV file. The pictures that it names are made too, unless they start with `missing`."""
+    """A CSV file. The images that it names are made too, unless they start with `missing`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="", encoding="utf-8") as stream:
         writer = csv.DictWriter(stream, list({key: 0 for row in rows for key in row}))
@@ -104,5 +104,5 @@ def digests(folder):
 
 
 def sample(name, images=1, answer="yes", **fields):
-    pictures = tuple(ImageRef(f"{name}x{index}") for index in range(images))
-    return Sample(name, images=pictures, answers=(answer,), **fields)
+    sources = tuple(ImageRef(f"{name}x{index}") for index in range(images))
+    return Sample(name, images=sources, answers=(answer,), **fields)

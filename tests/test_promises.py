@@ -33,6 +33,7 @@ STORED = Path(__file__).with_name("stored") / "v1"
         (mmicl, "Predictor UserError load"),
         (mmicl, "audit build classify evaluate export run train"),
         (mmicl.layouts, "Layout Picture Row"),
+        (mmicl.layouts, "ImageSource"),
         (mmicl_eval.benchmarks, "Benchmark Published"),
         (mmicl_eval.pid, "Contributions Decomposition contributions decompose"),
     ],
@@ -80,7 +81,7 @@ def test_stored_predictions_give_their_results(cli):
 def test_a_stored_unfinished_run_carries_on_from_the_stored_cache(world, tmp_path, monkeypatch):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(FeatureStore, "_write", lambda *_: pytest.fail("A picture was encoded."))
+    monkeypatch.setattr(FeatureStore, "_write", lambda *_: pytest.fail("An image was encoded."))
     train(prepare_job("unfinished.yaml"), world)
     assert_same_run(tmp_path / "unfinished", tmp_path / "finished")
 
@@ -108,7 +109,8 @@ def test_a_stored_quickstart_gives_its_summary(cli, tmp_path):
     ("old", "name"),
     [
         ("mmicl.episode", "Episode"),
-        ("mmicl.layouts.pictures", "ImageBank"),
+        ("mmicl.layouts.pictures", "PictureBank"),
+        ("mmicl.layouts.rows", "Picture"),
         ("mmicl.media", "ImageBank"),
         ("mmicl.predict", "Predictor"),
         ("mmicl.prompt", "Prompt"),

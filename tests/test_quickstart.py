@@ -76,7 +76,7 @@ def test_finished_steps_are_skipped_and_changed_ones_refused(cli, finished):
     [
         (0, 0, [], "does not exist"),
         (3, 2, [], "At least 4 are needed"),
-        (5, 1, [], "has 1 picture"),
+        (5, 1, [], "has 1 image"),
         (5, 3, ["stage2.optimiser.lr=1"], "Did you mean 'optimizer'"),
         (5, 3, ["evaluate.limt=1"], "Did you mean 'limit'"),
         (5, 3, ["model.assemble.language=/no/such/model"], "cannot be downloaded"),
@@ -91,7 +91,7 @@ def test_mistakes_stop_the_run_before_any_work(cli, tmp_path, classes, pictures,
     assert not (tmp_path / "o").exists()
 
 
-def test_an_unreadable_picture_is_named(cli, tmp_path):
+def test_an_unreadable_image_is_named(cli, tmp_path):
     data = class_folders(tmp_path / "data", 5, 3)
     save_text(data / "kind_4" / "1.png", "junk")
     assert (

@@ -14,7 +14,7 @@ from helpers import class_folders, question_rows, save_image, save_json, save_li
 from mmicl.io.results import read_results
 from mmicl.models.checkpoint import find_checkpoint, read_info
 from mmicl.shards import Dataset
-from mmicl_eval.reports.arms import report_arms
+from mmicl_eval.comparisons.arms import report_arms
 from mmicl_eval.scoring import read_predictions
 from mmicl_eval.suites import Suite, run_suite
 from mmicl_workflows.recipes import rank as ranking

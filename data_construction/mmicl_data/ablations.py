@@ -4,22 +4,22 @@ from dataclasses import replace
 
 from mmicl.episodes.records import escape_mentions, mention
 from mmicl.io.bank import whole_pixels
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.layouts.rows import Row
 
 
 def disconnect(row: Row) -> Row:
     """A crop becomes its name and box in words, and a clip its middle frame."""
-    kept = [index for index, picture in enumerate(row.pictures) if _stays(picture)]
+    kept = [index for index, image in enumerate(row.pictures) if _stays(image)]
     if len(kept) == len(row.pictures):
         return row
     if row.links == "placed":
         return row  # A finished prompt has its images in its wording.
 
     def name(index: int) -> str:
-        picture = row.pictures[index]
-        if picture.box:
-            return escape_mentions(f"the {picture.name} at {list(whole_pixels(picture.box))}")
+        image = row.pictures[index]
+        if image.box:
+            return escape_mentions(f"the {image.name} at {list(whole_pixels(image.box))}")
         return mention(kept.index(index) if index in kept else 0)
 
     def rewrite(text: str) -> str:
@@ -38,5 +38,5 @@ def disconnect(row: Row) -> Row:
     )
 
 
-def _stays(picture: Picture) -> bool:
-    return not picture.box and (not picture.frame or picture.frame[0] == picture.frame[1] // 2)
+def _stays(image: ImageSource) -> bool:
+    return not image.box and (not image.frame or image.frame[0] == image.frame[1] // 2)

@@ -52,7 +52,7 @@ def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
         catalog = read_sources(layouts, templates, drops, interconnected=config.interconnected)
         stack.callback(catalog.close)
         excluded = examine_excluded(config.exclude, executor)
-        findings = examine(catalog.pictures, executor, perceptual=excluded is not None)
+        findings = examine(catalog.images, executor, perceptual=excluded is not None)
         guard, screening = make_guard(catalog, findings), Screening(catalog, findings, drops)
         screening.run(sources, excluded, config.exclude_distance)
         if config.in_context:
@@ -153,7 +153,7 @@ def _whole(
 
 
 def _leaked(guard: Guard, splits: np.ndarray, whole: Iterator[tuple[int, Episode]]) -> np.ndarray:
-    """Which held-out rows share a picture or group with a training row, of any source."""
+    """Which held-out rows share an image or group with a training row, of any source."""
     rows = np.repeat(np.arange(len(splits)), np.diff(guard.starts))
     trained, held_out = splits[rows] == 0, splits[rows] > 0
     for row, episode in whole:  # A held-out query's demonstrations may be training rows.
@@ -168,7 +168,7 @@ def _contents(
 ) -> dict[str, Any]:
     """The part of a build's identity that comes from its data."""
     digest = hashlib.sha256(catalog.fingerprint.encode())
-    for values in (findings.hashes, catalog.picture_numbers, splits):
+    for values in (findings.hashes, catalog.image_numbers, splits):
         digest.update(np.ascontiguousarray(values).data)
     used = [catalog.tasks[code] for code in np.unique(catalog.rows["task"])]
     return {

@@ -19,7 +19,7 @@ ROWS_IN_CARD = 1000
 def remarks(manifest: Manifest, text: Callable[[str], str]) -> list[str]:
     """How the data was divided, where a user could be surprised."""
     found = [
-        f"Leak: {source['leaked']:,} held-out rows of '{text(name)}' share a picture or group with "
+        f"Leak: {source['leaked']:,} held-out rows of '{text(name)}' share an image or group with "
         "a training row, so their scores will flatter. Divide the sources alike."
         for name, source in manifest.sources.items()
         if source["leaked"]
@@ -63,7 +63,7 @@ def write_card(
         "# Data card",
         "",
         f"In-context episodes in webdataset shards, built with mmicl (format {manifest.version}): "
-        f"{manifest.pictures:,} distinct pictures, {manifest.size / 1e6:,.1f} MB.",
+        f"{manifest.pictures:,} distinct images, {manifest.size / 1e6:,.1f} MB.",
         "Labels are the work of each source's authors, and each source keeps its own terms: check "
         "them with the publisher before you pass this on. The built-in instruction templates and "
         "made-up labels are model-written.",

@@ -22,7 +22,7 @@ from mmicl.shards.format import SPLITS
 from mmicl_data.ablations import disconnect
 from mmicl_data.doubts import Doubts
 from mmicl_data.drops import Drops
-from mmicl_data.images import PictureList
+from mmicl_data.images import ImageList
 from mmicl_data.spool import Spool
 
 ROW_TYPE = np.dtype(
@@ -32,15 +32,15 @@ ROW_TYPE = np.dtype(
 
 @dataclass(frozen=True)
 class Catalog:
-    """Row `i` has the pictures `picture_numbers[starts[i]:starts[i + 1]]`."""
+    """Row `i` has the images `image_numbers[starts[i]:starts[i + 1]]`."""
 
     sources: list[str]
     tasks: list[str]
     rows: np.ndarray
     """Of `ROW_TYPE`. Ids, labels and groups are 63-bit digests; no group is 0."""
     starts: np.ndarray
-    picture_numbers: np.ndarray
-    pictures: PictureList
+    image_numbers: np.ndarray
+    images: ImageList
     texts: Spool
     places: Spool
     """Where each row is, and on a last line the ids of its demonstrations."""
@@ -54,11 +54,11 @@ class Catalog:
 
     @cached_property
     def owners(self) -> np.ndarray:
-        """The row of each entry of `picture_numbers`."""
+        """The row of each entry of `image_numbers`."""
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 
-    def pictures_of(self, row: int) -> list[int]:
-        numbers: list[int] = self.picture_numbers[self.starts[row] : self.starts[row + 1]].tolist()
+    def images_of(self, row: int) -> list[int]:
+        numbers: list[int] = self.image_numbers[self.starts[row] : self.starts[row + 1]].tolist()
         return numbers
 
     def sample(self, row: int) -> Sample:
@@ -77,7 +77,7 @@ class Catalog:
         return list(json.loads(self.places[row].rpartition(b"\n")[2]))
 
     def close(self) -> None:
-        self.pictures.close()
+        self.images.close()
         self.texts.close()
         self.places.close()
 
@@ -85,10 +85,10 @@ class Catalog:
 def read_sources(
     layouts: Mapping[str, Layout], tasks: Collection[str], drops: Drops, *, interconnected: bool
 ) -> Catalog:
-    """Read every source once. Pictures are listed and must exist, but are not opened."""
+    """Read every source once. Images are listed and must exist, but are not opened."""
     names, codes = list(layouts), {task: code for code, task in enumerate(tasks)}
     numbers, starts, mentions = array("q"), array("q", [0]), array("q")
-    pictures, texts, places, digest = PictureList(), Spool(), Spool(), hashlib.sha256()
+    images, texts, places, digest = ImageList(), Spool(), Spool(), hashlib.sha256()
     unread, doubts = {}, {name: Doubts(layouts[name]) for name in names}
     for source, name in enumerate(names):
         ledger = Ledger()
@@ -106,7 +106,7 @@ def read_sources(
                 row.check()
                 row = row if interconnected else _disconnected(row)
                 cause = "missing picture"
-                mentions.extend([pictures.add(picture) for picture in row.pictures])
+                mentions.extend([images.add(image) for image in row.pictures])
             except UserError as error:
                 drops.add(name, row.where, cause, str(error))
                 continue
@@ -123,14 +123,14 @@ def read_sources(
                 text + repr((name, row.split, row.demonstrations, len(row.pictures))).encode()
             )
         unread[name] = ledger.unread()
-    pictures.seal()
+    images.seal()
     arrays = (
         np.frombuffer(numbers, ROW_TYPE),
         np.frombuffer(starts, "i8"),
         np.frombuffer(mentions, "i8"),
     )
     return Catalog(
-        names, list(tasks), *arrays, pictures, texts, places, digest.hexdigest(), unread, doubts
+        names, list(tasks), *arrays, images, texts, places, digest.hexdigest(), unread, doubts
     )
 
 
@@ -149,7 +149,7 @@ def _name_digest(name: str) -> int:
 
 
 def _numbers(row: Row, source: int, task: int) -> tuple[int, ...]:
-    clip = next((picture.path for picture in row.pictures if picture.frame), "")
+    clip = next((image.path for image in row.pictures if image.frame), "")
     group = row.group or clip.rsplit("/", 1)[-1]
     return (
         source,

@@ -96,9 +96,9 @@ class DataConfig(Section):
     """Training episodes, up to 100 million. Default: as many as there are training rows."""
     holdout: Holdout = Holdout()
     exclude: list[str | SourceConfig] = []
-    """Evaluation sets whose pictures must stay out: folders, tables, data sets or sources."""
+    """Evaluation sets whose images must stay out: folders, tables, data sets or sources."""
     exclude_distance: int = Field(6, ge=0, le=32)
-    """Pictures count as the same if their 64-bit perceptual hashes differ in so few bits."""
+    """Images count as the same if their 64-bit perceptual hashes differ in so few bits."""
     templates: list[str] = []
     """YAML files of more templates, by task."""
     declarations: bool = True

@@ -1,4 +1,4 @@
-"""The distinct pictures of a build: listing them, and checking and hashing them in parallel."""
+"""The distinct images of a build: listing them, and checking and hashing them in parallel."""
 
 import hashlib
 import json
@@ -13,11 +13,11 @@ import PIL
 
 from mmicl.episodes.records import ImageRef
 from mmicl.errors import UserError
-from mmicl.io.bank import PictureReader, whole_pixels
+from mmicl.io.bank import ImageReader, whole_pixels
 from mmicl.io.files import cache_root, fingerprint, read_cache, write_cache
 from mmicl.io.images import MAX_IMAGE_BYTES, content_hash, load_image, perceptual_hash
 from mmicl.io.progress import Progress
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.layouts.own_files import RECENT_IMAGES
 from mmicl_data.executors import Executor
 from mmicl_data.spool import Spool
@@ -25,45 +25,43 @@ from mmicl_data.spool import Spool
 CHUNK = 128
 _PROBE_VERSION = 1
 Finding = tuple[str, int, int] | str
-"""A picture's hash, stored size and perceptual hash; or what is wrong with it."""
+"""An image's hash, stored size and perceptual hash; or what is wrong with it."""
 
 
-class PictureList:
-    """Numbers pictures in order of first mention."""
+class ImageList:
+    """Numbers images in order of first mention."""
 
     def __init__(self) -> None:
         self._records, self._embedded = Spool(), Spool()
         self._numbers: dict[bytes, int] = {}
         self._blobs: dict[str, int] = {}
         self._origins: set[int] = set()
-        self._recent = lru_cache(RECENT_IMAGES)(lambda path: self._add(Picture(path)))
+        self._recent = lru_cache(RECENT_IMAGES)(lambda path: self._add(ImageSource(path)))
 
     def __len__(self) -> int:
         return len(self._records)
 
-    def add(self, picture: Picture) -> int:
+    def add(self, image: ImageSource) -> int:
         """Raises `UserError` at once for a file that is missing, or data that is too large."""
-        if picture.path and not picture.box and not picture.frame and picture.data is None:
-            return self._recent(picture.path)
-        return self._add(picture)
+        if image.path and not image.box and not image.frame and image.data is None:
+            return self._recent(image.path)
+        return self._add(image)
 
-    def _add(self, picture: Picture) -> int:
-        data = picture.data  # It may be read from a file at each use.
+    def _add(self, image: ImageSource) -> int:
+        data = image.data  # It may be read from a file at each use.
         content = "" if data is None else content_hash(data)
-        key = repr((picture.path, content, picture.box, picture.frame)).encode(errors="replace")
+        key = repr((image.path, content, image.box, image.frame)).encode(errors="replace")
         key = hashlib.blake2b(key, digest_size=15).digest()
         if (number := self._numbers.get(key)) is None:
-            state, blob = content or _file_state(picture), None
+            state, blob = content or _file_state(image), None
             if data is not None:
                 if len(data) > MAX_IMAGE_BYTES:
-                    raise UserError(
-                        f"an embedded picture is larger than {MAX_IMAGE_BYTES >> 20} MB"
-                    )
+                    raise UserError(f"an embedded image is larger than {MAX_IMAGE_BYTES >> 20} MB")
                 if (blob := self._blobs.get(content)) is None:
                     blob = self._blobs[content] = self._embedded.append(data)
-            record = [picture.path, picture.box, picture.frame, state, blob]
+            record = [image.path, image.box, image.frame, state, blob]
             number = self._numbers[key] = self._records.append_json(record)
-            if picture.box or picture.frame:
+            if image.box or image.frame:
                 self._origins.add(number)
         return number
 
@@ -72,13 +70,13 @@ class PictureList:
         self._numbers.clear()
         self._blobs.clear()
 
-    def __getitem__(self, number: int) -> Picture:
+    def __getitem__(self, number: int) -> ImageSource:
         path, box, frame, _, blob = json.loads(self._records[number])
         data = None if blob is None else self._embedded[blob]
-        return Picture(path, data, box and tuple(box), frame and tuple(frame))
+        return ImageSource(path, data, box and tuple(box), frame and tuple(frame))
 
     def reference(self, number: int, digest: str) -> str | ImageRef:
-        """Just the hash for a whole picture, which is much quicker to send to a worker."""
+        """Just the hash for a whole image, which is much quicker to send to a worker."""
         if number not in self._origins:
             return digest
         path, box, frame, *_ = json.loads(self._records[number])
@@ -86,7 +84,7 @@ class PictureList:
         return ImageRef(digest, parent, box and whole_pixels(box), frame and frame[0])
 
     def state(self, numbers: range) -> str:
-        """Changes when any of these pictures does."""
+        """Changes when any of these images does."""
         return content_hash(b"".join(self._records[number] for number in numbers))
 
     def close(self) -> None:
@@ -94,18 +92,18 @@ class PictureList:
         self._embedded.close()
 
 
-def _file_state(picture: Picture) -> list[int]:
+def _file_state(image: ImageSource) -> list[int]:
     try:
-        status = os.stat(picture.path)  # noqa: PTH116
+        status = os.stat(image.path)  # noqa: PTH116
     except (OSError, ValueError):
-        kind = "video" if picture.frame else "picture"
-        raise UserError(f"{kind} {picture.path:.300} does not exist") from None
+        kind = "video" if image.frame else "image"
+        raise UserError(f"{kind} {image.path:.300} does not exist") from None
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 @dataclass(frozen=True)
 class Findings:
-    """For each picture, by its number."""
+    """For each image, by its number."""
 
     hashes: np.ndarray
     sizes: np.ndarray
@@ -116,14 +114,14 @@ class Findings:
         return str(self.hashes[number].decode())
 
 
-def examine(pictures: PictureList, executor: Executor, *, perceptual: bool) -> Findings:
-    """Decode and hash every picture. Findings are cached in chunks, so a rerun is quick."""
-    total = len(pictures)
+def examine(images: ImageList, executor: Executor, *, perceptual: bool) -> Findings:
+    """Decode and hash every image. Findings are cached in chunks, so a rerun is quick."""
+    total = len(images)
     found = Findings(np.zeros(total, "S64"), np.zeros(total, "<u4"), np.zeros(total, "<u8"), {})
     chunks = [range(start, min(start + CHUNK, total)) for start in range(0, total, CHUNK)]
 
     def path(chunk: range) -> Path:
-        name = fingerprint([_PROBE_VERSION, PIL.__version__, perceptual, pictures.state(chunk)])
+        name = fingerprint([_PROBE_VERSION, PIL.__version__, perceptual, images.state(chunk)])
         return cache_root() / "pictures" / name[:2] / f"{name}.json"
 
     def tasks() -> Iterator[Callable[[], list[Finding]]]:
@@ -131,9 +129,9 @@ def examine(pictures: PictureList, executor: Executor, *, perceptual: bool) -> F
             try:
                 yield partial(list, json.loads(read_cache(path(chunk)) or b""))
             except ValueError:
-                yield partial(_examine, [pictures[number] for number in chunk], perceptual)
+                yield partial(_examine, [images[number] for number in chunk], perceptual)
 
-    with Progress("Checking pictures", total) as progress:
+    with Progress("Checking images", total) as progress:
         for chunk, results in zip(chunks, executor.run(tasks()), strict=True):
             for number, result in zip(chunk, results, strict=True):
                 if isinstance(result, str):
@@ -147,12 +145,12 @@ def examine(pictures: PictureList, executor: Executor, *, perceptual: bool) -> F
     return found
 
 
-def _examine(pictures: list[Picture], perceptual: bool) -> list[Finding]:
-    reader = PictureReader()
+def _examine(images: list[ImageSource], perceptual: bool) -> list[Finding]:
+    reader = ImageReader()
 
-    def finding(picture: Picture) -> Finding:
+    def finding(image: ImageSource) -> Finding:
         try:
-            data, _ = reader.read(picture)
+            data, _ = reader.read(image)
             return (
                 content_hash(data),
                 len(data),
@@ -161,4 +159,4 @@ def _examine(pictures: list[Picture], perceptual: bool) -> list[Finding]:
         except UserError as error:
             return str(error)
 
-    return [finding(picture) for picture in pictures]
+    return [finding(image) for image in images]

@@ -1,4 +1,4 @@
-"""Looking at a data set: its counts, and a page of episodes with their pictures."""
+"""Looking at a data set: its counts, and a page of episodes with their images."""
 
 from collections import Counter
 from itertools import islice
@@ -54,7 +54,7 @@ def preview(dataset: Dataset) -> bytes:
 def counts_text(found: dict[str, Any]) -> str:
     splits = ", ".join(f"{count:,} {split}" for split, count in found["splits"].items())
     lines = [
-        f"{found['episodes']:,} episodes ({splits}), {found['images']:,} pictures, "
+        f"{found['episodes']:,} episodes ({splits}), {found['images']:,} images, "
         f"{found['bytes'] / 1e6:,.1f} MB"
     ]
     for name, source in found["sources"].items():

@@ -19,7 +19,7 @@ class Holdout(Section):
     """Shares of the training rows' groups to hold out. Sources of classes divide by class."""
 
     validation: float = Field(0, ge=0, lt=1)
-    """The share of the training rows to keep for `validation.every`. Rows that share a picture or
+    """The share of the training rows to keep for `validation.every`. Rows that share an image or
     group go together. Sources of classes use `class_split`."""
     test: float = Field(0, ge=0, lt=1)
     """The same, for `mmicl eval table --data DATA_SET`."""
@@ -35,7 +35,7 @@ class Holdout(Section):
     def assign(
         self, guard: Guard, ties: Ties, splits: np.ndarray, movable: np.ndarray
     ) -> np.ndarray:
-        """New split numbers. Rows linked by pictures or groups, however far, stay together."""
+        """New split numbers. Rows linked by images or groups, however far, stay together."""
         if not self.validation and not self.test:
             return splits
         groups = linked_groups(guard, ties)
@@ -45,7 +45,7 @@ class Holdout(Section):
         test, validation = (max(round(s * len(names)), s > 0) for s in (self.test, self.validation))
         if test + validation >= len(names):
             raise UserError(
-                f"The training rows form {len(names)} groups that share no picture: too few to "
+                f"The training rows form {len(names)} groups that share no image: too few to "
                 "hold some out. Sources of classes use class_split instead."
             )
         splits = splits.copy()

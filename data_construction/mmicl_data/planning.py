@@ -14,7 +14,7 @@ from mmicl.episodes.records import Sample, Template
 from mmicl.episodes.selection import Guard, Selector
 from mmicl.episodes.templates import Templates
 from mmicl.errors import UserError
-from mmicl.io.bank import PictureReader
+from mmicl.io.bank import ImageReader
 from mmicl.io.files import derive_seed
 from mmicl.io.images import load_image
 from mmicl.models.retrieval import Numbered, make_selector
@@ -38,11 +38,11 @@ class Plan(NamedTuple):
 
 
 def make_guard(catalog: Catalog, findings: Findings) -> Guard:
-    """A row's keys are its pictures' content and its group."""
+    """A row's keys are its images' content and its group."""
     _, content = np.unique(findings.hashes, return_inverse=True)
     grouped = np.flatnonzero(catalog.rows["group"])
     owners = np.concatenate([catalog.owners, grouped])
-    keys = np.concatenate([-1 - content[catalog.picture_numbers], catalog.rows["group"][grouped]])
+    keys = np.concatenate([-1 - content[catalog.image_numbers], catalog.rows["group"][grouped]])
     starts = np.concatenate([[0], np.cumsum(np.bincount(owners, minlength=len(catalog)))])
     return Guard(starts, keys[np.argsort(owners, kind="stable")])
 
@@ -127,7 +127,7 @@ class Planner:
             if exact and len(found) < wanted:
                 raise UserError(
                     f"{self._catalog.where(row)}: {wanted} demonstrations were asked for, but only "
-                    f"{len(found)} other rows share no picture or group with it. Lower the shots."
+                    f"{len(found)} other rows share no image or group with it. Lower the shots."
                 )
             plans.append(Plan(row, self._fixed.get(row, found), rng.getrandbits(32)))
         return plans
@@ -174,10 +174,10 @@ class Planner:
 
 
 def _numbered(catalog: Catalog, findings: Findings, members: np.ndarray) -> Numbered:
-    numbers, reader = dict[str, int](), PictureReader()
+    numbers, reader = dict[str, int](), ImageReader()
 
     def hashes(row: int) -> Iterator[str]:
-        for number in catalog.pictures_of(row):
+        for number in catalog.images_of(row):
             numbers[digest := findings.hash(number)] = number
             yield digest
 
@@ -186,7 +186,7 @@ def _numbered(catalog: Catalog, findings: Findings, members: np.ndarray) -> Numb
         catalog.rows["label"],
         hashes,
         lambda row: catalog.sample(row).question,
-        lambda digest: load_image(reader.read(catalog.pictures[numbers[digest]], check=False)[0]),
+        lambda digest: load_image(reader.read(catalog.images[numbers[digest]], check=False)[0]),
     )
 
 

@@ -1,4 +1,4 @@
-"""Deciding which rows are used: sound pictures, distinct ids, nothing from an evaluation set."""
+"""Deciding which rows are used: sound images, distinct ids, nothing from an evaluation set."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -9,7 +9,7 @@ import numpy as np
 from mmicl.episodes.selection import Guard
 from mmicl.errors import UserError
 from mmicl.io.files import derive_seed
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.text import one_form
 from mmicl.layouts import find_layout
 from mmicl.layouts.class_folders import find_images
@@ -20,7 +20,7 @@ from mmicl_data.catalog import Catalog
 from mmicl_data.config import Source, SourceConfig
 from mmicl_data.drops import Drops
 from mmicl_data.executors import Executor
-from mmicl_data.images import Findings, PictureList, examine
+from mmicl_data.images import Findings, ImageList, examine
 from mmicl_data.inputs import recognise
 
 
@@ -35,13 +35,13 @@ class Screening:
 
     def run(self, sources: Sequence[Source], excluded: Findings | None, distance: int) -> None:
         """Images within `distance` bits of an `excluded` one count as the same."""
-        self._drop_broken_pictures()
+        self._drop_broken_images()
         self._drop_repeated_ids()
         if excluded:
-            self._drop_evaluation_pictures(excluded, distance)
+            self._drop_evaluation_images(excluded, distance)
         for number, source in enumerate(sources):
             if source.own.layout.by_class:
-                self._drop_repeated_class_pictures(number)
+                self._drop_repeated_class_images(number)
             if source.own.is_n_way:
                 self._drop_small_classes(number, max(source.shots) + 1)
 
@@ -52,14 +52,14 @@ class Screening:
             self.usable[row] = False
 
     def _mentions(self, flagged: np.ndarray) -> Iterator[tuple[int, int]]:
-        """The row and picture of each mention of a flagged picture."""
+        """The row and image of each mention of a flagged image."""
         catalog = self._catalog
-        for entry in np.flatnonzero(flagged[catalog.picture_numbers]):
-            yield int(catalog.owners[entry]), int(catalog.picture_numbers[entry])
+        for entry in np.flatnonzero(flagged[catalog.image_numbers]):
+            yield int(catalog.owners[entry]), int(catalog.image_numbers[entry])
 
-    def _drop_broken_pictures(self) -> None:
-        for row, picture in self._mentions(self._findings.sizes == 0):
-            self._drop(row, "bad picture", self._findings.problems[picture])
+    def _drop_broken_images(self) -> None:
+        for row, image in self._mentions(self._findings.sizes == 0):
+            self._drop(row, "bad picture", self._findings.problems[image])
 
     def _repeats(self, rows: np.ndarray, keys: np.ndarray) -> Iterator[tuple[int, int]]:
         """Each row whose key an earlier one has, with that earlier one."""
@@ -73,23 +73,23 @@ class Screening:
             reason = f"its id '{catalog.sample(row).id}' is also that of {catalog.where(first)}"
             self._drop(row, "repeated id", reason)
 
-    def _drop_evaluation_pictures(self, excluded: Findings, distance: int) -> None:
+    def _drop_evaluation_images(self, excluded: Findings, distance: int) -> None:
         found = self._findings
         same = np.isin(found.hashes, excluded.hashes)
         alike = near_duplicates(found.perceptual, excluded.perceptual, distance)
         for flagged, verb in ((same, "is in"), (alike, "nearly equals one in")):
             for row, _ in self._mentions(flagged):
-                reason = f"one of its pictures {verb} an excluded evaluation set"
+                reason = f"one of its images {verb} an excluded evaluation set"
                 self._drop(row, "evaluation picture", reason, fault=False)
 
     def _rows_of(self, source: int) -> np.ndarray:
         return np.flatnonzero(self.usable & (self._catalog.rows["source"] == source))
 
-    def _drop_repeated_class_pictures(self, source: int) -> None:
-        """Of copies, a held-out one stays, so that training never sees a test picture."""
+    def _drop_repeated_class_images(self, source: int) -> None:
+        """Of copies, a held-out one stays, so that training never sees a test image."""
         catalog, rows = self._catalog, self._rows_of(source)
         rows = rows[np.argsort(-catalog.rows["split"][rows], kind="stable")]
-        hashes = self._findings.hashes[catalog.picture_numbers[catalog.starts[rows]]]
+        hashes = self._findings.hashes[catalog.image_numbers[catalog.starts[rows]]]
         for row, first in self._repeats(rows, hashes):
             self._drop(
                 row, "repeated picture", f"it is a copy of {catalog.where(first)}", fault=False
@@ -107,7 +107,7 @@ class Screening:
             row, split = int(rows[position]), SPLITS[classes["split"][position]]
             reason = (
                 f"the class '{self._catalog.sample(row).answers[0]}' has "
-                f"{counts[inverse[position]]} distinct pictures"
+                f"{counts[inverse[position]]} distinct images"
                 f"{f' in the {split} split' * int(shared.any())}, and needs {needed}: "
                 "the shots and a query"
             )
@@ -115,7 +115,7 @@ class Screening:
         for number in np.unique(classes["split"][shared]):
             left = ~small & (classes["split"] == number)
             if len(np.unique(classes["label"][left])) == 1:
-                reason = f"no other class of the {SPLITS[number]} split has {needed} pictures"
+                reason = f"no other class of the {SPLITS[number]} split has {needed} images"
                 for row in rows[left].tolist():
                     self._drop(row, "small class", reason, fault=False)
 
@@ -133,7 +133,7 @@ class Screening:
                 if position == len(ids) or ids[position] != key:
                     problem = "is not the id of a usable row"
                 elif not list(guard.filter(query, iter([row := int(rows[position])]))):
-                    problem = "is the row itself, or shares its picture or group"
+                    problem = "is the row itself, or shares its image or group"
                 elif catalog.rows["split"][row] not in (0, split):
                     problem = f"is in the {SPLITS[catalog.rows['split'][row]]} split"
                 else:
@@ -153,18 +153,18 @@ def near_duplicates(hashes: np.ndarray, banned: np.ndarray, distance: int) -> np
 
 
 def examine_excluded(entries: Sequence[str | SourceConfig], executor: Executor) -> Findings | None:
-    """The pictures of the evaluation sets. Any that cannot be read is an error: it could leak."""
+    """The images of the evaluation sets. Any that cannot be read is an error: it could leak."""
     if not entries:
         return None
-    with closing(PictureList()) as pictures:
+    with closing(ImageList()) as images:
         for entry in entries:
             last = None
-            for picture in _pictures_in(entry):
-                last = pictures.add(picture)
+            for image in _images_in(entry):
+                last = images.add(image)
             if last is None:
                 path = entry if isinstance(entry, str) else entry.layout.path
-                raise UserError(f"exclude: {path} has no pictures.")
-        found = examine(pictures, executor, perceptual=True)
+                raise UserError(f"exclude: {path} has no images.")
+        found = examine(images, executor, perceptual=True)
     for problem in found.problems.values():
         raise UserError(f"exclude: {problem}.")
     return found
@@ -178,13 +178,13 @@ def _holds_image_files(folder: str) -> bool:
     return kind in ("class_folders", "coco") or bool(find_images(Path(folder)))
 
 
-def _pictures_in(entry: str | SourceConfig) -> Iterator[Picture]:
+def _images_in(entry: str | SourceConfig) -> Iterator[ImageSource]:
     if isinstance(entry, str) and ("://" in entry or (Path(entry) / MANIFEST).exists()):
         dataset = Dataset(entry)
         for shard in dataset.manifest.media:
-            yield from (Picture(data=data) for _, _, data in dataset.members(shard))
+            yield from (ImageSource(data=data) for _, _, data in dataset.members(shard))
     elif isinstance(entry, str) and Path(entry).is_dir() and _holds_image_files(entry):
-        yield from (Picture(str(path)) for path in find_images(Path(entry)))
+        yield from (ImageSource(str(path)) for path in find_images(Path(entry)))
     else:
         layout = (
             find_layout(recognise(entry).kind)(path=entry)

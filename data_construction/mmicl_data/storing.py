@@ -1,4 +1,4 @@
-"""Writing the planned episodes and their pictures. A shard that is already whole is kept."""
+"""Writing the planned episodes and their images. A shard that is already whole is kept."""
 
 import hashlib
 import io
@@ -17,11 +17,11 @@ import numpy as np
 from mmicl.episodes.records import Episode, ImageRef, Sample
 from mmicl.episodes.templates import Templates
 from mmicl.errors import UserError
-from mmicl.io.bank import PictureReader
+from mmicl.io.bank import ImageReader
 from mmicl.io.files import Folder, NewerFormatError, derive_seed
 from mmicl.io.images import content_hash
 from mmicl.io.progress import track
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.layouts.episode_shards import restore
 from mmicl.shards import Dataset, writer
 from mmicl.shards import format as fmt
@@ -86,18 +86,20 @@ def _store_episodes(
     return writer.write_episodes(folder, name, episodes)
 
 
-def _store_media(folder: Folder, name: str, images: list[tuple[Picture, str]]) -> list[StoredFile]:
+def _store_media(
+    folder: Folder, name: str, images: list[tuple[ImageSource, str]]
+) -> list[StoredFile]:
     """Keep a shard if it holds exactly these images. Otherwise write it."""
     if folder.exists(name):
         found = writer.describe(folder, name, len(images))
         if found.sha256 == _digest_if_whole(folder, name, [digest for _, digest in images]):
             return [found]
         writer.note_rewriting(folder, name)
-    reader = PictureReader()
+    reader = ImageReader()
 
     def members() -> Iterator[tuple[str, bytes]]:
-        for picture, digest in images:
-            data, extension = reader.read_again(picture, digest)
+        for image, digest in images:
+            data, extension = reader.read_again(image, digest)
             yield f"{digest}.{extension}", data
 
     writer.write_tar(folder, name, members())
@@ -195,17 +197,16 @@ class Store:
         catalog, found = self._catalog, {}
         for row, source in zip(rows, catalog.rows["source"][rows].tolist(), strict=True):
             images = [
-                catalog.pictures.reference(n, self._findings.hash(n))
-                for n in catalog.pictures_of(row)
+                catalog.images.reference(n, self._findings.hash(n)) for n in catalog.images_of(row)
             ]
             found[row] = catalog.sources[source], catalog.texts[row], images
         return found
 
     @cached_property
     def _media_groups(self) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Each distinct picture that some episode shows, and those of each shard. Plan first."""
+        """Each distinct image that some episode shows, and those of each shard. Plan first."""
         catalog, findings = self._catalog, self._findings
-        numbers = np.unique(catalog.picture_numbers[self._used[catalog.owners]])
+        numbers = np.unique(catalog.image_numbers[self._used[catalog.owners]])
         numbers = numbers[np.sort(np.unique(findings.hashes[numbers], return_index=True)[1])]
         room = writer.member_bytes(findings.sizes[numbers])
         bins = (np.cumsum(room) - room) // math.ceil(self._config.shard_megabytes * (1 << 20))
@@ -217,8 +218,8 @@ class Store:
 
         def task(shard: int, group: np.ndarray) -> _Task:
             name = fmt.media_shard_name(shard)
-            pictures = [(catalog.pictures[n], findings.hash(n)) for n in group.tolist()]
-            return partial(_store_media, self._folder, name, pictures)
+            images = [(catalog.images[n], findings.hash(n)) for n in group.tolist()]
+            return partial(_store_media, self._folder, name, images)
 
         return (task(shard, group) for shard, group in enumerate(self._media_groups[1]))
 

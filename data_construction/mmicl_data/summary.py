@@ -35,7 +35,7 @@ def summary(dataset: Dataset, reports: dict[str, Report], remarks: list[str]) ->
             f"{split.capitalize()} classes ({len(names):,}): {_some(names)}"
             for split, names in manifest.classes.items()
         ),
-        f"{dataset.folder}: {_by_split(counts)} episodes, and {manifest.pictures:,} pictures."
+        f"{dataset.folder}: {_by_split(counts)} episodes, and {manifest.pictures:,} images."
         + dropped,
         *remarks,
     ]

@@ -21,7 +21,7 @@ from mmicl.io.bank import ImageBank
 from mmicl.io.files import append_bytes, fingerprint, to_json_lines
 from mmicl.io.images import encode_image
 from mmicl.io.progress import Progress
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.predictors.base import Predictor
 from mmicl_eval.manner import Manner
 from mmicl_eval.questions import Prediction, Question
@@ -141,7 +141,7 @@ class Asker:
 
     def _emptied(self, episode: Episode) -> Episode:
         grey = encode_image(Image.new("RGB", (224, 224), "grey"), lossless=True)[0]
-        query, blank = episode.query, ImageRef(self._images.add(Picture(data=grey)))
+        query, blank = episode.query, ImageRef(self._images.add(ImageSource(data=grey)))
         question = query.question if query.links == "placed" else "N/A" * bool(query.question)
         query = replace(query, images=(blank,) * len(query.images), question=question, turns=())
         return replace(episode, query=query)

@@ -12,7 +12,7 @@ from mmicl.predictors.base import Predictor
 def nearest_neighbour(
     predictor: Predictor, episodes: Sequence[Episode], images: ImageLoader
 ) -> list[bool] | None:
-    """Whether the demonstration whose picture is nearest, by cosine, has the query's answer."""
+    """Whether the demonstration whose image is nearest, by cosine, has the query's answer."""
     samples = [sample for e in episodes for sample in (e.query, *e.demonstrations)]
     if not all(e.demonstrations for e in episodes) or any(len(s.images) != 1 for s in samples):
         return None

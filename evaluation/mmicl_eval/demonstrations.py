@@ -47,7 +47,7 @@ class Chooser:
                 if _keys(query) & _keys(shown):
                     raise UserError(
                         f"The demonstration '{shown.id}' of '{query.id}' is the question itself, "
-                        "or shares its picture or group."
+                        "or shares its image or group."
                     )
         keys = [_keys(sample) for sample in self._samples]
         self._selector = config and self._make_selector(config, keys)
@@ -103,7 +103,7 @@ class Chooser:
         for query, found in zip(self._queries, drawn, strict=True):
             if query.id not in self._fixed and len(found) < shots:
                 raise UserError(
-                    f"Only {len(found)} demonstrations share no picture with '{query.id}'"
+                    f"Only {len(found)} demonstrations share no image with '{query.id}'"
                     f"{' and its block. Lower block or' if self._block else '. Lower'} the shots, "
                     "or raise pool."
                 )

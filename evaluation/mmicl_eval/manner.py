@@ -28,7 +28,7 @@ class Manner(Section):
     """Where a prompt lists options, call them A, B, C, and ask for the letter. The `chat` format
     does unless this is set to false."""
     calibrate: bool = False
-    """Subtract the scores that a grey picture and the question "N/A" get."""
+    """Subtract the scores that a grey image and the question "N/A" get."""
     abstain: bool = False
     """Offer "I don't know", and report coverage against accuracy."""
     declarations: bool = True

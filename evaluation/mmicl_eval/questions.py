@@ -26,7 +26,7 @@ class Question:
     episode: Episode
     candidates: tuple[str, ...] = ()
     part: str = ""
-    """Tells apart the questions that make up one item, such as a caption with each picture."""
+    """Tells apart the questions that make up one item, such as a caption with each image."""
     repeat: int = 0
     """Which seed drew the demonstrations."""
     draw: str = ""

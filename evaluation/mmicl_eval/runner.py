@@ -193,7 +193,7 @@ def _examples(
     asker: Asker,
     images: ImageBank,
 ) -> list[dict[str, Any]]:
-    """A few right answers and more wrong ones, evenly spread, with their pictures."""
+    """A few right answers and more wrong ones, evenly spread, with their images."""
     if not all(prediction.truths for prediction in predictions):
         return []
     items, asked = as_items(predictions), benchmark.all_parts(trial.questions)

@@ -18,7 +18,7 @@ _FIELDS = "{question}, {options}, {image} or {image_0}"
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """The slots of one picture."""
+    """The slots of one image."""
 
     hash: str
 
@@ -132,7 +132,7 @@ def suits(template: Template, sample: Sample) -> bool:
 
 
 def fallback_for(sample: Sample) -> Template:
-    """Words a sample that a template does not suit, such as a text-only one among pictures."""
+    """Words a sample that a template does not suit, such as a text-only one among images."""
     return Template(
         "{question} " * bool(sample.question) + "{options} " * bool(sample.options) + "Answer:"
     )

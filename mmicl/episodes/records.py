@@ -36,7 +36,7 @@ def split_mentions(text: str) -> Iterator[str | int]:
 
 @dataclass(frozen=True, slots=True)
 class ImageRef:
-    """A picture by the SHA-256 of its stored bytes. A crop or frame also names its parent file."""
+    """An image by the SHA-256 of its stored bytes. A crop or frame also names its parent file."""
 
     hash: str
     parent: str = ""

@@ -41,7 +41,7 @@ class SelectionConfig(Section):
 
 @dataclass(frozen=True)
 class Guard:
-    """Keeps a sample from being shown with itself, or with any that shares a picture or group.
+    """Keeps a sample from being shown with itself, or with any that shares an image or group.
 
     Sample `i` has the integer keys `keys[starts[i]:starts[i + 1]]`.
     """

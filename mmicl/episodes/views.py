@@ -5,7 +5,7 @@ from mmicl.io.images import ImageLoader, thumbnail_uri
 
 
 def prompt_view(prompt: Prompt, images: ImageLoader) -> list[tuple[str, str]]:
-    """A prompt as the `prompt` macro shows it: pairs of a kind and a text or picture."""
+    """A prompt as the `prompt` macro shows it: pairs of a kind and a text or image."""
     return [
         ("image", thumbnail_uri(images(segment.hash)))
         if isinstance(segment, Image)

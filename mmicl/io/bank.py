@@ -20,7 +20,7 @@ from mmicl.io.images import (
     stored_extension,
     stored_form,
 )
-from mmicl.io.sources import FloatBox, Picture
+from mmicl.io.sources import FloatBox, ImageSource
 from mmicl.moved import keep_earlier_names
 
 BOX_TOLERANCE = 2.0
@@ -29,38 +29,38 @@ BOX_TOLERANCE = 2.0
 _CONTAINERS = "mov,mp4,m4a,3gp,3g2,mj2,matroska,webm,avi,mpeg,mpegts,flv,ogg,asf,gif"
 
 
-class PictureReader:
+class ImageReader:
     """Remembers the last scene and clip that it decoded, since their parts come together."""
 
     def __init__(self) -> None:
         self._key: object = None
         self._decoded: list[Image.Image] = []
 
-    def read(self, picture: Picture, *, check: bool = True) -> tuple[bytes, str]:
+    def read(self, source: ImageSource, *, check: bool = True) -> tuple[bytes, str]:
         """The stored bytes and their extension."""
-        name = picture.path or "embedded in the row"
-        if picture.box is None and picture.frame is None:
-            return stored_form(_file_bytes(picture), name, check=check)
-        index, count = picture.frame or (0, 0)
-        if (key := (picture.path, picture.data, count)) != self._key:
+        name = source.path or "embedded in the row"
+        if source.box is None and source.frame is None:
+            return stored_form(_file_bytes(source), name, check=check)
+        index, count = source.frame or (0, 0)
+        if (key := (source.path, source.data, count)) != self._key:
             self._decoded = (
-                read_frames(picture, count) if count else [load_image(_file_bytes(picture), name)]
+                read_frames(source, count) if count else [load_image(_file_bytes(source), name)]
             )
             self._key = key
         image = self._decoded[index]
-        if picture.box:
-            image = image.crop(_clip(picture.box, image.size, name))
+        if source.box:
+            image = image.crop(_clip(source.box, image.size, name))
         return encode_image(image, lossless=False)
 
-    def read_again(self, picture: Picture, digest: str) -> tuple[bytes, str]:
-        """As `read`, for a picture whose hash is known. A file kept as it is, is not decoded."""
-        if picture.box is None and picture.frame is None:
-            data = _file_bytes(picture)
+    def read_again(self, image: ImageSource, digest: str) -> tuple[bytes, str]:
+        """As `read`, for an image whose hash is known. A file kept as it is, is not decoded."""
+        if image.box is None and image.frame is None:
+            data = _file_bytes(image)
             if content_hash(data) == digest:
                 return data, stored_extension(data)
-        data, extension = self.read(picture, check=False)
+        data, extension = self.read(image, check=False)
         if content_hash(data) != digest:
-            raise UserError(f"picture {picture.path} changed while it was in use. Run it again.")
+            raise UserError(f"image {image.path} changed while it was in use. Run it again.")
         return data, extension
 
 
@@ -71,13 +71,13 @@ class ImageBank:
     """
 
     def __init__(self) -> None:
-        self._reader = PictureReader()
-        self._hashes: dict[Picture, str] = {}
-        self._sources: dict[str, Picture | Image.Image] = {}
+        self._reader = ImageReader()
+        self._hashes: dict[ImageSource, str] = {}
+        self._sources: dict[str, ImageSource | Image.Image] = {}
 
-    def add(self, source: Picture | ImageInput) -> str:
+    def add(self, source: ImageSource | ImageInput) -> str:
         """Check an image and return its hash: for a file, the one a data set would give it."""
-        if isinstance(source, Picture):  # Rows often share one.
+        if isinstance(source, ImageSource):  # Rows often share one.
             if source not in self._hashes:
                 self._hashes[source] = content_hash(self._reader.read(source)[0])
             digest = self._hashes[source]
@@ -85,10 +85,10 @@ class ImageBank:
             source = load_image(source)
             digest = content_hash(repr(source.size).encode() + source.tobytes())
         elif isinstance(source, Path):
-            digest = content_hash(self._reader.read(source := Picture(str(source)))[0])
+            digest = content_hash(self._reader.read(source := ImageSource(str(source)))[0])
         elif isinstance(source, bytes):
             digest = content_hash(stored_form(source, "given as bytes")[0])
-            source = Picture(data=source)
+            source = ImageSource(data=source)
         else:
             kind = type(source).__name__
             raise UserError(
@@ -108,8 +108,8 @@ class ImageBank:
         return source if isinstance(source, Image.Image) else load_image(self.stored(digest)[0])
 
 
-def _file_bytes(picture: Picture) -> bytes:
-    return read_image_file(picture.path) if picture.data is None else picture.data
+def _file_bytes(image: ImageSource) -> bytes:
+    return read_image_file(image.path) if image.data is None else image.data
 
 
 def whole_pixels(box: FloatBox) -> tuple[int, int, int, int]:
@@ -125,19 +125,19 @@ def _clip(box: FloatBox, size: tuple[int, int], name: str) -> tuple[int, int, in
     clipped = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
     if not (inside and clipped[0] < clipped[2] and clipped[1] < clipped[3]):
         shown = [round(value, 1) for value in box]
-        raise UserError(f"the box {shown} is empty or outside picture {name} ({width}×{height})")
+        raise UserError(f"the box {shown} is empty or outside image {name} ({width}×{height})")
     return whole_pixels(clipped)
 
 
-def read_frames(picture: Picture, count: int) -> list[Image.Image]:
+def read_frames(image: ImageSource, count: int) -> list[Image.Image]:
     """The frames on screen at i/(count + 1) of a clip's duration, for i = 1…count."""
     import av
 
-    name = picture.path or "embedded in the row"
-    if picture.data is None and not Path(picture.path).is_file():
+    name = image.path or "embedded in the row"
+    if image.data is None and not Path(image.path).is_file():
         raise UserError(f"video {name} does not exist")
     try:
-        file = Path(picture.path).open("rb") if picture.data is None else io.BytesIO(picture.data)  # noqa: SIM115
+        file = Path(image.path).open("rb") if image.data is None else io.BytesIO(image.data)  # noqa: SIM115
         with file, av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as container:
             return _spread_frames(container, count, name)
     except (av.FFmpegError, OSError, ValueError) as error:
@@ -147,7 +147,7 @@ def read_frames(picture: Picture, count: int) -> list[Image.Image]:
 
 def _spread_frames(container: Any, count: int, name: str) -> list[Image.Image]:
     if not container.streams.video:
-        raise UserError(f"video {name} has no pictures")
+        raise UserError(f"video {name} has no images")
     stream = container.streams.video[0]
     if stream.width * stream.height > MAX_IMAGE_PIXELS:
         raise UserError(f"video {name} has more than {MAX_IMAGE_PIXELS:,} pixels in a frame")

@@ -1,4 +1,4 @@
-"""Pictures: decoding them upright in RGB, their stored form, and their hashes."""
+"""Images: decoding them upright in RGB, their stored form, and their hashes."""
 
 import base64
 import hashlib
@@ -31,7 +31,7 @@ pi_heif.register_heif_opener()
 
 ImageInput = Path | bytes | Image.Image | np.ndarray
 ImageLoader = Callable[[str], Image.Image]
-"""Gives the picture that has a content hash."""
+"""Gives the image that has a content hash."""
 
 
 def content_hash(data: bytes) -> str:
@@ -41,18 +41,18 @@ def content_hash(data: bytes) -> str:
 def read_image_file(path: Path | str) -> bytes:
     try:
         if not os.path.isfile(path):  # noqa: PTH113 - pathlib doubles the cost of a small file
-            raise UserError(f"picture {path} does not exist")
+            raise UserError(f"image {path} does not exist")
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             if os.fstat(file.fileno()).st_size > MAX_IMAGE_BYTES:
-                raise UserError(f"picture {path} is larger than {MAX_IMAGE_BYTES >> 20} MB")
+                raise UserError(f"image {path} is larger than {MAX_IMAGE_BYTES >> 20} MB")
             return file.readall()
     except (OSError, ValueError) as error:
-        raise UserError(f"picture {path} cannot be read: {error}") from None
+        raise UserError(f"image {path} cannot be read: {error}") from None
 
 
 @contextmanager
 def _opened(data: bytes, name: object) -> Iterator[Image.Image]:
-    too_large = f"picture {name} has more than {MAX_IMAGE_PIXELS:,} pixels"
+    too_large = f"image {name} has more than {MAX_IMAGE_PIXELS:,} pixels"
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -63,16 +63,16 @@ def _opened(data: bytes, name: object) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise UserError(too_large) from None
     except UnidentifiedImageError:
-        raise UserError(f"picture {name} is not one of {', '.join(FORMATS)}") from None
+        raise UserError(f"image {name} is not one of {', '.join(FORMATS)}") from None
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error) as error:
-        raise UserError(f"picture {name} is damaged: {error}") from None
+        raise UserError(f"image {name} is damaged: {error}") from None
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """The picture as a viewer shows it: upright, 8-bit RGB, transparency on white."""
+    """The image as a viewer shows it: upright, 8-bit RGB, transparency on white."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
-        # Deep pictures seldom use their whole range, and a plain conversion clips them to white.
+        # Deep images seldom use their whole range, and a plain conversion clips them to white.
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
         low, high = float(values.min()), float(values.max())
         if high == low:
@@ -123,7 +123,7 @@ def load_image(source: ImageInput, name: object = "given as bytes") -> Image.Ima
 
 
 def encode_image(image: Image.Image, *, lossless: bool) -> tuple[bytes, str]:
-    """The bytes and extension of a picture that we made."""
+    """The bytes and extension of an image that we made."""
     buffer = io.BytesIO()
     if lossless:
         image.save(buffer, "PNG")
@@ -133,7 +133,7 @@ def encode_image(image: Image.Image, *, lossless: bool) -> tuple[bytes, str]:
 
 
 def stored_form(data: bytes, name: object, *, check: bool = True) -> tuple[bytes, str]:
-    """The bytes and extension that a data set keeps for a picture.
+    """The bytes and extension that a data set keeps for an image.
 
     A plain JPEG, PNG or WebP is kept byte for byte. Any other is converted once, so that every
     reader of the shards sees it upright. `check` decodes it to the end, to find damage.

@@ -13,7 +13,7 @@ FloatBox = tuple[float, float, float, float]
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
+class ImageSource:
     """A file or embedded bytes; optionally a box cut from it, or one frame of it."""
 
     path: str = ""
@@ -26,7 +26,7 @@ class Picture:
     """What the text calls a crop when it is not shown, such as "person"."""
 
     @classmethod
-    def at(cls, folder: Path | str, written: object) -> "Picture":
+    def at(cls, folder: Path | str, written: object) -> "ImageSource":
         """A path as a table gives it: relative to a folder, perhaps written on Windows."""
         return cls(find_file(str(folder), text_of(written)))
 
@@ -35,11 +35,13 @@ class Picture:
         """Its whole file."""
         return Path(self.path) if self.data is None else self.data
 
-    def crop(self, box: Sequence[Any], name: str = "region", *, xywh: bool = False) -> "Picture":
+    def crop(
+        self, box: Sequence[Any], name: str = "region", *, xywh: bool = False
+    ) -> "ImageSource":
         left, top, right, bottom = (float(value) for value in box[:4])
         if xywh:
             right, bottom = left + right, top + bottom
-        return Picture(self.path, self.data, (left, top, right, bottom), name=name)
+        return ImageSource(self.path, self.data, (left, top, right, bottom), name=name)
 
-    def frames(self, count: int = DEFAULT_FRAMES) -> tuple["Picture", ...]:
-        return tuple(Picture(self.path, self.data, frame=(i, count)) for i in range(count))
+    def frames(self, count: int = DEFAULT_FRAMES) -> tuple["ImageSource", ...]:
+        return tuple(ImageSource(self.path, self.data, frame=(i, count)) for i in range(count))

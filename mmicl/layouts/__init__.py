@@ -7,7 +7,7 @@ from importlib.metadata import entry_points
 
 from mmicl.config import suggest
 from mmicl.errors import UserError
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.layouts import (
     captions,
     choices,
@@ -35,7 +35,10 @@ from mmicl.layouts import (
 from mmicl.layouts.base import Layout
 from mmicl.layouts.rows import Row
 
-__all__ = ["Layout", "Picture", "Row"]
+Picture = ImageSource
+"""Its name in the first release."""
+
+__all__ = ["ImageSource", "Layout", "Picture", "Row"]
 
 BUILT_IN: dict[str, type[Layout]] = {
     "class_folders": class_folders.ClassFolders,

@@ -16,7 +16,7 @@ from mmicl.errors import UserError
 from mmicl.io.jsonfiles import json_items, json_lines, json_start, parse_json
 from mmicl.io.ledger import Ledger, watch
 from mmicl.io.paths import find_file
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.text import assuming, text_of
 from mmicl.layouts.rows import BadRow, Row, convert
 from mmicl.layouts.splits import Split as Split
@@ -45,7 +45,7 @@ class Layout(Section, ABC):
     path: str
     """The data set's folder, or one annotation file."""
     images: str | None = None
-    """Where the pictures or videos are, if not in their usual place."""
+    """Where the images or videos are, if not in their usual place."""
     splits: Annotated[list[Split], BeforeValidator(as_list)] | None = None
     """Read only these of the source's own splits."""
     as_split: Split | None = None
@@ -81,8 +81,8 @@ class Layout(Section, ABC):
         for row in ledger.follow(self._asked_for()):
             if folders:
                 ledger.use(row.where.rpartition(", ")[0] or row.where)
-                for picture in row.pictures if isinstance(row, Row) else ():
-                    ledger.use(picture.path)
+                for image in row.pictures if isinstance(row, Row) else ():
+                    ledger.use(image.path)
             yield row
         for folder in folders:
             if not any(other.absolute() in folder.absolute().parents for other in folders):
@@ -138,17 +138,17 @@ class Layout(Section, ABC):
         found = [(path, split_in_name(path.name)) for path in self.files(*patterns)]
         return [(path, split) for path, split in found if self.wants(split)]
 
-    def picture(self, *places: str) -> Picture:
+    def picture(self, *places: str) -> ImageSource:
         """The first of these relative paths that exists; else the first, to be reported."""
         paths = (find_file(root, place) for root in self._roots for place in places)
         first = next(paths)
         if Path(first).is_file():
-            return Picture(first)
-        return Picture(next((path for path in paths if Path(path).is_file()), first))
+            return ImageSource(first)
+        return ImageSource(next((path for path in paths if Path(path).is_file()), first))
 
     @cached_property
     def _roots(self) -> list[str]:
-        """An annotation file often lies one folder below its pictures."""
+        """An annotation file often lies one folder below its images."""
         below = self.images is None and Path(self.path).is_file()
         return [str(self.image_folder), *([str(self.folder.absolute().parent)] if below else [])]
 

@@ -15,11 +15,11 @@ from pydantic import Field
 from mmicl.errors import UserError
 from mmicl.io.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES
 from mmicl.io.ledger import is_junk, leave_unread
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.tables import delimited_lines, read_table, text_encoding
 from mmicl.io.text import decode, text_of
 from mmicl.layouts.base import Layout, Records, Rows, keyed_records, list_records, lookup
-from mmicl.layouts.coco import ImageCaptions, coco_group, coco_picture
+from mmicl.layouts.coco import ImageCaptions, coco_group, coco_image
 from mmicl.layouts.containers import Fields, Part, file_part
 from mmicl.layouts.rows import LeftOut, Row, convert
 
@@ -37,11 +37,11 @@ class Karpathy(ImageCaptions):
         name, captions = record["filename"], [sentence["raw"] for sentence in record["sentences"]]
         fields = {"row_id": name, "image": name, "answer": captions, "split": record["split"]}
         if "cocoid" in record:  # `imgid` is not the COCO id.
-            fields["image"] = coco_picture(self, record["cocoid"], record.get("filepath", ""))
+            fields["image"] = coco_image(self, record["cocoid"], record.get("filepath", ""))
             fields["row_group"] = coco_group(record["cocoid"])
         yield fields
 
-    def find_image(self, name: str) -> Picture:
+    def find_image(self, name: str) -> ImageSource:
         folders = "flickr30k-images/", "flickr30k_images/", "images/", ""
         return self.picture(*(folder + name for folder in folders))
 
@@ -96,7 +96,7 @@ def _captions(path: Path) -> Records:
 
 
 class DiffusionDb(Layout):
-    """`part-NNNNNN/` folders. With `metadata.parquet`, unsafe pictures are left out."""
+    """`part-NNNNNN/` folders. With `metadata.parquet`, unsafe images are left out."""
 
     licence: ClassVar[str] = "CC0 1.0"
     max_nsfw: float = Field(0.5, ge=0)
@@ -114,7 +114,9 @@ class DiffusionDb(Layout):
                 name, prompt = entry[0], text_of(entry[1]["p"])
                 if name in unsafe or not prompt:
                     raise LeftOut("it is marked unsafe" if prompt else "its prompt is empty")
-                return [Row(where, name, "image_prompt", (Picture.at(folder, name),), (prompt,))]
+                return [
+                    Row(where, name, "image_prompt", (ImageSource.at(folder, name),), (prompt,))
+                ]
 
             yield from convert(keyed_records(path), rows)
 
@@ -173,7 +175,7 @@ def _is_field(member: tarfile.TarInfo) -> bool:
 def _shard_rows(where: str, record: Any) -> list[Row]:
     name, fields = record
     if "picture" not in fields:
-        raise UserError(f"it has no picture of at most {MAX_IMAGE_BYTES >> 20} MB")
+        raise UserError(f"it has no image of at most {MAX_IMAGE_BYTES >> 20} MB")
     if not (caption := decode(fields.get("text", b""), "its caption").strip()):
         raise LeftOut("it has no caption")
-    return [Row(where, name, "caption", (Picture(data=fields["picture"]),), (caption,))]
+    return [Row(where, name, "caption", (ImageSource(data=fields["picture"]),), (caption,))]

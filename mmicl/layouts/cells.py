@@ -51,7 +51,7 @@ def renumber(text: str, numbers: list[int], first_marker: int = 0) -> str:
     def renumbered(number: int, written: str) -> str:
         if number not in numbers:
             known = ", ".join(map(mention, numbers)) or "none"
-            raise UserError(f"it refers to {written}, and has no such picture. It has {known}")
+            raise UserError(f"it refers to {written}, and has no such image. It has {known}")
         return mention(numbers.index(number))
 
     def marker(match: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""Multiple choice, where options may be pictures: IconQA, ScienceQA, MMBench and puzzles."""
+"""Multiple choice, where options may be images: IconQA, ScienceQA, MMBench and puzzles."""
 
 import base64
 import random
@@ -18,7 +18,7 @@ from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError, shorten
 from mmicl.io.images import MAX_IMAGE_BYTES, encode_image
 from mmicl.io.jsonfiles import read_json
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.tables import read_table
 from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Records, Rows, keyed_records, line_records, split_in_name
@@ -35,8 +35,8 @@ def with_options(row: Row, options: list[Any], answer: int) -> Row:
     return replace(row, task="multiple_choice", options=texts, answers=(texts[answer],))
 
 
-def with_picture_options(row: Row, options: list[Picture], answer: int) -> Row:
-    """Options that are pictures follow the row's own, and are called by their names."""
+def with_image_options(row: Row, options: list[ImageSource], answer: int) -> Row:
+    """Options that are images follow the row's own, and are called by their names."""
     names = [mention(len(row.pictures) + index) for index in range(len(options))]
     linked = replace(row, pictures=(*row.pictures, *options), links="names")
     return with_options(linked, names, answer)
@@ -60,8 +60,11 @@ class IconQa(DataSet):
         files = record.get("choices", ()) if shown else ()
         yield (
             record
-            | {f"choice_image_{n}": Picture.at(folder, name) for n, name in enumerate(files)}
-            | {"row_id": f"{kind}/{folder.name}", "query_image": Picture.at(folder, "image.png")}
+            | {f"choice_image_{n}": ImageSource.at(folder, name) for n, name in enumerate(files)}
+            | {
+                "row_id": f"{kind}/{folder.name}",
+                "query_image": ImageSource.at(folder, "image.png"),
+            }
             | {"ques_type": record.get("ques_type", kind), "row_category": kind}
         )
 
@@ -83,7 +86,7 @@ class IconQa(DataSet):
         if kind == "choose_img":
             options = [self.image(record, f"choice_image_{n}") for n in range(len(texts))]
             row = replace(row, question=escape_mentions(row.question))
-            yield with_picture_options(row, options, answer)
+            yield with_image_options(row, options, answer)
         else:
             yield with_options(row, texts, answer)
 
@@ -125,7 +128,7 @@ class PuzzleVqa(DataSet):
     def _fields(self, pattern: str, record: Any) -> Fields:
         yield record | {"row_id": Path(text_of(record["image"])).stem, "category": pattern}
 
-    def find_image(self, name: str) -> Picture:
+    def find_image(self, name: str) -> ImageSource:
         return self.picture(f"data/{name}", name)
 
     def rows_of(self, record: Record) -> Iterator[Row]:
@@ -162,13 +165,13 @@ class RavenIq(Layout):
         return convert(((str(path.parent), path.parent) for path in files), self._rows)
 
     def _rows(self, where: str, folder: Path) -> list[Row]:
-        panels = tuple(Picture(str(path)) for path in sorted(folder.glob("query-*.png")))
+        panels = tuple(ImageSource(str(path)) for path in sorted(folder.glob("query-*.png")))
         letters = random.Random(folder.name).sample("abcdef", 6)
-        options = [Picture.at(folder, f"answer-{letter}.png") for letter in letters]
+        options = [ImageSource.at(folder, f"answer-{letter}.png") for letter in letters]
         if not panels:
             raise UserError("it has no query-1.png")
         row = Row(where, folder.name, "", panels, (), panels_question(len(panels)), split="test")
-        return [with_picture_options(row, options, letters.index("a"))]
+        return [with_image_options(row, options, letters.index("a"))]
 
 
 class MmBench(DataSet):
@@ -211,7 +214,7 @@ def _decoded(found: Any) -> Fields:
         raise UserError(row.problem)
     cell = row.cells["image"]
     encoded = images[cell] if len(cell) <= 64 else cell  # A short cell is another row's index.
-    yield row.cells | {"image": Picture(data=base64.b64decode(encoded))}
+    yield row.cells | {"image": ImageSource(data=base64.b64decode(encoded))}
 
 
 class Raven(Layout):
@@ -233,8 +236,8 @@ class Raven(Layout):
         except (zipfile.BadZipFile, EOFError, OSError) as error:
             raise UserError(f"it is damaged: {error}") from None
         images = [Image.fromarray(panel.astype(np.uint8)) for panel in panels]
-        pictures = [Picture(data=encode_image(image, lossless=True)[0]) for image in images]
+        sources = [ImageSource(data=encode_image(image, lossless=True)[0]) for image in images]
         question = panels_question(8)
         key, category = f"{path.parent.name}/{path.stem}", path.parent.name
-        row = Row(where, key, "", tuple(pictures[:8]), (), question, category=category, split=split)
-        return [with_picture_options(row, pictures[8:], target)]
+        row = Row(where, key, "", tuple(sources[:8]), (), question, category=category, split=split)
+        return [with_image_options(row, sources[8:], target)]

@@ -13,7 +13,7 @@ from mmicl.config import suggest
 from mmicl.errors import UserError, note, shorten
 from mmicl.io.images import IMAGE_SUFFIXES
 from mmicl.io.ledger import Ledger
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.text import decode, one_form
 from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.rows import BadRow, Row
@@ -129,7 +129,7 @@ def find_class_folders(root: Path) -> list[ClassFolder]:
         splits = sorted({f.name for f in images if f != root and folder_split(f.name)})
         cause = f" The folders {', '.join(splits)} are splits, not classes." if splits else ""
         raise UserError(
-            f"{root} has {count} folders with pictures of a class, and at least 2 are needed."
+            f"{root} has {count} folders with images of a class, and at least 2 are needed."
             f"{cause} Give a folder with one subfolder for each class, or a table of labels."
         )
     return found
@@ -215,6 +215,6 @@ class ClassFolders(Layout):
             reason = "it is beyond images_per_class" if kept else "leave_out names its class"
             yield from (BadRow(str(path), reason, fault=False) for path in paths[kept:])
             for path in paths[:kept]:
-                key, images = one_form(path.relative_to(root).as_posix()), (Picture(str(path)),)
+                key, images = one_form(path.relative_to(root).as_posix()), (ImageSource(str(path)),)
                 row = Row(str(path), key, "classification", images, answers, split=split or own)
                 yield placed(row, split)

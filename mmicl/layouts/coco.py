@@ -12,7 +12,7 @@ from pydantic import Field
 
 from mmicl.episodes.records import mention
 from mmicl.errors import UserError
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Rows, list_records, lookup, split_in_name
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part
@@ -32,7 +32,7 @@ def coco_id(file_name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def coco_picture(layout: Layout, image_id: object, folder: str = "") -> Picture:
+def coco_image(layout: Layout, image_id: object, folder: str = "") -> ImageSource:
     """A photograph by id, from whichever year's folder is there."""
     bare = f"{int(text_of(image_id)):012}.jpg"
     places = []
@@ -43,7 +43,7 @@ def coco_picture(layout: Layout, image_id: object, folder: str = "") -> Picture:
 
 
 class Captioned(Layout):
-    """A source with several captions for each picture or clip."""
+    """A source with several captions for each image or clip."""
 
     one_row_per: Literal["caption", "picture"] = "caption"
     """With `picture`, a row has all the captions as answers, and training uses the first."""
@@ -52,19 +52,19 @@ class Captioned(Layout):
         self,
         where: str,
         name: str,
-        pictures: tuple[Picture, ...],
+        images: tuple[ImageSource, ...],
         captions: Sequence[Any],
         **rest: Any,
     ) -> Iterator[Row]:
         texts = tuple(map(text_of, captions))
-        task = "video_caption" if pictures[0].frame else "caption"
+        task = "video_caption" if images[0].frame else "caption"
         if not texts:
             raise LeftOut("it has no caption")
         if self.one_row_per == "picture":
-            yield Row(where, name, task, pictures, texts, **rest)
+            yield Row(where, name, task, images, texts, **rest)
         else:
             for number, text in enumerate(texts):
-                yield Row(where, f"{name}#{number}", task, pictures, (text,), **rest)
+                yield Row(where, f"{name}#{number}", task, images, (text,), **rest)
 
 
 class ImageCaptions(Captioned, DataSet):
@@ -85,7 +85,7 @@ class ImageCaptions(Captioned, DataSet):
 
 
 def _photographs(path: Path, *fields: str) -> Iterator[tuple[str, Any]]:
-    """Each picture of an annotation file, with some fields of each of its annotations."""
+    """Each image of an annotation file, with some fields of each of its annotations."""
     names = lookup(list_records(path, "images"), "id", "file_name")
     notes: dict[Any, list[tuple[Any, ...]]] = {image_id: [] for image_id in names}
     for where, record in list_records(path, "annotations"):
@@ -157,9 +157,9 @@ class Instances(Layout):
         if min(box[2:4]) < self.min_side:
             raise LeftOut(f"it is smaller than {self.min_side:g} pixels")
         name, scene = text_of(names[category][0]), base.pictures[0]
-        pictures = scene, scene.crop(box, xywh=True)
+        images = scene, scene.crop(box, xywh=True)
         return [
-            replace(base, where=where, id=f"{base.id}#{number}", pictures=pictures, answers=(name,))
+            replace(base, where=where, id=f"{base.id}#{number}", pictures=images, answers=(name,))
         ]
 
 

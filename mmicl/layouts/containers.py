@@ -14,7 +14,7 @@ from pydantic import BeforeValidator
 
 from mmicl.config import as_list, suggest
 from mmicl.errors import UserError
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Records, Rows, split_in_name, split_name
 from mmicl.layouts.hub_form import Splits, find_splits, hub_records, is_hub_form
@@ -37,8 +37,8 @@ class Part:
     """`None` where each record has a field `split`."""
     records: Callable[[], Iterable[tuple[str, Any] | BadRow]]
     fields: Callable[[Any], Fields] = _unchanged
-    """Gives a record the hub form's columns, with each image as a `Picture`. It may add `row_id`
-    and `row_group`, where the files know more than those columns."""
+    """Gives a record the hub form's columns, with each image as an `ImageSource`. It may add
+    `row_id` and `row_group`, where the files know more than those columns."""
 
 
 def file_part(
@@ -77,11 +77,11 @@ class Record:
     def text(self, *names: str, default: object = "") -> str:
         return text_of(self.first(*names, default=default))
 
-    def row(self, default_id: object, task: str, pictures: Iterable[Picture], **rest: Any) -> Row:
+    def row(self, default_id: object, task: str, images: Iterable[ImageSource], **rest: Any) -> Row:
         """A row with this record's place, split and group."""
         name, group = self.text("row_id", default=default_id), self.text("row_group")
         given: dict[str, Any] = {"answers": (), "group": group, "split": self.split, **rest}
-        return Row(self.where, name, task, tuple(pictures), **given)
+        return Row(self.where, name, task, tuple(images), **given)
 
 
 class DataSet(Layout):
@@ -109,15 +109,15 @@ class DataSet(Layout):
         """The split of the part with this name."""
         return split_in_name(name)
 
-    def find_image(self, name: str) -> Picture:
+    def find_image(self, name: str) -> ImageSource:
         """The file of an image that a record names."""
         return self.picture(name)
 
-    def image(self, record: Record, column: str = "image") -> Picture:
+    def image(self, record: Record, column: str = "image") -> ImageSource:
         """A record's image, be it embedded, found by its container, or named."""
         if not (value := record[column]):
             raise UserError(f"its {column} is empty")
-        return value if isinstance(value, Picture) else self.find_image(text_of(value))
+        return value if isinstance(value, ImageSource) else self.find_image(text_of(value))
 
     @cached_property
     def on_hub(self) -> bool:

@@ -17,7 +17,7 @@ from mmicl.errors import UserError
 from mmicl.io.jsonfiles import json_items, read_json
 from mmicl.io.ledger import leave_unread, peeking, watch_by_shape
 from mmicl.io.paths import find_file
-from mmicl.io.sources import DEFAULT_FRAMES, Picture
+from mmicl.io.sources import DEFAULT_FRAMES, ImageSource
 from mmicl.io.tables import parquet_records, read_table, table_suffix
 from mmicl.io.text import text_of
 from mmicl.layouts import coco, placing
@@ -138,16 +138,16 @@ class Conversations(OwnFiles):
                 return Dialect(columns | self.columns, tags)
         return Dialect(self.columns, {})
 
-    def find_image(self, value: Any, beside: Path) -> Picture:
+    def find_image(self, value: Any, beside: Path) -> ImageSource:
         """An image beside its file, in `images/`, one folder up, or among COCO's."""
         if is_name(value) and "://" not in value and not value.startswith("data:"):
             near = find_file(str(self.images or beside), value)
             if os.path.isfile(near):  # noqa: PTH113 - Path raises for a long name
-                return Picture(near)
-            if os.path.isfile((picture := self.picture(value, f"images/{value}")).path):  # noqa: PTH113
-                return picture
+                return ImageSource(near)
+            if os.path.isfile((image := self.picture(value, f"images/{value}")).path):  # noqa: PTH113
+                return image
             if (number := coco.coco_id(value)) is not None:
-                return coco.coco_picture(self, number)
+                return coco.coco_image(self, number)
         return self.image(value, self.image_folder)
 
 
@@ -186,10 +186,10 @@ class _Chats:
             kind: items_of(self._dialect.field(record, f"{kind}s") or []) for kind in placing.KINDS
         }
         media = placing.bind(written, listed, self._layout.marker)
-        shots = [self._pictures(each) for each in media]
-        pictures = tuple(picture for shot in shots for picture in shot)
-        if len(pictures) > MAX_IMAGES:
-            raise UserError(f"it has more than {MAX_IMAGES} pictures")
+        shots = [self._sources_of(each) for each in media]
+        images = tuple(image for shot in shots for image in shot)
+        if len(images) > MAX_IMAGES:
+            raise UserError(f"it has more than {MAX_IMAGES} images")
         key, group = self._key(position, record, media)
         if isinstance(own := dict.get(record, "split"), str) and folder_split(own):
             split = split_name(record["split"])
@@ -201,7 +201,7 @@ class _Chats:
             if role == "assistant" and messages[index].learnt and asked:
                 task, question = _flat(history)
                 yield Row(
-                    *(where, f"{key}#{index}", task, pictures[:shown], (flat,), question),
+                    *(where, f"{key}#{index}", task, images[:shown], (flat,), question),
                     group=group,
                     split=split,
                     links="names",
@@ -233,7 +233,7 @@ class _Chats:
             for part in message.parts
         ]
 
-    def _pictures(self, media: Media) -> tuple[Picture, ...]:
+    def _sources_of(self, media: Media) -> tuple[ImageSource, ...]:
         find = self._find_named if is_name(media.source) else self._find
         if media.kind == "image":
             return (find(media.source),)
@@ -270,8 +270,8 @@ class VisDial(Layout):
 
     def _rows(self, texts: Any, split: str, where: str, record: Any) -> Iterator[Row]:
         number, folder = int(record["image_id"]), "VisualDialog_val2018"
-        picture = self.picture(f"{folder}/{folder}_{number:012}.jpg")
-        picture = coco.coco_picture(self, number) if split == "train" else picture
+        image = self.picture(f"{folder}/{folder}_{number:012}.jpg")
+        image = coco.coco_image(self, number) if split == "train" else image
         history = f"{text_of(record['caption'])}."
         for turn, entry in enumerate(record["dialog"], 1):
             if "answer" not in entry:
@@ -279,6 +279,6 @@ class VisDial(Layout):
             history += f" Question: {texts['questions'][entry['question']]}?"
             answer = text_of(texts["answers"][entry["answer"]])
             options = tuple(text_of(texts["answers"][index]) for index in entry["answer_options"])
-            row = Row(where, f"{number}#{turn}", "vqa", (picture,), (answer,), history, options)
+            row = Row(where, f"{number}#{turn}", "vqa", (image,), (answer,), history, options)
             yield replace(row, group=f"visdial:{number}", split=split)
             history += f" Answer: {answer}."

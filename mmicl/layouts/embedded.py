@@ -8,14 +8,14 @@ from dataclasses import fields, replace
 from functools import cached_property, partial
 from typing import IO, Any
 
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.layouts.rows import Row
 
-_SLOT: Any = vars(Picture)["data"]
+_SLOT: Any = vars(ImageSource)["data"]
 
 
-class _Deferred(Picture):
-    """A `Picture` that holds a function in place of its bytes, and calls it at each use."""
+class _Deferred(ImageSource):
+    """An `ImageSource` that holds a function in place of its bytes, and calls it at each use."""
 
     __slots__ = ()
 
@@ -29,14 +29,14 @@ class _Deferred(Picture):
         _SLOT.__set__(self, value)
 
     def __repr__(self) -> str:
-        return repr(Picture(**_values(self)))
+        return repr(ImageSource(**_values(self)))
 
 
-def _values(picture: Picture) -> dict[str, Any]:
-    return {field.name: getattr(picture, field.name) for field in fields(Picture)}
+def _values(image: ImageSource) -> dict[str, Any]:
+    return {field.name: getattr(image, field.name) for field in fields(ImageSource)}
 
 
-def deferred(read: Callable[[], bytes]) -> Picture:
+def deferred(read: Callable[[], bytes]) -> ImageSource:
     """An image whose bytes `read` gives."""
     held: Any = read
     return _Deferred(data=held)
@@ -54,13 +54,13 @@ class Overflow:
     def lighten(self, row: Row) -> Row:
         """The same row, holding no image's bytes. An image and its crops are written once."""
         readers: dict[int, Callable[[], bytes]] = {}
-        pictures = list(row.pictures)
-        for index, picture in enumerate(pictures):
-            if type(picture) is Picture and (data := picture.data):
+        images = list(row.pictures)
+        for index, image in enumerate(images):
+            if type(image) is ImageSource and (data := image.data):
                 read = readers[id(data)] = readers.get(id(data)) or self._store(data)
-                values: dict[str, Any] = {**_values(picture), "data": read}
-                pictures[index] = _Deferred(**values)
-        return replace(row, pictures=tuple(pictures)) if readers else row
+                values: dict[str, Any] = {**_values(image), "data": read}
+                images[index] = _Deferred(**values)
+        return replace(row, pictures=tuple(images)) if readers else row
 
     def _store(self, data: bytes) -> Callable[[], bytes]:
         start = self._file.tell()

@@ -22,7 +22,7 @@ from mmicl.io.files import OWNER_FILE, Folder, check_format
 from mmicl.io.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, content_hash
 from mmicl.io.jsonfiles import parse_json
 from mmicl.io.ledger import is_accounting, leave_unread, use_file
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.layouts.base import Layout, Records, Rows, split_in_name
 from mmicl.layouts.rows import Row, convert
 
@@ -114,9 +114,9 @@ def check_episode(episode: Episode) -> None:
     try:
         _EPISODE.validate_json(_EPISODE.dump_json(episode, warnings=False), strict=True)
         for sample in (episode.query, *episode.demonstrations):
-            pictures = (Picture(),) * len(sample.images)
+            images = (ImageSource(),) * len(sample.images)
             texts = sample.answers, sample.question, sample.options
-            Row("", sample.id, sample.task, pictures, *texts, links=sample.links).check()
+            Row("", sample.id, sample.task, images, *texts, links=sample.links).check()
         render(episode), render(episode, TURNS)
     except ValidationError as error:
         problem = error.errors()[0]
@@ -172,7 +172,7 @@ class _Whole(Sample):
 
 @dataclass(frozen=True, slots=True)
 class _EpisodeRow(Row):
-    """Its pictures are those of `episode_images`, so a build checks and screens them all."""
+    """Its images are those of `episode_images`, so a build checks and screens them all."""
 
     episode: Episode | None = None
 
@@ -240,10 +240,8 @@ class EpisodeShards(Layout):
 def _rows(shard: str, split: str, where: str, sample: TarSample) -> list[Row]:
     episode, images = read_sample(sample.fields)
     check_episode(episode)
-    pictures = tuple(Picture(data=images[digest]) for digest in episode_images(episode))
+    sources = tuple(ImageSource(data=images[digest]) for digest in episode_images(episode))
     query, key = episode.query, f"{shard}/{sample.key}"
-    row = _EpisodeRow(
-        where, key, "verbatim", pictures, query.answers, query.question, query.options
-    )
+    row = _EpisodeRow(where, key, "verbatim", sources, query.answers, query.question, query.options)
     own = replace(row, group=query.group, links=query.links, split=split)
     return [replace(own, demonstrations=(), episode=episode)]

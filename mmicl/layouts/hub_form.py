@@ -106,7 +106,7 @@ def _as_arrow(source: Path, cache: Path) -> Path:
 
 
 def hub_records(load: Callable[[], Any], path: str, name: str) -> Records:
-    """A split's records, with class numbers as names, and each image as a `Picture` or `None`."""
+    """A split's records, with class numbers as names, and each image as a source or `None`."""
     with _loading(path):
         dataset = load()
     for folder in {Path(path), Path(path) / name}:

@@ -18,7 +18,7 @@ FOLDER_SIGNS = (*SAVED_MARKERS, "*.parquet", "data/*.parquet")
 
 
 class Datasets(Columns):
-    """Embedded pictures are kept byte for byte, and class numbers become their names."""
+    """Embedded images are kept byte for byte, and class numbers become their names."""
 
     subset: str | None = None
     """The data set's configuration, if it has several."""

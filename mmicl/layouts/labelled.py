@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from mmicl.errors import UserError, shorten
 from mmicl.io.jsonfiles import open_bytes
 from mmicl.io.ledger import ignore, peeking
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.tables import TABLE_SUFFIXES, NoHeader, TableRow, keyed_rows, table_suffix
 from mmicl.io.text import decode, one_form, text_of
 from mmicl.layouts.base import Layout, Rows, any_records
@@ -149,7 +149,7 @@ class CaptionFiles(Layout):
             raise UserError("it holds YOLO boxes, not a caption. Export classes or COCO instead")
         name = pair[0].relative_to(self.path)
         split = next(filter(None, map(folder_split, name.parts[:-1])), "train")
-        images = (Picture(str(pair[0])),)
+        images = (ImageSource(str(pair[0])),)
         return [Row(where, one_form(name.as_posix()), "caption", images, (caption,), split=split)]
 
 

@@ -1,4 +1,4 @@
-"""Pictures with class labels in lists: Wikiart and MiniImageNet."""
+"""Images with class labels in lists: Wikiart and MiniImageNet."""
 
 from functools import partial
 from pathlib import Path
@@ -40,9 +40,9 @@ class Wikiart(Layout):
         name, label = ",".join(cells[:-1]), cells[-1].strip()
         if label not in names:
             raise UserError(f"the class {label!r} is not in {aspect}_class.txt")
-        pictures, answers = (self.picture(name, f"wikiart/{name}"),), (names[label].strip(),)
+        images, answers = (self.picture(name, f"wikiart/{name}"),), (names[label].strip(),)
         question, key = _QUESTIONS[aspect], f"{aspect}/{name}"
-        return [Row(where, key, "vqa", pictures, answers, question, category=aspect, split=split)]
+        return [Row(where, key, "vqa", images, answers, question, category=aspect, split=split)]
 
 
 class MiniImageNet(Layout):
@@ -60,5 +60,5 @@ class MiniImageNet(Layout):
 
     def _rows(self, folder: str, split: str, where: str, cells: Any) -> list[Row]:
         name, label = (cell.strip() for cell in cells)
-        picture = self.picture(f"images/{name}", f"{folder}/{label}/{name}", name)
-        return [Row(where, name, "classification", (picture,), (label,), split=split)]
+        image = self.picture(f"images/{name}", f"{folder}/{label}/{name}", name)
+        return [Row(where, name, "classification", (image,), (label,), split=split)]

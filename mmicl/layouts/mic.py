@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from mmicl.episodes.prompt import SLOT_TEXT, image_name
 from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Rows, convert_numbered, numbered_records
 from mmicl.layouts.rows import MAX_IMAGES, Row
@@ -40,29 +40,29 @@ class Mic(Layout):
         given = [given] if isinstance(given, str) else given
         slots = text.count(SLOT_TEXT)
         if slots > MAX_IMAGES:
-            raise UserError(f"it has more than {MAX_IMAGES} pictures")
+            raise UserError(f"it has more than {MAX_IMAGES} images")
         clips = sum(name.lower().endswith(_VIDEO_SUFFIXES) for name in given)
         frames = (slots - len(given)) // clips + 1 if clips else 0
-        pictures = tuple(picture for name in given for picture in self._pictures(name, frames))
-        if len(pictures) != slots or (clips and frames < 1):
+        images = tuple(image for name in given for image in self._sources_of(name, frames))
+        if len(images) != slots or (clips and frames < 1):
             raise UserError(f"it has {slots} {SLOT_TEXT} for {len(given)} files")
         numbering = _Numbering()
         question = numbering.rewrite(text, slots=True)
         answer = numbering.rewrite(text_of(record["output_text"]), slots=False)
         key = f"{file}-{number}"
-        row = Row(where, key, "verbatim", pictures, (answer,), question, split=split)
+        row = Row(where, key, "verbatim", images, (answer,), question, split=split)
         return [replace(row, links="placed", demonstrations=())]
 
-    def _pictures(self, name: str, frames: int) -> tuple[Picture, ...]:
+    def _sources_of(self, name: str, frames: int) -> tuple[ImageSource, ...]:
         if len(name) > _LONGEST_PATH or (len(name) > 64 and "." not in name):
             try:
-                return (Picture(data=base64.b64decode(name.rpartition(",")[2])),)
+                return (ImageSource(data=base64.b64decode(name.rpartition(",")[2])),)
             except binascii.Error:
-                raise UserError("a picture is neither a path nor base64") from None
+                raise UserError("an image is neither a path nor base64") from None
         # Two slips in the released paths.
         name = re.sub(r"^\.data/", "data/", name).replace("2014_/", "2014_").removeprefix("./")
-        picture = self.picture(name, name.removeprefix("data/"))
-        return picture.frames(frames) if name.lower().endswith(_VIDEO_SUFFIXES) else (picture,)
+        image = self.picture(name, name.removeprefix("data/"))
+        return image.frames(frames) if name.lower().endswith(_VIDEO_SUFFIXES) else (image,)
 
 
 class _Numbering:

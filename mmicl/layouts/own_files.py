@@ -14,7 +14,7 @@ from mmicl.io.files import cache_root, write_bytes
 from mmicl.io.images import MAX_IMAGE_BYTES, stored_form
 from mmicl.io.ledger import ignore
 from mmicl.io.paths import find_file
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout
 
@@ -31,10 +31,10 @@ _SERVED = re.compile(
 )
 
 
-def picture_from(value: Any, folder: Path) -> Picture:
+def image_from(value: Any, folder: Path) -> ImageSource:
     """An image from a path, bytes, base64, a `data:` URI, or the `{bytes, path}` of `datasets`."""
     value = _unwrapped(value)
-    return Picture(data=value) if isinstance(value, bytes) else Picture.at(folder, value)
+    return ImageSource(data=value) if isinstance(value, bytes) else ImageSource.at(folder, value)
 
 
 def is_name(value: Any) -> TypeGuard[str]:
@@ -69,31 +69,31 @@ class OwnFiles(Layout):
     download: bool = False
     """Fetch the images that are given as http or https addresses, once, into the cache."""
 
-    def image(self, value: Any, folder: Path, others: Iterable[Path] = ()) -> Picture:
+    def image(self, value: Any, folder: Path, others: Iterable[Path] = ()) -> ImageSource:
         """The image that a cell or field gives. A path is sought in `folder`, then in `others`."""
         written = _unwrapped(value)
         if isinstance(written, bytes):
-            return Picture(data=written)
+            return ImageSource(data=written)
         if self.download and written.startswith(("http://", "https://")):
-            return Picture(str(_downloaded(written)))
+            return ImageSource(str(_downloaded(written)))
         if _is_file(plain := os.path.join(folder, written)):  # noqa: PTH118 - the usual case
-            return Picture(plain)
+            return ImageSource(plain)
         folders, missing = (folder, *others), ""
         for name in self._spellings(written):
             if _is_file(first := find_file(str(folder), name)):
-                return Picture(first)
+                return ImageSource(first)
             found = [path for f in folders[1:] if _is_file(path := find_file(str(f), name))]
             if len(found) > 1:
                 raise UserError(f"{shorten(written)} could be {' or '.join(found)}. Set images=…")
             if found:
-                return Picture(found[0])
+                return ImageSource(found[0])
             missing = missing or first
         if _SERVED.fullmatch(written):
             raise UserError(
                 f"{shorten(written)} is in Label Studio's own storage. Set images=FOLDER to the "
                 "folder that was uploaded, or to Label Studio's media/upload"
             )
-        return Picture(missing)
+        return ImageSource(missing)
 
     def _spellings(self, written: str) -> Iterable[str]:
         """The path as written; then, if it is another machine's, ever shorter ends of it."""

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from mmicl.errors import UserError
 from mmicl.io.files import fingerprint
 from mmicl.io.jsonfiles import read_json
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.tables import read_table
 from mmicl.io.text import text_of
 from mmicl.layouts import coco
@@ -97,8 +97,8 @@ class VqaV2(Questions):
             "row_group": self._group(name),
         }
 
-    def _photo(self, name: str, folder: str) -> Picture:
-        return coco.coco_picture(self, name, "test2015" if folder == "test-dev2015" else folder)
+    def _photo(self, name: str, folder: str) -> ImageSource:
+        return coco.coco_image(self, name, "test2015" if folder == "test-dev2015" else folder)
 
     def _group(self, name: str) -> str:
         return coco.coco_group(name)
@@ -124,7 +124,7 @@ class VqaForm(VqaV2):
     licence: ClassVar[str] = "CC BY 4.0"
     pattern: ClassVar[str] = "*_questions_vqa_format.json"
 
-    def _photo(self, name: str, folder: str) -> Picture:
+    def _photo(self, name: str, folder: str) -> ImageSource:
         file = name if "." in name else f"{name}.jpg"
         return self.picture(f"{folder}/{file}", f"train_images/{file}", file)
 
@@ -142,7 +142,7 @@ class FlatQuestions(Questions):
         return list_records(path, "data")
 
     @abstractmethod
-    def describe(self, record: Any) -> tuple[Any, Picture, Any]:
+    def describe(self, record: Any) -> tuple[Any, ImageSource, Any]:
         """A record's id, image and answers."""
 
     def file_parts(self) -> Iterator[Part]:
@@ -166,10 +166,10 @@ class TextVqa(FlatQuestions):
     licence: ClassVar[str] = "CC BY 4.0"
     patterns: ClassVar[tuple[str, ...]] = ("TextVQA_*.json",)
 
-    def describe(self, record: Any) -> tuple[Any, Picture, Any]:
+    def describe(self, record: Any) -> tuple[Any, ImageSource, Any]:
         name = f"{record['image_id']}.jpg"
-        picture = self.picture(f"train_images/{name}", f"test_images/{name}", name)
-        return record["question_id"], picture, record.get("answers")
+        image = self.picture(f"train_images/{name}", f"test_images/{name}", name)
+        return record["question_id"], image, record.get("answers")
 
 
 class VizWiz(FlatQuestions):
@@ -182,7 +182,7 @@ class VizWiz(FlatQuestions):
     def records(self, path: Path) -> Records:
         return list_records(path)
 
-    def describe(self, record: Any) -> tuple[Any, Picture, Any]:
+    def describe(self, record: Any) -> tuple[Any, ImageSource, Any]:
         name = record["image"]
         return name, self.picture(f"{name.split('_')[1]}/{name}", name), record.get("answers")
 
@@ -192,7 +192,7 @@ class StVqa(FlatQuestions):
 
     patterns: ClassVar[tuple[str, ...]] = ("*_task_*.json",)
 
-    def describe(self, record: Any) -> tuple[Any, Picture, Any]:
+    def describe(self, record: Any) -> tuple[Any, ImageSource, Any]:
         name = record["file_path"]
         digest = fingerprint([name, record["question"]])[:12]
         return digest, self.picture(name, f"images/{name}"), record.get("answers")
@@ -211,7 +211,7 @@ class Gqa(FlatQuestions):
     def records(self, path: Path) -> Records:
         return keyed_records(path)
 
-    def describe(self, record: Any) -> tuple[Any, Picture, Any]:
+    def describe(self, record: Any) -> tuple[Any, ImageSource, Any]:
         name = f"{record['imageId']}.jpg"
         answers = [record["answer"]] if "answer" in record else None
         return record["id"], self.picture(f"images/{name}", name), answers
@@ -242,7 +242,7 @@ class WebSrc(Questions):
         held_out = (split for split in ("dev", "test") if name[:4] in sites.get(split, ()))
         yield {
             "id": name,
-            "image": Picture.at(folder, f"processed_data/{name[2:9]}.png"),
+            "image": ImageSource.at(folder, f"processed_data/{name[2:9]}.png"),
             "question": row.cells["question"],
             "answer": row.cells.get("answer"),
             "split": next(held_out, "train"),

@@ -18,7 +18,7 @@ from mmicl.layouts import coco
 from mmicl.layouts.base import Layout, Rows, line_records, list_records, split_in_name, split_name
 from mmicl.layouts.containers import numbered
 from mmicl.layouts.rows import LeftOut, Row, convert
-from mmicl.layouts.table import picture_from
+from mmicl.layouts.table import image_from
 
 
 class RefCoco(Layout):
@@ -48,15 +48,15 @@ class RefCoco(Layout):
         if (number := coco.coco_id(name)) is None:
             raise UserError(f"{name!r} is not the name of a COCO photograph")
         if record.get("image"):
-            scene = picture_from(record["image"], self.image_folder)
+            scene = image_from(record["image"], self.image_folder)
         else:
-            scene = coco.coco_picture(self, number, "train2014")
-        pictures = scene, scene.crop(record["bbox"], xywh="raw_image_info" not in record)
+            scene = coco.coco_image(self, number, "train2014")
+        images = scene, scene.crop(record["bbox"], xywh="raw_image_info" not in record)
         split = split_name(record["split"]) if "split" in record else split_in_name(path.name)
         for index, text in enumerate(texts):
             key = f"{path.name.split('.')[0]}-{place}#{index}"
             group = coco.coco_group(number)
-            yield Row(where, key, "region", pictures, (text_of(text),), group=group, split=split)
+            yield Row(where, key, "region", images, (text_of(text),), group=group, split=split)
 
 
 class Vcr(Layout):

@@ -1,4 +1,4 @@
-"""What a reader yields: an annotated item whose pictures have not been opened yet."""
+"""What a reader yields: an annotated item whose images have not been opened yet."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import TypeVar
 from mmicl.episodes.records import ImageRef, Links, Sample, Turn
 from mmicl.errors import UserError
 from mmicl.io.ledger import watch
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.moved import keep_earlier_names
 
 MAX_TEXT_CHARACTERS = 100_000
@@ -23,13 +23,13 @@ class Row:
     """The file and row, for messages."""
     id: str
     task: str
-    pictures: tuple[Picture, ...]
+    pictures: tuple[ImageSource, ...]
     answers: tuple[str, ...]
     question: str = ""
     options: tuple[str, ...] = ()
     category: str = ""
     group: str = ""
-    """The photo or video it came from, where the pictures' content does not say it all."""
+    """The photo or video it came from, where the images' content does not say it all."""
     split: str = "train"
     links: Links = "none"
     demonstrations: tuple[str, ...] | None = None
@@ -46,9 +46,9 @@ class Row:
         if not self.answers or not self.answers[0].strip():
             raise UserError("it has no answer")
         if not self.pictures and not self.question:
-            raise UserError("it has neither a picture nor a question")
+            raise UserError("it has neither an image nor a question")
         if len(self.pictures) > MAX_IMAGES:
-            raise UserError(f"it has more than {MAX_IMAGES} pictures")
+            raise UserError(f"it has more than {MAX_IMAGES} images")
         if max(len(self.answers), len(self.options)) > MAX_LIST_ITEMS:
             raise UserError(f"it has more than {MAX_LIST_ITEMS} answers or options")
         texts = (self.question, *self.answers, *self.options)
@@ -64,7 +64,7 @@ class Row:
             for piece in (piece for text in texts for piece in sample.pieces(text)):
                 if isinstance(piece, int) and piece >= len(self.pictures):
                     count = len(self.pictures)
-                    raise UserError(f"it refers to {{image_{piece}}} but has {count} pictures")
+                    raise UserError(f"it refers to {{image_{piece}}} but has {count} images")
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from mmicl.io.tables import TableRow, read_table
 from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.rows import Row, convert
-from mmicl.layouts.table import picture_from
+from mmicl.layouts.table import image_from
 
 _COLUMNS = ("problem_id", "order", "image", "question", "answer")
 _TABLES = ("data/*.parquet", "*.parquet", "*.jsonl", "*.csv")
@@ -53,7 +53,7 @@ class Smmile(Layout):
             where,
             id=name,
             task="vqa",
-            pictures=(picture_from(cells["image"], self.image_folder),),
+            pictures=(image_from(cells["image"], self.image_folder),),
             answers=(text_of(cells["answer"]),),
             question=text_of(cells["question"]),
             category=text_of(cells.get("speciality")),

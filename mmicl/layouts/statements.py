@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError
 from mmicl.io.jsonfiles import json_lines
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.text import text_of
 from mmicl.layouts import coco
 from mmicl.layouts.base import Records, line_records, split_in_name
@@ -100,5 +100,5 @@ class Vsr(Statements):
     def locate(self, name: str, record: Any) -> dict[str, Any]:
         return {"row_group": coco.coco_group(record["image"].removesuffix(".jpg"))}
 
-    def find_image(self, name: str) -> Picture:
-        return coco.coco_picture(self, name.removesuffix(".jpg"))
+    def find_image(self, name: str) -> ImageSource:
+        return coco.coco_image(self, name.removesuffix(".jpg"))

@@ -20,7 +20,7 @@ from mmicl.layouts.columns import (
     find_column,
 )
 from mmicl.layouts.own_files import OwnFiles
-from mmicl.layouts.own_files import picture_from as picture_from
+from mmicl.layouts.own_files import image_from as image_from
 from mmicl.layouts.rows import MAX_IMAGES, Row, convert
 from mmicl.layouts.splits import ClassSplit, folder_split, mentioned_split
 from mmicl.layouts.table_rows import ROBOFLOW_TABLE, Reading

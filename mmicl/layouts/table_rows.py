@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from mmicl.config import suggest
 from mmicl.errors import UserError
 from mmicl.io.ledger import note_once
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.tables import TableRow, column_key
 from mmicl.io.text import one_form, text_of
 from mmicl.layouts import cells as cell
@@ -52,16 +52,16 @@ class Reading:
         cells = {name: row.cells.get(key) for name, key in meaning.named.items()}
         split = split_name(cells["split"]) if "split" in cells else self._split
         answers = self._answers(row, cells, split)
-        pictures, numbers = self._pictures(row, cells, split)
+        images, numbers = self._sources_of(row, cells, split)
         if self._layout.classes:
-            fields = _as_class(pictures, answers)
+            fields = _as_class(images, answers)
         else:
-            fields = self._asked(row, cells, pictures, numbers, answers)
+            fields = self._asked(row, cells, images, numbers, answers)
         return Row(
             row.where,
             id=text_of(cells.get("id")) or default_id,
             category=text_of(cells["category"]) if "category" in cells else "",
-            split=split if "split" in cells else self._split_of(pictures),
+            split=split if "split" in cells else self._split_of(images),
             **fields,
         )
 
@@ -123,7 +123,7 @@ class Reading:
         self,
         row: TableRow,
         cells: dict[str, Any],
-        pictures: tuple[Picture, ...],
+        images: tuple[ImageSource, ...],
         numbers: list[int],
         answers: tuple[str, ...],
     ) -> dict[str, Any]:
@@ -134,9 +134,9 @@ class Reading:
             answers = cell.among(answers, places)
         if self._lettered:
             question = " ".join(filter(None, (text_of(row.cells.get("hint")), question)))
-        whole = " ".join((question, *options, *answers)) if pictures else ""
+        whole = " ".join((question, *options, *answers)) if images else ""
         markers = cell.NUMBERED_MARKER.findall(whole)
-        if linked := len(pictures) > 1 or bool(self._numbered or markers):
+        if linked := len(images) > 1 or bool(self._numbered or markers):
             # A list's images are counted from 1, unless the text speaks of image 0.
             first = int(not self._numbered and 0 not in map(int, markers))
             renumber = partial(cell.renumber, numbers=numbers, first_marker=first)
@@ -145,14 +145,14 @@ class Reading:
         task = "multiple_choice" if options else "vqa" if question else self._unasked_task()
         if "video" in cells and cell.is_filled(cells["video"]):
             clip = self._layout.image(cells["video"], self._folder)
-            pictures += clip.frames(self._layout.frames)
+            images += clip.frames(self._layout.frames)
             task = {"vqa": "video_qa", "multiple_choice": task}.get(task, "video_caption")
         fixed = cells.get("demonstrations")
         # An empty cell leaves the choice to the build; an empty list asks for none.
         shown = fixed is not None and (isinstance(fixed, list) or cell.is_filled(fixed))
         return {
             "task": task,
-            "pictures": pictures,
+            "pictures": images,
             "answers": answers,
             "question": question,
             "options": options,
@@ -187,9 +187,9 @@ class Reading:
         texts = [text_of(row.cells.get(key)) for key in keys] if self._lettered else []
         return texts if any(texts) else []
 
-    def _pictures(
+    def _sources_of(
         self, row: TableRow, cells: dict[str, Any], split: str
-    ) -> tuple[tuple[Picture, ...], list[int]]:
+    ) -> tuple[tuple[ImageSource, ...], list[int]]:
         """The images, and the number by which the text calls each."""
         value = cells.get("image")
         values = dict(
@@ -202,12 +202,12 @@ class Reading:
                 raise UserError(f"both image and image_{min(numbered)} are filled")
             values |= numbered
         if len(values) > MAX_IMAGES:
-            raise UserError(f"it has more than {MAX_IMAGES} pictures")
+            raise UserError(f"it has more than {MAX_IMAGES} images")
         own = split if "split" in cells else None
         found = [(self._named if is_name(v) else self._image)(v, own) for v in values.values()]
         return tuple(found), list(values)
 
-    def _image(self, value: Any, split: str | None) -> Picture:
+    def _image(self, value: Any, split: str | None) -> ImageSource:
         return self._layout.image(value, self._folder, self._other_folders(split))
 
     def _shared(self, row: TableRow, value: Any) -> Any:
@@ -228,23 +228,23 @@ class Reading:
         folders += [path for f in own for path in sorted(f.glob("*/"))]
         return [*own, *(f for f in folders if folder_split(f.name) == split)]
 
-    def _split_of(self, pictures: tuple[Picture, ...]) -> str:
+    def _split_of(self, images: tuple[ImageSource, ...]) -> str:
         """Where a table of labels gives no splits, an image's own folder may."""
         layout = self._layout
-        if self._split == "train" and (layout.holds_labels or layout.classes) and pictures:
-            inner = pictures[0].path.removeprefix(f"{self._folder}/")
+        if self._split == "train" and (layout.holds_labels or layout.classes) and images:
+            inner = images[0].path.removeprefix(f"{self._folder}/")
             folders = [] if inner.startswith("/") else inner.split("/")[:-1]
             return next(filter(None, map(folder_split, folders)), "train")
         return self._split
 
 
-def _as_class(pictures: tuple[Picture, ...], answers: tuple[str, ...]) -> dict[str, Any]:
-    if len(pictures) != 1:
-        raise UserError(f"it has {len(pictures)} images, and an example of a class has one")
+def _as_class(images: tuple[ImageSource, ...], answers: tuple[str, ...]) -> dict[str, Any]:
+    if len(images) != 1:
+        raise UserError(f"it has {len(images)} images, and an example of a class has one")
     if len(answers) > 1:
         raise UserError(f"it has {len(answers)} labels, and an example of a class has one")
     return {
         "task": "classification",
-        "pictures": pictures,
+        "pictures": images,
         "answers": tuple(map(one_form, answers)),
     }

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from mmicl.io.jsonfiles import read_json
-from mmicl.io.sources import DEFAULT_FRAMES, Picture
+from mmicl.io.sources import DEFAULT_FRAMES, ImageSource
 from mmicl.io.tables import delimited_lines, read_table, text_encoding
 from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Rows, keyed_records, list_records, split_name
@@ -22,7 +22,7 @@ class Clips(Layout):
     frames: int = Field(DEFAULT_FRAMES, ge=1, le=MAX_IMAGES)
     """Frames taken from each clip."""
 
-    def clip(self, name: str) -> tuple[Picture, ...]:
+    def clip(self, name: str) -> tuple[ImageSource, ...]:
         folders: tuple[str, ...] = (
             "",
             "TrainValVideo/",

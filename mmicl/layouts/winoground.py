@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from mmicl.episodes.records import escape_mentions, mention
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.text import text_of
 from mmicl.layouts.base import line_records
 from mmicl.layouts.containers import DataSet, Part, Record, file_part
@@ -17,7 +17,7 @@ class Winoground(DataSet):
         for path in self.files("examples.jsonl", "data/examples.jsonl"):
             yield file_part(path, "test", line_records)
 
-    def find_image(self, name: str) -> Picture:
+    def find_image(self, name: str) -> ImageSource:
         return self.picture(f"images/{name}.png", f"data/images/{name}.png")
 
     def rows_of(self, record: Record) -> Iterator[Row]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mmicl.errors import UserError, shorten
 from mmicl.io.images import IMAGE_SUFFIXES, load_image
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.io.tables import delimited_lines, text_encoding
 from mmicl.io.text import text_of
 from mmicl.layouts import coco
@@ -87,9 +87,9 @@ class Pope(DataSet):
         name = f"{prefix}{record['question_id']}"
         yield record | {"category": subset, "row_id": name, "row_group": record["image"]}
 
-    def find_image(self, name: str) -> Picture:
+    def find_image(self, name: str) -> ImageSource:
         number = coco.coco_id(name)
-        return self.picture(name) if number is None else coco.coco_picture(self, number, "val2014")
+        return self.picture(name) if number is None else coco.coco_image(self, number, "val2014")
 
     def rows_of(self, record: Record) -> Iterator[Row]:
         subset = record.text("category")
@@ -142,16 +142,16 @@ class BongardHoi(Layout):
         shown = tuple(f"{key}-{side}{n}" for n in range(6) for side in ("yes", "no"))
         for answer, side in zip(("yes", "no"), record[:2], strict=True):
             if len(side) != 7:
-                raise UserError(f"it has {len(side)} pictures on a side, not 7")
+                raise UserError(f"it has {len(side)} images on a side, not 7")
             for number, entry in enumerate(side):
                 texts = (answer,), question, (), name, key * (number == 6)
                 row = Row(where, f"{key}-{answer}{number}", "vqa", (self._crop(entry),), *texts)
                 yield replace(row, split=split, demonstrations=shown) if number == 6 else row
 
-    def _crop(self, entry: Any) -> Picture:
-        picture = self.picture(text_of(entry["im_path"]).removeprefix("./"))
+    def _crop(self, entry: Any) -> ImageSource:
+        image = self.picture(text_of(entry["im_path"]).removeprefix("./"))
         if "openimages" not in entry["im_path"]:
-            return picture.crop(entry["crop_bbox"])
+            return image.crop(entry["crop_bbox"])
         box = [value * _OPEN_IMAGES_SCALE for value in entry["crop_bbox"]]
-        width, height = load_image(Path(picture.path)).size
-        return picture.crop(box) if box[2] <= width and box[3] <= height else picture
+        width, height = load_image(Path(image.path)).size
+        return image.crop(box) if box[2] <= width and box[3] <= height else image

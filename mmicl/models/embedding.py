@@ -1,4 +1,4 @@
-"""Embeddings of pictures and texts for retrieving demonstrations, cached by content."""
+"""Embeddings of images and texts for retrieving demonstrations, cached by content."""
 
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
@@ -100,8 +100,8 @@ class Embedder:
         except (OSError, ValueError, KeyError) as error:
             raise UserError(f"{self._name} is not a text encoder: {error!s:.200}") from None
 
-    def _images(self, pictures: list[Any]) -> Any:
-        pixels = self._processor(pictures, return_tensors="pt").pixel_values.to(self._model.device)
+    def _images(self, images: list[Any]) -> Any:
+        pixels = self._processor(images, return_tensors="pt").pixel_values.to(self._model.device)
         if hasattr(self._model, "get_image_features"):
             return self._model.get_image_features(pixel_values=pixels).pooler_output
         return self._model(pixel_values=pixels).last_hidden_state[:, 0]

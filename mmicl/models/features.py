@@ -24,16 +24,16 @@ GPU_BATCH = 16
 
 
 class Partial(NamedTuple):
-    """A picture after some number of stages. After none, it is only preprocessed."""
+    """An image after some number of stages. After none, it is only preprocessed."""
 
     stages: int
     value: Any
 
 
 class FeatureStore:
-    """Gives the frozen encoder's output for pictures, running only the stages that it must.
+    """Gives the frozen encoder's output for images, running only the stages that it must.
 
-    Each stage's output is one file for each picture, under the stage's fingerprint. So a change
+    Each stage's output is one file for each image, under the stage's fingerprint. So a change
     of weights or preprocessing finds nothing, writers need no lock, and a second training stage
     starts from the first one's ViT features.
     """
@@ -43,19 +43,19 @@ class FeatureStore:
         encoder: FrozenEncoder,
         root: Path | None = None,
         max_bytes: float | None = None,
-        pictures: int = 1,
+        images: int = 1,
     ) -> None:
         """`max_bytes` takes the place of the folder's budget.
 
-        An earlier stage is kept beside the last only if all fit for this many `pictures`.
+        An earlier stage is kept beside the last only if all fit for this many `images`.
         """
         self.encoder = encoder
         self.encoded = 0
-        """How many pictures went through the first stage."""
+        """How many images went through the first stage."""
         self._cache = FeatureCache(root, max_bytes) if root else None
         size = sum(math.prod(stage.shape) for stage in encoder.stages) * encoder.dtype.itemsize
-        self._keeps_all = bool(self._cache and size * pictures <= self._cache.budget)
-        # A picture's last bits depend on its batch's shape. One shape makes resuming exact.
+        self._keeps_all = bool(self._cache and size * images <= self._cache.budget)
+        # An image's last bits depend on its batch's shape. One shape makes resuming exact.
         self._batch = 1 if encoder.device.type == "cpu" else GPU_BATCH
 
     def inputs(
@@ -91,7 +91,7 @@ class FeatureStore:
     def fetch(
         self, hashes: Iterable[str], images: ImageLoader, mapper: Mapper = map
     ) -> dict[str, Partial]:
-        """Read what is stored of each picture. It runs no model, so any thread may call it."""
+        """Read what is stored of each image. It runs no model, so any thread may call it."""
 
         def furthest(digest: str) -> Partial:
             for level in reversed(range(len(self.encoder.stages))):

@@ -48,7 +48,7 @@ class Representations(NamedTuple):
     text: np.ndarray
     """[prompts, layers, width]: the mean over all tokens but the slots and the last."""
     image: np.ndarray
-    """[prompts, layers, width]: the mean over the slots of all the prompt's pictures."""
+    """[prompts, layers, width]: the mean over the slots of all the prompt's images."""
     output: np.ndarray
     """[prompts, width]: the mean of the last layer's states that emit the prompt's target."""
 
@@ -57,7 +57,7 @@ class Predictor(ABC):
     """A model that answers prompts.
 
     Users call `generate`, `score` and `classify`. A new kind of model implements the two abstract
-    methods, which take rendered prompts and a function that gives the picture for a hash.
+    methods, which take rendered prompts and a function that gives the image for a hash.
     """
 
     fingerprint: str = ""
@@ -110,7 +110,7 @@ class Predictor(ABC):
         return prompt.text
 
     def image_features(self, hashes: Sequence[str], images: ImageLoader) -> np.ndarray | None:
-        """One frozen feature vector for each picture, if the model has them."""
+        """One frozen feature vector for each image, if the model has them."""
         return None
 
     def represent(self, prompts: Sequence[Prompt], images: ImageLoader) -> Representations | None:
@@ -181,7 +181,7 @@ class Predictor(ABC):
         ]
 
     def interleave(self, prompts: Sequence[Parts], bank: ImageBank) -> list[Prompt]:
-        """Lists of strings and images as prompts. The pictures go into `bank`."""
+        """Lists of strings and images as prompts. The images go into `bank`."""
         rendered = []
         for index, parts in enumerate(prompts):
             if not isinstance(parts, list | tuple) or not parts:

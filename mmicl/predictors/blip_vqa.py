@@ -1,4 +1,4 @@
-"""BLIP's question-answering model. It takes one picture, so several are laid out in a grid."""
+"""BLIP's question-answering model. It takes one image, so several are laid out in a grid."""
 
 import math
 import re
@@ -48,7 +48,7 @@ class BlipVqaPredictor(Predictor):
         return len(self._ids(_DECLARATION.sub("", prompt.words))) <= limit
 
     def _read(self, prompt: Prompt, images: ImageLoader) -> Tensor:
-        """The question's states, after it has attended to the pictures."""
+        """The question's states, after it has attended to the images."""
         key = fingerprint(prompt.images)
         found = self.features.get([key], lambda _: self._grid([*map(images, prompt.images)]))
         features = torch.stack(found)
@@ -57,16 +57,16 @@ class BlipVqaPredictor(Predictor):
         states = self._model.text_encoder(ids.to(device), encoder_hidden_states=features.to(device))
         return torch.as_tensor(states[0])
 
-    def _grid(self, pictures: list[Image.Image]) -> Image.Image:
-        if len(pictures) == 1:
-            return pictures[0]
+    def _grid(self, images: list[Image.Image]) -> Image.Image:
+        if len(images) == 1:
+            return images[0]
         size = self._model.config.vision_config.image_size
-        columns = max(1, math.ceil(math.sqrt(len(pictures))))
-        width, height = size // columns, size // max(1, math.ceil(len(pictures) / columns))
+        columns = max(1, math.ceil(math.sqrt(len(images))))
+        width, height = size // columns, size // max(1, math.ceil(len(images) / columns))
         sheet = Image.new("RGB", (size, size), "white")
-        for number, picture in enumerate(pictures):
+        for number, image in enumerate(images):
             row, column = divmod(number, columns)
-            sheet.paste(picture.resize((width, height)), (column * width, row * height))
+            sheet.paste(image.resize((width, height)), (column * width, row * height))
         return sheet
 
     def _logits(self, answers: Tensor, states: Tensor) -> Any:

@@ -171,7 +171,7 @@ def _drop_local_paths(folder: Path) -> None:
 
 @torch.no_grad()
 def _scores(model: LoadedModel, dtype: torch.dtype) -> torch.Tensor:
-    """From raw text and pictures to the log-probabilities of some tokens and of a phrase."""
+    """From raw text and images to the log-probabilities of some tokens and of a phrase."""
     backbone, device = model.backbone, choose_device()
     features = FeatureStore(backbone.freeze([], device, dtype))
     weights.cast(backbone, device, dtype).eval()

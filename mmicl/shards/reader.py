@@ -95,14 +95,14 @@ class Dataset:
             raise self.damaged(shard, f"{key} cannot be read ({error!s:.100})") from None
 
     def locate_image(self, digest: str) -> tuple[str, int, int]:
-        """The shard, offset and size of a picture."""
+        """The shard, offset and size of an image."""
         index, key = self._media_index, digest.encode()
         low, high = 0, len(index)
         while low < high:  # np.searchsorted would copy the whole column out of the mapped file.
             middle = (low + high) // 2
             low, high = (middle + 1, high) if index[middle]["hash"] < key else (low, middle)
         if low == len(index) or index[low]["hash"] != key:
-            raise self.damaged(fmt.MEDIA_INDEX, f"picture {digest} is not in it")
+            raise self.damaged(fmt.MEDIA_INDEX, f"image {digest} is not in it")
         _, shard, offset, size = index[low].item()
         return fmt.media_shard_name(shard), offset, size
 
@@ -110,7 +110,7 @@ class Dataset:
         shard, offset, size = self.locate_image(digest)
         data = self._read(shard, offset, size)
         if content_hash(data) != digest:
-            raise self.damaged(shard, f"picture {digest} does not match its hash")
+            raise self.damaged(shard, f"image {digest} does not match its hash")
         return data
 
     def image(self, digest: str) -> Image.Image:

@@ -65,7 +65,7 @@ class Fetched:
 
     parts: list[tuple[list[_Example], list[list[int]] | None, float]]
     """Each micro-batch's examples, its packed rows and its weight."""
-    pictures: dict[str, Partial]
+    images: dict[str, Partial]
     counts: Counter[str]
 
 
@@ -103,8 +103,8 @@ class Batches:
             yield waiting.pop(0).result()
 
     def finish(self, fetched: Fetched) -> list[MicroBatch]:
-        """Encode the pictures that are new, each once for all the step's micro-batches."""
-        features, batches = self._features.finish(fetched.pictures), []
+        """Encode the images that are new, each once for all the step's micro-batches."""
+        features, batches = self._features.finish(fetched.images), []
         for examples, rows, weight in fetched.parts:
             keys, order = distinct_images(example.keys for example in examples)
             inputs = Inputs(
@@ -133,8 +133,8 @@ class Batches:
             ]
             parts.append((examples, self._arrange(examples, tally), float(bool(rows))))
         keys = (key for examples, *_ in parts for example in examples for key in example.keys)
-        pictures = self._features.fetch(keys, self._dataset.image, self._readers.map)
-        return Fetched(parts, pictures, counts)
+        images = self._features.fetch(keys, self._dataset.image, self._readers.map)
+        return Fetched(parts, images, counts)
 
     def _arrange(self, examples: list[_Example], counts: Counter[str]) -> list[list[int]] | None:
         lengths = [len(e.ids) + self._causal * (len(e.answers[0]) - 1) for e in examples]

@@ -110,7 +110,7 @@ class Trainer:
             self._note(f"Resuming after step {self.start}.")
 
     def _first_features(self) -> torch.Tensor:
-        """Of the first pictures that training will show: the same on every rank."""
+        """Of the first images that training will show: the same on every rank."""
         dataset, steps = self.job.dataset, range(self.job.total_steps)
         places = islice((place for step in steps for place in self.plan.batch(step)), _SAMPLED)
         hashes = [image.hash for place in places for image in dataset.episode(*place).query.images]

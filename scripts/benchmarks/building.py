@@ -23,7 +23,7 @@ import numpy as np
 from measuring import measure, naming_table, write_table
 from PIL import Image
 
-SHOTS, WORKERS, ROWS_PER_PICTURE = 4, 2, 10
+SHOTS, WORKERS, ROWS_PER_IMAGE = 4, 2, 10
 
 
 def ours(table: Path, out: Path) -> float:
@@ -36,7 +36,7 @@ def ours(table: Path, out: Path) -> float:
 
 
 def pixel_arrays(table: Path, out: Path) -> float:
-    """As the original: each record's pictures go through the image processor, and into Arrow."""
+    """As the original: each record's images go through the image processor, and into Arrow."""
     import datasets
     from transformers import BlipImageProcessorPil
 
@@ -48,11 +48,11 @@ def pixel_arrays(table: Path, out: Path) -> float:
 
     def record(row: dict[str, str], number: int) -> dict[str, Any]:
         shown = [*random.Random(number).sample(rows, SHOTS), row]
-        pictures = [Image.open(entry["image"]).convert("RGB") for entry in shown]
+        images = [Image.open(entry["image"]).convert("RGB") for entry in shown]
         text = " ".join(
             f"image {n} is 图. {e['question']} {e['answer']}" for n, e in enumerate(shown)
         )
-        return {"text": text, "pixels": np.stack(processor(pictures).pixel_values)}
+        return {"text": text, "pixels": np.stack(processor(images).pixel_values)}
 
     pixels = datasets.Array4D((SHOTS + 1, 3, 224, 224), "float32")
     out.mkdir()
@@ -83,14 +83,14 @@ def compare(folder: Path, work: Path) -> None:
 
 
 def scale(count: int, work: Path) -> None:
-    """One row for each episode, over small generated pictures."""
+    """One row for each episode, over small generated images."""
     rng = np.random.default_rng(0)
-    for number in range(pictures := count // ROWS_PER_PICTURE):
+    for number in range(images := count // ROWS_PER_IMAGE):
         Image.fromarray(rng.integers(256, size=(16, 16, 3), dtype=np.uint8)).save(
             work / f"{number}.jpg"
         )
     rows = (
-        (f"{n % pictures}.jpg", f"What is in place {n}?", f"thing {n % 997}") for n in range(count)
+        (f"{n % images}.jpg", f"What is in place {n}?", f"thing {n % 997}") for n in range(count)
     )
     table = write_table(work / "table.csv", rows)
     found = measure([sys.executable, __file__, table, "--side", "ours", "--out", work / "out"])

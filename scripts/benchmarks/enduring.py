@@ -101,7 +101,7 @@ def memory(work: Path) -> None:
 
 
 def latency(work: Path) -> None:
-    """With the small model and a cold cache, so that every picture is read too."""
+    """With the small model and a cold cache, so that every image is read too."""
     settings = f"data=slow://{work / '1'}", "model=small", "batch_size=16", "steps=16"
     log = finished(work / "slow", *settings)
     share = sum(step["data_wait_seconds"] for step in log) / sum(step["seconds"] for step in log)

@@ -50,16 +50,16 @@ def compare(given: argparse.Namespace, work: Path) -> None:
         show(title, sides, len(ours), "questions")
         print(f"{sum(a == b for a, b in zip(ours, theirs, strict=True))} answers are equal.")
 
-    pictures = photographs(given.data, given.photographs)
+    images = photographs(given.data, given.photographs)
     for each in (5, 1):
-        rows = [(p, text + BRIEFLY, p.parent.name) for p in pictures for text in QUESTIONS[:each]]
+        rows = [(p, text + BRIEFLY, p.parent.name) for p in images for text in QUESTIONS[:each]]
         table = write_table(work / f"{each}.csv", rows)
         rival = [given.lmms, Path(__file__).with_name("lmms_side.py"), table, SMOLVLM, 5]
         report(
-            f"{each} questions to a picture",
+            f"{each} questions to an image",
             {"mmicl": side("ours", table), "lmms-eval": measure(rival)},
         )
-    rows = [(p, text + BRIEFLY, p.parent.name) for p in pictures[:3] for text in QUESTIONS[:3]]
+    rows = [(p, text + BRIEFLY, p.parent.name) for p in images[:3] for text in QUESTIONS[:3]]
     table = write_table(work / "shots.csv", rows)
     report("4 shots", {"mmicl": side("ours", table, 4), "plain loop": side("plain", table, 4)})
 

@@ -18,8 +18,8 @@ from transformers import AutoModelForImageTextToText
 
 
 def messages(row: dict[str, str]) -> list[dict[str, Any]]:
-    picture = {"type": "image", "url": Image.open(row["image"]).convert("RGB")}
-    return [{"role": "user", "content": [picture, {"type": "text", "text": row["question"]}]}]
+    image = {"type": "image", "url": Image.open(row["image"]).convert("RGB")}
+    return [{"role": "user", "content": [image, {"type": "text", "text": row["question"]}]}]
 
 
 def main(table: Path, name: str, batch_size: str) -> None:
@@ -34,15 +34,15 @@ def main(table: Path, name: str, batch_size: str) -> None:
     processor = model.processor
     processor.image_processor.do_image_splitting, processor.tokenizer.padding_side = False, "left"
 
-    class OnePicturePerPrompt:
-        """It hands over a flat list of pictures, and empty lists that this processor refuses."""
+    class OneImagePerPrompt:
+        """It hands over a flat list of images, and empty lists that this processor refuses."""
 
         apply_chat_template, batch_decode = processor.apply_chat_template, processor.batch_decode
 
         def __call__(self, text: Any, images: Any, videos: Any, audios: Any, **more: Any) -> Any:
-            return processor(text=text, images=[[picture] for picture in images], **more)
+            return processor(text=text, images=[[image] for image in images], **more)
 
-    model.processor, model.task_dict = OnePicturePerPrompt(), {"table": {"test": rows}}
+    model.processor, model.task_dict = OneImagePerPrompt(), {"table": {"test": rows}}
     place = {"task": "table", "doc_id": 0, "repeats": 1}
     requests = [
         Instance(

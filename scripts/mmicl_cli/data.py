@@ -35,7 +35,7 @@ def inspect(
     as_json: Json = False,
     verify: Annotated[bool, typer.Option("--verify", help="Read and check every shard.")] = False,
     html: Annotated[
-        Path | None, typer.Option(help="Write a page of episodes with their pictures.")
+        Path | None, typer.Option(help="Write a page of episodes with their images.")
     ] = None,
 ) -> None:
     """Show a data set's counts, check it, preview it, or print it as a model reads it."""
@@ -92,9 +92,7 @@ def tasks(
 def export_mic(
     folder: Annotated[str, typer.Argument(metavar="DIR")],
     out: Annotated[Path, typer.Option()],
-    embed: Annotated[
-        bool, typer.Option("--base64", help="Put the pictures in the records.")
-    ] = False,
+    embed: Annotated[bool, typer.Option("--base64", help="Put the images in the records.")] = False,
     skip: Annotated[
         bool, typer.Option("--skip", help="Leave out what MIC cannot express.")
     ] = False,

@@ -62,7 +62,7 @@ def import_model(
 
 
 def ask(
-    parts: Annotated[list[str], typer.Argument(help="Texts and picture files, in order.")],
+    parts: Annotated[list[str], typer.Argument(help="Texts and image files, in order.")],
     model: Model,
     examples: Annotated[
         Path | None, typer.Option(help="Class folders or a table: then each image is classified.")
@@ -74,20 +74,20 @@ def ask(
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 32,
     as_json: Json = False,
 ) -> None:
-    """Answer one prompt, or classify pictures from a few labelled ones."""
+    """Answer one prompt, or classify images from a few labelled ones."""
     from mmicl.classifier.core import Classifier
     from mmicl.classifier.examples import Examples, read_examples
     from mmicl.io.images import IMAGE_SUFFIXES, load_image
     from mmicl.predictors.base import probabilities
 
-    def is_picture(part: str) -> bool:
+    def is_image_part(part: str) -> bool:
         named = Path(part).suffix.lower() in IMAGE_SUFFIXES
         like_a_path = " " not in part or "/" in part or "\\" in part
         return bool(examples) or (named and (like_a_path or Path(part[:255]).is_file()))
 
     if examples and choice:
         raise UserError("With --examples their classes are the choices. Remove --choice.")
-    prompt = [load_image(Path(part)) if is_picture(part) else part for part in parts]
+    prompt = [load_image(Path(part)) if is_image_part(part) else part for part in parts]
     classes: dict[str, list[Any]] = {}
     for image, label in read_examples(examples) if examples else ():
         classes.setdefault(label, []).append(image)

@@ -29,8 +29,9 @@ def score(
 ) -> None:
     """Compute metrics from saved predictions."""
     from mmicl.io.text import assuming
-    from mmicl_eval import comparing, scoring, submissions
+    from mmicl_eval import scoring, submissions
     from mmicl_eval.benchmarks import find_benchmark
+    from mmicl_eval.comparisons import comparing
     from mmicl_eval.reports import views
 
     chosen = validate(find_benchmark(benchmark), parse_overrides(overrides or []) | {"data": data})
@@ -58,8 +59,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Compare evaluations or suites of the same questions, each paired with the first."""
-    from mmicl_eval import comparing
-    from mmicl_eval.reports import tabulating
+    from mmicl_eval.comparisons import comparing, tabulating
 
     if as_json and form != TableFormat.text:
         raise UserError("Give --json or --format, not both.")

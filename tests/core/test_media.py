@@ -22,7 +22,7 @@ def as_stored(data):
     return np.asarray(Image.open(io.BytesIO(stored_form(data, "x")[0])).convert("RGB"), float)
 
 
-def test_a_plain_picture_is_kept_byte_for_byte():
+def test_a_plain_image_is_kept_byte_for_byte():
     data = image_bytes(1, "JPEG")
     assert stored_form(data, "x") == (data, "jpg")
 
@@ -53,19 +53,19 @@ def test_sixteen_bits_are_scaled_not_clipped():
     ],
     ids=["cut JPEG", "cut PNG", "EPS", "huge"],
 )
-def test_bad_pictures_are_refused(data, message):
+def test_bad_images_are_refused(data, message):
     with pytest.raises(UserError, match=message):
         stored_form(data, "x")
 
 
-def test_the_perceptual_hash_survives_rescaling_but_tells_pictures_apart():
+def test_the_perceptual_hash_survives_rescaling_but_tells_images_apart():
     original = perceptual_hash(image(1, (200, 150)))
     copy = load_image(encoded(image(1, (200, 150)).resize((90, 70)), "JPEG", quality=60))
     assert (original ^ perceptual_hash(copy)).bit_count() <= 6
     assert min((original ^ perceptual_hash(image(n))).bit_count() for n in range(2, 40)) > 6
 
 
-def test_every_awkward_picture_is_stored_as_it_is_shown(samples):
+def test_every_awkward_image_is_stored_as_it_is_shown(samples):
     paths = sorted((samples / "awkward_images").iterdir())
     assert len(paths) == 27
     for path in paths:
@@ -84,7 +84,7 @@ def test_heic_is_read_upright_and_stored_as_jpeg():
         assert pixels.shape == (64, 32, 3)
         assert np.abs(pixels[[8, 56], 16] - [(255, 0, 0), (0, 0, 255)]).max() < 12
     assert stored_form(data, "x")[1] == "jpg"
-    with pytest.raises(UserError, match="picture x is"):
+    with pytest.raises(UserError, match="image x is"):
         stored_form(data[:-20], "x")
 
 

@@ -1,4 +1,4 @@
-# Every real sample that has pictures. Give root=$MMICL_SAMPLE_DATA.
+# Every real sample that has images. Give root=$MMICL_SAMPLE_DATA.
 shots: [0, 1, 2, 3]
 mix: sqrt
 sources:

@@ -110,7 +110,7 @@ def test_an_excluded_url_stays_a_url():
     assert load_data_config("abilities", ["exclude=memory://set"]).exclude == ["memory://set"]
 
 
-def test_holding_out_keeps_a_pictures_rows_together(tmp_path):
+def test_holding_out_keeps_an_images_rows_together(tmp_path):
     path = save_table(tmp_path / "t.csv", question_rows(40, pictures=10))
     dataset = built(path, tmp_path / "out", "holdout.test=0.2", "holdout.validation=0.1")
     assert [dataset.count(split) for split in ("train", "validation", "test")] == [28, 4, 8]
@@ -158,7 +158,7 @@ def test_bad_rows_stop_the_build_or_are_listed(cli, tmp_path):
     rows = question_rows(6)
     rows[1]["image"] = "missing<b>.png"
     path, out = save_table(tmp_path / "t.csv", rows), tmp_path / "out"
-    (tmp_path / "4.png").write_bytes(b"not a picture")
+    (tmp_path / "4.png").write_bytes(b"not an image")
     assert "t.csv, row 3" in cli("build", path, "--out", out, status=2).err
     cli("build", path, "--out", out, "on_error=skip")
     dropped = [json.loads(line) for line in (out / "dropped.jsonl").read_text().splitlines()]
@@ -202,7 +202,7 @@ def test_shards_can_live_at_any_fsspec_url(tmp_path):
     assert remote.image_bytes(digest) == local.image_bytes(digest)
 
 
-def test_the_preview_shows_pictures_and_escapes_text(cli, tmp_path):
+def test_the_preview_shows_images_and_escapes_text(cli, tmp_path):
     rows = [{"image": "a.png", "question": "<script>x</script>", "answer": "<b>"}]
     built(save_table(tmp_path / "t.csv", rows), tmp_path / "out")
     cli("inspect", tmp_path / "out", "--html", tmp_path / "p.html")

@@ -28,7 +28,7 @@ COCO_2014 = "train2014/COCO_train2014_000000000007.jpg"
 CLIP = "TrainValVideo/video7.mp4"
 TEN = [{"answer": "red"}] * 3 + [{"answer": "blue"}] * 7
 
-# Each layout's files, and then the split, question, first answer and picture count of its row.
+# Each layout's files, and then the split, question, first answer and image count of its row.
 LAYOUTS = {
     "karpathy": (
         {
@@ -223,7 +223,7 @@ def test_without_interconnected_images_crops_become_words(tmp_path):
     assert (len(prompt.images), prompt.target) == (1, "the person at [0, 0, 16, 16] is late.")
 
 
-def test_a_box_outside_its_picture_is_named(tmp_path):
+def test_a_box_outside_its_image_is_named(tmp_path):
     with pytest.raises(UserError, match=r"train\.jsonl, line 1: the box .* outside"):
         built(vcr(tmp_path / "in", (40, 8, 90, 30, 1)), tmp_path / "out", "kind=vcr")
 

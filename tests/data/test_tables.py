@@ -63,7 +63,7 @@ def test_a_workbook_reads_as_it_is_shown(tmp_path):
     assert cells(tmp_path / "t.xlsx") == ROWS
 
 
-def test_parquet_with_embedded_pictures_and_lists(tmp_path):
+def test_parquet_with_embedded_images_and_lists(tmp_path):
     rows = [{"image": {"bytes": image_bytes(n)}, "answer": [f"a{n}", "b"]} for n in range(3)]
     pyarrow.parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "t.parquet")
     dataset = built(tmp_path / "t.parquet", tmp_path / "out")
@@ -72,7 +72,7 @@ def test_parquet_with_embedded_pictures_and_lists(tmp_path):
     assert dataset.image_bytes(query.images[0].hash) == image_bytes(1)
 
 
-def test_several_pictures_options_and_mapped_columns(tmp_path):
+def test_several_images_options_and_mapped_columns(tmp_path):
     row = {"image_1": "a.png", "image_2": "b.png", "prompt": "Is {image_2} {x}?", "gold": "None"}
     path = save_table(tmp_path / "t.csv", [row | {"options": "None|{image_1}"}])
     dataset = built(path, tmp_path / "out", "columns.question=prompt", "columns.answer=gold")
@@ -90,10 +90,10 @@ def test_several_pictures_options_and_mapped_columns(tmp_path):
         ("t.csv", "image,answer\na.png,x,y", "row 2: it has 3 cells"),
         ("t.csv", 'image,answer\na.png,"x', "row 2"),
         ("t.csv", "image,answer,Answer\na.png,x,y", "two columns named 'answer'"),
-        ("t.csv", "image,answer\na.png,x\nb.png,y", r"row 3: picture .*b\.png does not exist"),
+        ("t.csv", "image,answer\na.png,x\nb.png,y", r"row 3: image .*b\.png does not exist"),
         ("t.csv", "image,answer\na.png,", "row 2: it has no answer"),
         ("t.csv", "image,answer\na.png," + "x" * 100_001, "longer than 100,000"),
-        ("t.csv", "image_0,question,answer\na.png,{image_4},x", "no such picture"),
+        ("t.csv", "image_0,question,answer\na.png,{image_4},x", "no such image"),
         ("t.csv", "id,image,answer\n1,a.png,x\n1,a.png,y", "row 3: its id '1' is also"),
         ("t.json", "[" * 100_000, "nested more than 32"),
         ("t.jsonl", '{"image": "a.png", "answer": "x"}\n{"image"', "line 2"),

@@ -1,4 +1,4 @@
-"""Each generated answer is checked against what its pictures' names say that they show."""
+"""Each generated answer is checked against what its images' names say that they show."""
 
 import json
 import re
@@ -56,7 +56,7 @@ def ink(path):
 
 
 @pytest.mark.parametrize("split", SPLITS)
-def test_answers_follow_from_the_pictures(tasks, split):
+def test_answers_follow_from_the_images(tasks, split):
     for row in rows(tasks, split, "which_photograph"):
         named = [p for p in row["pictures"] if re.search(rf"{shows(p)}\b", row["question"])]
         assert named == [chosen(row)]

@@ -31,7 +31,7 @@ def few_resamples(monkeypatch):
 
 @pytest.fixture(scope="module")
 def table(tmp_path_factory):
-    """Row n has the picture n, the question Qn and the answer w(n mod 3)."""
+    """Row n has the image n, the question Qn and the answer w(n mod 3)."""
     rows = [
         {"image": f"{n}.png", "question": f"Q{n}?", "answer": OPTIONS[n % 3]}
         | {"options": "|".join(OPTIONS), "category": "leaky" if n < 50 else f"fair{n % 2}"}
@@ -126,7 +126,7 @@ def test_several_models_vote_and_audits_share_a_radar(cli, table, readers, tmp_p
 
 
 def test_with_no_effect_a_verdict_is_rare():
-    """Questions on one picture are right or wrong together, which a naive test would miss."""
+    """Questions on one image are right or wrong together, which a naive test would miss."""
     false = {"shuffle": 0, "demos": 0}
     for seed in range(200):
         rng, groups = np.random.default_rng(seed), np.arange(120) // 3
@@ -141,7 +141,7 @@ def test_with_no_effect_a_verdict_is_rare():
     assert max(false.values()) <= 10, false
 
 
-def test_donors_really_differ_and_picture_options_stay():
+def test_donors_really_differ_and_image_options_stay():
     fields = {"options": ("{image_1}", "{image_2}"), "links": "names", "answer": "{image_1}"}
     queries = [
         sample(f"s{n}", 3, question=f"Q{n % 2}", group=f"g{n // 4}", **fields) for n in range(8)
@@ -263,7 +263,7 @@ def test_an_audit_that_cannot_answer_says_why(table, number, tmp_path):
         {"image": str(table.parent / f"{n}.png"), "question": "Q", "answer": "a"} for n in range(12)
     ]
     cases = [
-        ("shuffle", table, Fake(guess), {"limit": 5}, "needs questions on 10 distinct pictures"),
+        ("shuffle", table, Fake(guess), {"limit": 5}, "needs questions on 10 distinct images"),
         ("shuffle", save_table(tmp_path / "t.csv", same), None, {}, "not two distinct questions"),
         ("demos", table, None, {"shots": 0}, "fewer than 2 demonstrations"),
         ("pid", table, None, {"limit": 20}, "needs 50 questions"),
@@ -285,7 +285,7 @@ def test_many_samples_with_one_question_are_noted(table, tmp_path):
     assert "swapping the question changes little" in (tmp_path / "o/report.html").read_text()
 
 
-def test_each_picture_is_encoded_once_over_all_conditions(trained, table, tmp_path, monkeypatch):
+def test_each_image_is_encoded_once_over_all_conditions(trained, table, tmp_path, monkeypatch):
     monkeypatch.setenv("MMICL_CACHE", str(tmp_path / "cache"))
     model = mmicl.load(trained)
     audited("shuffle", table, tmp_path / "a", model, limit=60)

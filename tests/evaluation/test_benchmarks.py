@@ -62,7 +62,7 @@ def asked(name, data, **settings):
     return [render(question.episode) for question in questions]
 
 
-def test_the_two_winoground_protocols_show_one_picture_or_both(tmp_path):
+def test_the_two_winoground_protocols_show_one_image_or_both(tmp_path):
     data = laid_out("winoground", tmp_path)
     single, both = asked("winoground", data), asked("winoground_mmicl", data)
     assert (

@@ -14,9 +14,9 @@ from mmicl.episodes.formats import Format, family_wording
 from mmicl.errors import UserError
 from mmicl_eval import statistics
 from mmicl_eval.audits.runner import run_audit
-from mmicl_eval.pairing import pair
+from mmicl_eval.comparisons.arms import compare_arms
+from mmicl_eval.comparisons.pairing import pair
 from mmicl_eval.questions import Prediction, prediction_lines
-from mmicl_eval.reports.arms import compare_arms
 from mmicl_eval.suites import Suite, run_suite
 
 ASKED = Prediction(

@@ -147,7 +147,7 @@ def test_scores_come_from_the_first_tokens_probabilities(server):
     assert found == [[pytest.approx(-0.2986, abs=1e-4), endpoint.UNSEEN]]
 
 
-def test_an_evaluation_sends_the_demonstrations_pictures(cli, server, tmp_path):
+def test_an_evaluation_sends_the_demonstrations_images(cli, server, tmp_path):
     rows = [row | {"answer": "yes", "options": "yes|no"} for row in question_rows(4)]
     words = "--data", save_table(tmp_path / "t.csv", rows), "--out", tmp_path / "out", "--shots", 2
     results = json.loads(cli("eval", "table", "--model", server.url, *words, "--json").out)

@@ -9,7 +9,7 @@ import pytest
 from fakes import Fake, evaluated
 from helpers import save_json, save_lines
 from mmicl.io.bank import ImageBank
-from mmicl.layouts import Picture
+from mmicl.layouts import ImageSource
 from mmicl_eval.metrics.cider import ptb_tokens
 
 
@@ -95,7 +95,7 @@ def test_all_of_iq_50(samples, tmp_path, capfd):
     right = {}
     for puzzle in folder.glob("exp-*"):
         files = [*sorted(puzzle.glob("query-*.png")), puzzle / "answer-a.png"]
-        right[tuple(ImageBank().add(Picture(str(file))) for file in files)] = "yes"
+        right[tuple(ImageBank().add(ImageSource(str(file))) for file in files)] = "yes"
     model = Fake(lambda prompt, _: right.get(tuple(prompt.images), "no"))
     (trial,) = evaluated("raven", folder, model, tmp_path)["trials"]
     assert (trial["n"], trial["published_set"], trial["metrics"]["accuracy"]) == (50, "IQ-50", 100)

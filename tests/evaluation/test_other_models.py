@@ -10,7 +10,7 @@ from tiny_models import SMALL, VISION
 
 
 @torch.no_grad()
-def test_blip_vqa_equals_the_stock_model_and_sees_every_picture(tmp_path):
+def test_blip_vqa_equals_the_stock_model_and_sees_every_image(tmp_path):
     torch.manual_seed(0)
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "[DEC]", "what", "is", "cat", "dog"]
     text = SMALL | {"vocab_size": 10, "num_hidden_layers": 1, "bos_token_id": 5, "sep_token_id": 3}

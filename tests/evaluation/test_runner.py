@@ -82,7 +82,7 @@ def test_auc_equals_scikit_learns():
     assert found == pytest.approx(100 * roc_auc_score(truth, margin + truth))
 
 
-def test_intervals_resample_whole_pictures_and_never_vanish():
+def test_intervals_resample_whole_images_and_never_vanish():
     values = np.repeat(np.arange(20) % 2, 10).astype(float)
     apart, together = (
         mean_percent(values, groups)[1] for groups in (range(200), np.arange(200) // 10)
@@ -239,9 +239,9 @@ def test_a_partial_mme_folder_is_not_scored(cli, tmp_path):
     assert "has 2 answers" in cli("score", "mme", "--predictions", tmp_path, status=2).err
 
 
-def test_a_missing_picture_is_named_before_the_model_loads(tmp_path):
+def test_a_missing_image_is_named_before_the_model_loads(tmp_path):
     path = save_table(tmp_path / "t.csv", [{"image": "missing.png", "answer": "x"}])
-    with pytest.raises(UserError, match=r"row 2: picture .*missing\.png does not exist"):
+    with pytest.raises(UserError, match=r"row 2: image .*missing\.png does not exist"):
         evaluated("table", path, None, tmp_path / "out")
 
 

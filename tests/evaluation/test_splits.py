@@ -10,7 +10,7 @@ from fakes import Fake, configured, evaluated
 from helpers import image_bytes, question_rows, save_image, save_json, save_lines, save_table
 from mmicl.errors import UserError
 from mmicl.io.bank import ImageBank
-from mmicl.layouts import Layout, Picture, Row
+from mmicl.layouts import ImageSource, Layout, Row
 from mmicl_eval.benchmarks import Published
 from published_data import hub_records, laid_out, saved
 
@@ -168,7 +168,7 @@ def test_shots_are_refused_where_every_row_names_its_demonstrations(tmp_path):
 class Receipts(Layout):
     def read(self):
         for path in self.files("*.txt"):
-            image = Picture(str(path.with_suffix(".png")))
+            image = ImageSource(str(path.with_suffix(".png")))
             yield Row(str(path), path.stem, "vqa", (image,), (path.read_text(),), "Total?")
 
 

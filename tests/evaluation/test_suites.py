@@ -8,7 +8,7 @@ from fakes import Fake
 from helpers import class_folders, question_rows, save_table, save_text
 from mmicl.config import load_config, validate
 from mmicl.errors import UserError
-from mmicl_eval.comparing import compare
+from mmicl_eval.comparisons.comparing import compare
 from mmicl_eval.suites import Suite, run_suite, suite_text
 
 RUNS = {name: {"benchmark": "table", "data": f"{name}.csv"} for name in "ab"}

@@ -16,7 +16,7 @@ from tiny_models import FAMILIES, family_config
 CPU = torch.device("cpu")
 PROMPTS = [
     Prompt(("image 0 is ", Proxy(0), Image("a"), ". What is it? Answer:")),
-    Prompt(("No picture. Answer:",)),
+    Prompt(("No image. Answer:",)),
     Prompt((Image("b"), " is a fig. ", Image("a"), " is a yak. ", Image("c"), " is a")),
     Prompt(("Hi",)),
 ]
@@ -65,7 +65,7 @@ def test_packed_scores_equal_unpacked_ones(predictor):
     torch.testing.assert_close(packed, predictor.backbone(inputs, answers), rtol=1e-4, atol=1e-4)
 
 
-def test_a_demonstrations_picture_reaches_the_model(predictor):
+def test_a_demonstrations_image_reaches_the_model(predictor):
     changed = Prompt((Image("z"), *PROMPTS[2].segments[1:]))
     before, after = flat(predictor.score_prompts([PROMPTS[2], changed], [["fig"]] * 2, pictures))
     assert abs(before - after) > 1e-5

@@ -153,7 +153,7 @@ def test_a_base_that_lacks_a_weight_is_refused(models, tmp_path):
 
 @pytest.mark.parametrize("offset", [0, 5])
 @torch.no_grad()
-def test_a_fresh_qformer_is_centred_only_on_pictures_that_are_alike(models, offset):
+def test_a_fresh_qformer_is_centred_only_on_images_that_are_alike(models, offset):
     backbone = frozen(family_config("t5", models), trainable=["qformer"])[0]
     torch.manual_seed(0)
     features = torch.randn(32, 1, 32).expand(-1, 17, -1) + offset * torch.randn(32)

@@ -30,7 +30,7 @@ PROMPT = [["What is", image(1), "beside", image(2)]], [["a fig", "no"]]
 
 
 def run_card(folder):
-    """The variables that the card's example leaves. The current folder gets its pictures."""
+    """The variables that the card's example leaves. The current folder gets its images."""
     for file in FILES:
         save_image(Path(file), file)
     code = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]

@@ -19,12 +19,12 @@ def test_images_may_be_paths_bytes_or_pil(trained, tmp_path):
 
 
 @pytest.mark.parametrize("made_up", [False, True])
-def test_classify_returns_the_label_shown_beside_the_same_picture(made_up):
-    def same_picture(prompt, candidates):
+def test_classify_returns_the_label_shown_beside_the_same_image(made_up):
+    def same_image(prompt, candidates):
         example = prompt.text.split("\n\n")[prompt.images.index(prompt.images[-1])]
         return next(text for text in candidates if example.rstrip(".").endswith(f" {text}"))
 
-    model = Fake(same_picture)
+    model = Fake(same_image)
     model.made_up_labels = made_up
     examples = [(image(1), "z"), (image(2), 7), (image(3), "a")]
     assert model.classify([image(2), image(1), image(3)], examples) == [7, "z", "a"]
@@ -66,5 +66,5 @@ def test_arguments_of_the_wrong_shape_get_a_message(trained, call):
         call(mmicl.load(trained))
 
 
-def test_a_missing_picture_is_not_taken_for_text(cli, trained):
+def test_a_missing_image_is_not_taken_for_text(cli, trained):
     assert "IMG 9.JPG" in cli("ask", "--model", trained, "My Photos/IMG 9.JPG", status=2).err

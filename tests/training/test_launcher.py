@@ -32,7 +32,7 @@ def ranks_of(child):
 
 @pytest.mark.parametrize(("stage", "ranks"), [("zero2", 2), ("zero3", 3)])
 def test_ranks_resume_one_ranks_run_with_uneven_shares(world, data, tmp_path, stage, ranks):
-    """Some micro-batches have no picture, a rank gets fillers, and the cache is half filled.
+    """Some micro-batches have no image, a rank gets fillers, and the cache is half filled.
 
     Three ranks do not divide the weights' sizes.
     """

@@ -1,4 +1,4 @@
-"""Pictures of simple figures on a varying, cluttered ground."""
+"""Images of simple figures on a varying, cluttered ground."""
 
 import math
 import random
@@ -38,9 +38,9 @@ class Figure:
     shape: str
     pattern: str = "plain"
     radii: tuple[float, float] = (0.32, 0.45)
-    """The range of its radius, as a share of the picture's side."""
+    """The range of its radius, as a share of the image's side."""
     across: tuple[float, float] = (0, 1)
-    """The part of the picture's width that it stays in."""
+    """The part of the image's width that it stays in."""
     down: tuple[float, float] = (0, 1)
 
 

@@ -13,7 +13,7 @@ Kind = tuple[str, str]
 Painter = Callable[[Sequence[Figure], int], str]
 """Gives the path of one of the drawings of some figures."""
 
-# Pictures are few and used again and again, since encoding them costs more than a question.
+# Images are few and used again and again, since encoding them costs more than a question.
 VARIANTS = 3
 CANDIDATES = 6
 _STAGES = ((0.12, 0.15), (0.24, 0.28), (0.4, 0.45))
@@ -28,15 +28,15 @@ SPLIT_OF: dict[Kind, str] = {
 
 @dataclass(frozen=True)
 class Pair:
-    """Two pictures, and two captions of the same words in another order."""
+    """Two images, and two captions of the same words in another order."""
 
-    pictures: list[str]
+    images: list[str]
     captions: list[str]
     tag: str
 
     def captioned(self) -> Iterator[Record]:
-        for picture, caption in zip(self.pictures, self.captions, strict=True):
-            yield {"image": picture, "answer": caption}
+        for image, caption in zip(self.images, self.captions, strict=True):
+            yield {"image": image, "answer": caption}
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Figures:
         self._own = [kind for kind, split in SPLIT_OF.items() if split == ask.split]
         self._allowed = [kind for kind, split in SPLIT_OF.items() if split in (ask.split, "train")]
 
-    def _picture(self, kind: Kind, radii: tuple[float, float] = _STAGES[-1]) -> str:
+    def _drawn(self, kind: Kind, radii: tuple[float, float] = _STAGES[-1]) -> str:
         return self._paint([Figure(*kind, radii=radii)], self._rng.randrange(VARIANTS))
 
     def _grid(self, colours: int, shapes: int) -> list[list[Kind]]:
@@ -67,20 +67,20 @@ class Figures:
                 return [[(row, column) for column in columns] for row in rows]
 
     def captions(self) -> Iterator[Record]:
-        """Stage II sees only what Stage I kept of a picture, so these say all that tasks ask."""
+        """Stage II sees only what Stage I kept of an image, so these say all that tasks ask."""
         for kind, stage, variant in product(self._own, range(len(_STAGES)), range(2 * VARIANTS)):
             path = self._paint([Figure(*kind, radii=_STAGES[stage])], variant)
             yield {"image": path, "answer": " ".join((_SIZES[stage], *kind))}
 
     def which(self) -> Record:
-        """Neither word alone finds the picture."""
+        """Neither word alone finds the image."""
         first, second = self._grid(2, 2)
-        right, *others = map(self._picture, (*first, *second))
+        right, *others = map(self._drawn, (*first, *second))
         return self._ask.pick(right, others, self._ask.words("which", thing=" ".join(first[0])))
 
     def frames(self) -> Record:
         kind, end = self._rng.choice(self._own), self._rng.choice(("first", "last"))
-        frames = [self._picture(kind, radii) for radii in _STAGES]
+        frames = [self._drawn(kind, radii) for radii in _STAGES]
         right = frames.pop(0 if end == "first" else -1)
         return self._ask.pick(right, frames, self._ask.words("frames", end=end))
 
@@ -97,7 +97,7 @@ class Figures:
             hidden = self._rng.choice([other for other in range(3) if other != place])
             shown = [(side, other) for other in range(3) if other != place]
             shown += [(1 - side, other) for other in range(3) if other != hidden]
-            row = self._ask.row([self._picture(grid[side][place])], question, words[side], options)
+            row = self._ask.row([self._drawn(grid[side][place])], question, words[side], options)
             yield row | {
                 "id": f"{name}-{side}{place}",
                 "demonstrations": [f"{name}-{s}{p}" for s, p in self._rng.sample(shown, 4)],
@@ -130,16 +130,16 @@ class Figures:
         return Pair([self._paint(s, 0) for s in scenes], [form.format(*n) for n in names], tag)
 
     def pair_rows(self, pair: Pair) -> Iterator[Record]:
-        for picture, caption in product(range(2), repeat=2):
+        for image, caption in product(range(2), repeat=2):
             question = self._ask.words("pair", caption=pair.captions[caption])
-            yield self._ask.yes_no([pair.pictures[picture]], question, picture == caption)
+            yield self._ask.yes_no([pair.images[image]], question, image == caption)
 
     def matrix(self) -> Matrix:
         """Rows keep a colour and columns a shape, or the reverse. Candidates are a full grid."""
         grid = self._grid(2, CANDIDATES // 2)
         beside, above = self._rng.sample([grid[0][1], grid[1][0]], 2)
-        panels = [self._picture(kind) for kind in (grid[1][1], above, beside)]
-        return Matrix(panels, [self._picture(kind) for row in grid for kind in row])
+        panels = [self._drawn(kind) for kind in (grid[1][1], above, beside)]
+        return Matrix(panels, [self._drawn(kind) for row in grid for kind in row])
 
     def matrix_row(self) -> Record:
         matrix, holds = self.matrix(), self._rng.random() < 0.5
@@ -147,13 +147,13 @@ class Figures:
         return self._ask.yes_no([*matrix.panels, last], self._ask.words("matrix"), holds)
 
     def check(self) -> tuple[str, str, list[str]]:
-        """A picture, what is asked about, and two questions: the first is answered with yes."""
+        """An image, what is asked about, and two questions: the first is answered with yes."""
         (kind, other_shape), (other_colour, _) = self._grid(2, 2)
         aspect = self._rng.choice(("colour", "shape"))
         values = (kind[0], other_colour[0]) if aspect == "colour" else (kind[1], other_shape[1])
-        return self._picture(kind), aspect, [self._ask.words(aspect, word=v) for v in values]
+        return self._drawn(kind), aspect, [self._ask.words(aspect, word=v) for v in values]
 
     def check_rows(self) -> Iterator[Record]:
-        picture, _, questions = self.check()
+        image, _, questions = self.check()
         for question, holds in zip(questions, (True, False), strict=True):
-            yield self._ask.yes_no([picture], question, holds)
+            yield self._ask.yes_no([image], question, holds)

@@ -7,7 +7,7 @@ from mmicl_data.tasks.wording import Asking, Record
 
 CHOICES = 4
 Classes = Mapping[str, Sequence[str]]
-"""The paths of each class's pictures, by its name."""
+"""The paths of each class's images, by its name."""
 
 
 def _names(ask: Asking, classes: Classes, count: int) -> list[str]:
@@ -23,8 +23,8 @@ def which(ask: Asking, classes: Classes) -> Record:
 def same(ask: Asking, classes: Classes) -> Record:
     (name, other), holds = _names(ask, classes, 2), ask.rng.random() < 0.5
     first, second = ask.rng.sample(classes[name], 2)
-    pictures = first, second if holds else ask.rng.choice(classes[other])
-    return ask.yes_no(pictures, ask.words("same"), holds)
+    images = first, second if holds else ask.rng.choice(classes[other])
+    return ask.yes_no(images, ask.words("same"), holds)
 
 
 def odd(ask: Asking, classes: Classes) -> Record:
@@ -34,7 +34,7 @@ def odd(ask: Asking, classes: Classes) -> Record:
 
 
 def naming(ask: Asking, classes: Classes) -> Iterator[Record]:
-    """One row for each picture. The build or the benchmark chooses its demonstrations."""
+    """One row for each image. The build or the benchmark chooses its demonstrations."""
     names = [escape_mentions(name) for name in classes]
     for name, paths in zip(names, classes.values(), strict=True):
         for path in paths:

@@ -25,22 +25,22 @@ class Asking:
         return text
 
     def row(
-        self, pictures: Sequence[str], question: str, answer: str, options: Sequence[str]
+        self, images: Sequence[str], question: str, answer: str, options: Sequence[str]
     ) -> Record:
         """Held-out rows list their options, to be scored. Training only has to give the answer."""
-        record: Record = {f"image_{place}": path for place, path in enumerate(pictures)}
+        record: Record = {f"image_{place}": path for place, path in enumerate(images)}
         record |= {"question": question, "answer": answer}
         return record if self.split == "train" else record | {"options": list(options)}
 
     def pick(self, right: str, others: Sequence[str], question: str) -> Record:
-        """The answer is one of the pictures, at a random place."""
-        pictures = self.rng.sample([right, *others], 1 + len(others))
-        names = [mention(place) for place in range(len(pictures))]
-        return self.row(pictures, question, names[pictures.index(right)], names)
+        """The answer is one of the images, at a random place."""
+        images = self.rng.sample([right, *others], 1 + len(others))
+        names = [mention(place) for place in range(len(images))]
+        return self.row(images, question, names[images.index(right)], names)
 
-    def yes_no(self, pictures: Sequence[str], question: str, holds: bool) -> Record:
-        return self.row(pictures, question, YES_NO[not holds], YES_NO)
+    def yes_no(self, images: Sequence[str], question: str, holds: bool) -> Record:
+        return self.row(images, question, YES_NO[not holds], YES_NO)
 
     def count(self, fewest: int, most: int) -> int:
-        """How many pictures to choose among: always the most in a test."""
+        """How many images to choose among: always the most in a test."""
         return self.rng.randint(fewest, most) if self.split == "train" else most

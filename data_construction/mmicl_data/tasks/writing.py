@@ -25,7 +25,7 @@ Classes = Mapping[str, Sequence[Path]]
 
 class TasksConfig(Section):
     photographs: str = "caltech101"
-    """Class folders of photographs, under the data folder: 12 classes of 8 pictures, or more."""
+    """Class folders of photographs, under the data folder: 12 classes of 8 images, or more."""
     characters: str | None = "omniglot"
     """More class folders, for made-up labels."""
     coco: str | None = "coco_mini"
@@ -40,7 +40,7 @@ class TasksConfig(Section):
 
 
 def write_tasks(config: TasksConfig, data: Path, out: Path) -> None:
-    """The data's own pictures are linked to, not copied."""
+    """The data's own images are linked to, not copied."""
     classes = {"photographs": _read(data / config.photographs)}
     if config.characters:
         classes["characters"] = _read(data / config.characters)
@@ -62,8 +62,8 @@ def _read(folder: Path) -> Classes:
     name, paths = min(classes.items(), key=lambda item: len(item[1]))
     if len(classes) < _FEWEST_CLASSES or len(paths) < _PARTS:
         raise UserError(
-            f"{folder} has {len(classes)} classes, and '{name}' has {len(paths)} pictures. "
-            f"The tasks need {_FEWEST_CLASSES} classes of {_PARTS} pictures."
+            f"{folder} has {len(classes)} classes, and '{name}' has {len(paths)} images. "
+            f"The tasks need {_FEWEST_CLASSES} classes of {_PARTS} images."
         )
     return classes
 
@@ -141,16 +141,14 @@ class _Writer:
         for number in range(self._count // 4):
             pair, matrix = self._figures.pair(), self._figures.matrix()
             pairs.append({"id": number, "collapsed_tag": pair.tag})
-            for side, (picture, caption) in enumerate(
-                zip(pair.pictures, pair.captions, strict=True)
-            ):
-                self._copy(picture, f"pairs/images/{number}_{side}.png")
+            for side, (image, caption) in enumerate(zip(pair.pictures, pair.captions, strict=True)):
+                self._copy(image, f"pairs/images/{number}_{side}.png")
                 pairs[-1] |= {f"image_{side}": f"{number}_{side}", f"caption_{side}": caption}
             names = [*(f"query-{n}" for n in "123"), *(f"answer-{letter}" for letter in "abcdef")]
-            for name, picture in zip(names, matrix.panels + matrix.candidates, strict=True):
-                self._copy(picture, f"matrices/exp-{number}/{name}.png")
-            picture, aspect, (true, false) = self._figures.check()
-            self._copy(picture, f"checks/{aspect}/{number}.png")
+            for name, image in zip(names, matrix.panels + matrix.candidates, strict=True):
+                self._copy(image, f"matrices/exp-{number}/{name}.png")
+            image, aspect, (true, false) = self._figures.check()
+            self._copy(image, f"checks/{aspect}/{number}.png")
             lines = f"{true}\tYes\n{false}\tNo\n"
             write_bytes(
                 self._folder / f"checks/{aspect}/{number}.txt", lines.encode(), durable=False
@@ -170,7 +168,7 @@ class _Writer:
             write_bytes(self._folder / name, draw(figures, seed), durable=False)
         return name
 
-    def _copy(self, picture: str, name: str) -> None:
+    def _copy(self, image: str, name: str) -> None:
         if not is_whole(self._folder / name):
-            data = encode_image(load_image(self._folder / picture), lossless=True)[0]
+            data = encode_image(load_image(self._folder / image), lossless=True)[0]
             write_bytes(self._folder / name, data, durable=False)

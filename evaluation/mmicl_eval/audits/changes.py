@@ -33,7 +33,7 @@ def _donor(pool: Sequence[T], rng: random.Random, *wishes: Callable[[T], bool]) 
 
 
 def context_places(sample: Sample) -> list[int]:
-    """Which of a sample's pictures are not options."""
+    """Which of a sample's images are not options."""
     options = {p for text in sample.options for p in sample.pieces(text) if isinstance(p, int)}
     return [place for place in range(len(sample.images)) if place not in options]
 
@@ -43,13 +43,13 @@ def _apart(one: Sample, other: Sample) -> bool:
     return not same_group and {i.hash for i in one.images}.isdisjoint(i.hash for i in other.images)
 
 
-def _other_pictures(sample: Sample, pool: Sequence[Sample], rng: random.Random) -> Sample:
-    """As many pictures as it has, from a sample of another photograph."""
+def _other_images(sample: Sample, pool: Sequence[Sample], rng: random.Random) -> Sample:
+    """As many images as it has, from a sample of another photograph."""
     if not (places := context_places(sample)):
         return sample
     if (donor := _donor(pool, rng, lambda other: _apart(sample, other))) is None:
         raise UserError(
-            f"This audit cannot answer: all the questions share a picture with '{sample.id}'."
+            f"This audit cannot answer: all the questions share an image with '{sample.id}'."
         )
     given = islice(cycle(donor.images[place] for place in context_places(donor)), len(places))
     swapped = dict(zip(places, given, strict=True))
@@ -61,13 +61,13 @@ def _pictured(samples: Iterator[Sample]) -> list[Sample]:
 
 
 def swap_images(questions: Sequence[Question], rng: random.Random) -> list[Question]:
-    """The donor ignores the answers, so a model that reads the picture lands at chance."""
+    """The donor ignores the answers, so a model that reads the image lands at chance."""
     pool = _pictured(question.episode.query for question in questions)
-    return [_with(q, query=_other_pictures(q.episode.query, pool, rng)) for q in questions]
+    return [_with(q, query=_other_images(q.episode.query, pool, rng)) for q in questions]
 
 
 def swap_questions(questions: Sequence[Question], rng: random.Random) -> list[Question]:
-    """The donor has other words and, where it can, neither the pictures shown nor their group."""
+    """The donor has other words and, where it can, neither the images shown nor their group."""
     pool = [question.episode.query for question in questions if question.episode.query.question]
     if len({sample.question for sample in pool}) < 2:
         raise UserError("This audit cannot answer: there are not two distinct questions to swap.")
@@ -95,7 +95,7 @@ def combine(texts: Sequence[Question], images: Sequence[Question]) -> list[Quest
 
 
 def _reworded(source: Sample, target: Sample, text: str | None = None) -> str:
-    """A text of one sample for another. A mention of a picture that it lacks becomes plain."""
+    """A text of one sample for another. A mention of an image that it lacks becomes plain."""
     linked = target.links != "none"
 
     def piece(part: str | int) -> str:
@@ -128,7 +128,7 @@ def _shuffled_labels(episode: Episode, rng: random.Random) -> list[Sample]:
     ]
 
 
-def _without_pictures(episode: Episode, _rng: random.Random) -> list[Sample]:
+def _without_images(episode: Episode, _rng: random.Random) -> list[Sample]:
     def plain(sample: Sample) -> Sample:
         bare = replace(sample, images=(), links="none", turns=())
         answers, options = (
@@ -160,7 +160,7 @@ def swap_demonstration_images(questions: Sequence[Question], rng: random.Random)
             for sample in rng.sample(pool, min(len(pool), 200))
             if all(_apart(sample, query) for query in queries)
         ]
-        return [_other_pictures(sample, others, rng) for sample in episode.demonstrations]
+        return [_other_images(sample, others, rng) for sample in episode.demonstrations]
 
     return _each_context(swapped)(questions, rng)
 
@@ -182,5 +182,5 @@ def rename_labels(questions: Sequence[Question], rng: random.Random) -> list[Que
 
 remove_demonstrations = _each_context(lambda _episode, _rng: ())
 shuffle_labels = _each_context(_shuffled_labels)
-remove_demonstration_images = _each_context(_without_pictures)
+remove_demonstration_images = _each_context(_without_images)
 reorder = _each_context(_reordered)

@@ -56,7 +56,7 @@ class Audit(Checked):
         least = 2 if benchmark.text_is_labels else MIN_GROUPS  # Its episodes differ even so.
         if (count := len({blank.group for blank in blanks})) < least:
             raise UserError(
-                f"This audit cannot answer: it needs questions on {least} distinct pictures, "
+                f"This audit cannot answer: it needs questions on {least} distinct images, "
                 f"and there are {count}."
             )
         return cls(name, benchmark, trials, images, out, kind, groups_of([[b] for b in blanks]))

@@ -49,7 +49,7 @@ def run(audit: Audit, load: Loader, layer: int = 0) -> dict[str, Any]:
     asked = audit.benchmark.asked(conditions["standard"])
     if (count := len(asked)) < MIN_SAMPLES:
         raise UserError(
-            f"This audit cannot answer: it needs {MIN_SAMPLES} questions with a picture, and "
+            f"This audit cannot answer: it needs {MIN_SAMPLES} questions with an image, and "
             f"there are {count}."
         )
     shared = groups_of([[Prediction.blank(question)] for question in asked])

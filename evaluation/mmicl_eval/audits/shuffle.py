@@ -70,13 +70,13 @@ class _Panel:
 
 def run(audit: Audit, models: Mapping[str, Loader]) -> dict[str, Any]:
     queries = [question.episode.query for question in audit.trial.questions]
-    with_picture = {query.id for query in queries if changes.context_places(query)}
-    if len(with_picture) < MIN_GROUPS:
+    with_image = {query.id for query in queries if changes.context_places(query)}
+    if len(with_image) < MIN_GROUPS:
         raise UserError(
-            f"This audit cannot answer: only {len(with_picture)} questions have a picture."
+            f"This audit cannot answer: only {len(with_image)} questions have an image."
         )
     conditions, panel = shuffled_conditions(audit), _Panel(audit, models)
-    pictured = np.array([query.id in with_picture for query in queries])
+    pictured = np.array([query.id in with_image for query in queries])
     categories = np.array([query.category for query in queries])
     names = [str(name) for name in np.unique(categories[pictured])]
     names = names if 1 < len(names) <= MAX_CATEGORIES else []

@@ -41,7 +41,7 @@ class Benchmark(Manner, ABC):
     seeds: int = Field(1, ge=1, le=100)
     """Draws of the demonstrations. The metrics are over all of them."""
     on_error: Literal["stop", "skip"] = "stop"
-    """`skip` leaves out bad rows and pictures, and says so."""
+    """`skip` leaves out bad rows and images, and says so."""
     model: dict[str, Any] = {}
     """Changes to the model's settings, such as `model.max_tokens=1024`."""
     device: str = "auto"
@@ -56,7 +56,7 @@ class Benchmark(Manner, ABC):
 
     @abstractmethod
     def trials(self, images: ImageBank) -> list[Trial]:
-        """Read and check the data, before any model is loaded. Pictures go into `images`."""
+        """Read and check the data, before any model is loaded. Images go into `images`."""
 
     def classifier_trials(self, images: ImageBank) -> list[Trial]:
         """One trial with `examples`, if the questions are images to label from them."""

@@ -1,7 +1,7 @@
 """The rows that `mmicl build` held out, read back from its data set."""
 
 from mmicl.errors import UserError
-from mmicl.io.sources import Picture
+from mmicl.io.sources import ImageSource
 from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.rows import Row
 from mmicl.shards import Dataset
@@ -23,7 +23,7 @@ def built_rows(path: str, split: Split, most_training: int) -> Rows:
                 f"{path}, the {split} query '{name}'",
                 id=name,
                 task=query.task,
-                pictures=tuple(Picture(data=dataset.image_bytes(i.hash)) for i in query.images),
+                pictures=tuple(ImageSource(data=dataset.image_bytes(i.hash)) for i in query.images),
                 answers=query.answers,
                 question=query.question,
                 options=query.options,

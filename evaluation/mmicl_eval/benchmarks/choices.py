@@ -32,8 +32,8 @@ class ScienceQa(Choices):
     hub: ClassVar[str] = "derek-thomas/ScienceQA"
     published_sizes: ClassVar[Sizes] = {"test": {4241: "test"}, "validation": {4241: "val"}}
     needs_image: Path | None = None
-    """The ids of the questions that need their picture, one on each line. The paper's own list
-    was never released; without one, the gap is between questions with and without a picture."""
+    """The ids of the questions that need their image, one on each line. The paper's own list
+    was never released; without one, the gap is between questions with and without an image."""
 
     def score(self, items: Sequence[Item]) -> scores.Scores:
         listed = None
@@ -44,7 +44,7 @@ class ScienceQa(Choices):
 
 
 class IconQa(Choices):
-    """IconQA: text choices, picture choices and blanks, each a category."""
+    """IconQA: text choices, image choices and blanks, each a category."""
 
     kind: ClassVar[str] = "iconqa"
     needs: ClassVar[str] = "{split}/{choose_img,choose_txt,fill_in_blank}/"
@@ -143,10 +143,10 @@ class VisDial(Choices):
     def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
         rounds = []
         for found, *_ in items:
-            values, (picture, turn) = found.scores or [], found.id.split("#")
+            values, (image, turn) = found.scores or [], found.id.split("#")
             order = sorted(range(len(values)), key=values.__getitem__, reverse=True)
             ranks = [order.index(option) + 1 for option in range(len(values))]
-            rounds.append({"image_id": int(picture), "round_id": int(turn), "ranks": ranks})
+            rounds.append({"image_id": int(image), "round_id": int(turn), "ranks": ranks})
         return {"ranks.json": to_json(rounds)}
 
     def read_submission(self, path: Path) -> list[Prediction]:

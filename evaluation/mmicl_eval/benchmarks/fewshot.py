@@ -62,7 +62,7 @@ class FewShot(Benchmark):
             members.setdefault(sample.answers[0], []).append(index)
         for name, found in list(members.items()):
             if len(found) < (needed := max(self.shots) + 1):
-                self.problem(f"The class '{name}' has {len(found)} distinct pictures, not {needed}")
+                self.problem(f"The class '{name}' has {len(found)} distinct images, not {needed}")
                 del members[name]
         trials, classes = [], Classes(members)
         for shape in dict.fromkeys(
@@ -75,7 +75,7 @@ class FewShot(Benchmark):
         return trials
 
     def _read(self, images: ImageBank) -> list[Sample]:
-        """A picture that is there twice counts once, so it is never its own demonstration."""
+        """An image that is there twice counts once, so it is never its own demonstration."""
         rows: list[Row] = []
         given: dict[str, Any] = {"class_split": self.class_split, "encoding": self.encoding}
         for row in class_source(self.data, given | self.layout).rows():

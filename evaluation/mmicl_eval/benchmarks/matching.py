@@ -60,7 +60,7 @@ class Matching(Published):
 
 
 class Winoground(Matching):
-    """Winoground by the standard protocol: one caption and one picture at a time."""
+    """Winoground by the standard protocol: one caption and one image at a time."""
 
     kind: ClassVar[str] = "winoground"
     needs: ClassVar[str] = "examples.jsonl and images/"
@@ -118,7 +118,7 @@ def _scores_by_pair(rows: list[TableRow]) -> dict[str, float]:
 
 
 class WinogroundMmicl(Winoground):
-    """Winoground by MMICL's protocol, which shows both captions and both pictures."""
+    """Winoground by MMICL's protocol, which shows both captions and both images."""
 
     rule: ClassVar[str] = "MMICL's protocol: not comparable with scores of single pairs"
     published_sizes: ClassVar[Sizes] = Winoground.published_sizes
@@ -128,7 +128,7 @@ class WinogroundMmicl(Winoground):
         captions, images = rng.sample((0, 1), 2), rng.sample((0, 1), 2)
         listed = " ".join(f'Caption {n}: "{texts[which]}".' for n, which in enumerate(captions))
         asked = f"Does caption {captions.index(caption)} match {mention(images.index(image))}?"
-        if len(sample.images) < 2:  # A demonstration whose pictures an audit took away.
+        if len(sample.images) < 2:  # A demonstration whose images an audit took away.
             return replace(sample, question=listed)
         shown = tuple(sample.images[which] for which in images)
         return replace(sample, images=shown, question=f"{listed} {asked}")
@@ -150,7 +150,7 @@ class Raven(Matching):
 
     def pairings(self, sample: Sample) -> dict[str, Sample]:
         count = len(sample.images) - len(sample.options)
-        if count < 1:  # A demonstration whose pictures an audit took away.
+        if count < 1:  # A demonstration whose images an audit took away.
             return {"": replace(sample, options=(), answers=YES_NO[:1])}
         context = choices.panels_question(count).rsplit(".", 1)[0]
         return {

@@ -86,7 +86,7 @@ class Coco(VqaV2):
     """COCO captions."""
 
     kind: ClassVar[str] = "coco"
-    needs: ClassVar[str] = "annotations/captions_val*.json or dataset_coco.json, and the pictures"
+    needs: ClassVar[str] = "annotations/captions_val*.json or dataset_coco.json, and the images"
     origin: ClassVar[str] = "cocodataset.org"
     hub: ClassVar[str] = "lmms-lab-encoder/COCO-Caption"
     hub_task: ClassVar[str] = ""

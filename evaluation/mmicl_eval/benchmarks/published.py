@@ -59,7 +59,7 @@ class Published(Benchmark):
     """They are not inherited, since a subclass is another data set."""
 
     images: str | None = None
-    """Where the pictures are, if not in their usual place."""
+    """Where the images are, if not in their usual place."""
     encoding: str | None = None
     """Of text files that are not Unicode, such as `cp1250`: the data, and predictions to score."""
     layout: dict[str, Any] = {}
@@ -69,7 +69,7 @@ class Published(Benchmark):
     categories: Annotated[list[str], BeforeValidator(as_list)] = []
     """Ask only the questions of these."""
     pictured: bool = False
-    """Ask only the questions that have a picture."""
+    """Ask only the questions that have an image."""
     template: str | None = None
     """The wording of one example, with `{question}` and `{options}`."""
     after_image: str = "."
@@ -78,7 +78,7 @@ class Published(Benchmark):
     """Off, the options are scored, but the prompt does not list them."""
     demonstrations: str | None = None
     """Other data of the same layout to draw them from. Default: the training split, or, where
-    there is none, the other pictures' questions."""
+    there is none, the other images' questions."""
     pool: int = Field(2000, ge=1)
     """How many random rows the demonstrations are chosen from."""
     selection: SelectionConfig = SelectionConfig()
@@ -155,7 +155,7 @@ class Published(Benchmark):
         wanted = draws or any(given.values())
         others = self._sound(self.demonstrations or self.data, "train") if wanted else []
         if draws and not self.demonstrations and (not others or split == "train"):
-            note("There is no other split: demonstrations are questions on other pictures.")
+            note("There is no other split: demonstrations are questions on other images.")
         fixed = self._named(given, [*others, *everything], images)
         answered = [row for row in others or everything if row.answers] if draws else []
         pool = [*self._open(self._subset(answered, self.pool), images).values()]
@@ -250,7 +250,7 @@ class Published(Benchmark):
         split, everything = self._evaluated()
         self.check_size(split, self.count_questions(everything), self.data)
         samples = (
-            row.sample(ImageRef(str(derive_seed(picture))) for picture in row.pictures)
+            row.sample(ImageRef(str(derive_seed(image))) for image in row.pictures)
             for row in self._subset(self._eligible(everything), self.limit)
         )
         return [*map(Prediction.blank, self.asked([self.question(s, ()) for s in samples]))]

@@ -52,8 +52,8 @@ class Mme(YesNo):
     def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
         files: dict[str, bytes] = {}
         for found, *_ in items:
-            picture = found.id.rsplit("#", 1)[0].split("/", 1)[-1]
-            cells = picture, found.question, found.truths[0].title(), found.said or found.answer
+            image = found.id.rsplit("#", 1)[0].split("/", 1)[-1]
+            cells = image, found.question, found.truths[0].title(), found.said or found.answer
             line = "\t".join(" ".join((text or "").split()) for text in cells) + "\n"
             name = f"{Path(found.category).name}.txt"
             files[name] = files.get(name, b"") + line.encode()
@@ -84,7 +84,7 @@ def _mme_answers(path: Path) -> list[Prediction]:
             where, name = f"{path}, line {number}", f"{path.stem}/{cells[0]}"
             if len(cells) < 4 or cells[2].lower() not in YES_NO or seen[name] == 2:
                 raise UserError(
-                    f"{where}: expected picture, question, Yes or No, and a reply, twice."
+                    f"{where}: expected image, question, Yes or No, and a reply, twice."
                 )
             record = Prediction(f"{name}#{seen[name]}", [cells[2].lower()], cells[3], list(YES_NO))
             seen[name] += 1
@@ -188,7 +188,7 @@ class BongardHoi(YesNo):
     """Bongard-HOI, by test split."""
 
     kind: ClassVar[str] = "bongard_hoi"
-    needs: ClassVar[str] = "bongard_hoi_test_*.json and the pictures"
+    needs: ClassVar[str] = "bongard_hoi_test_*.json and the images"
     origin: ClassVar[str] = "github.com/NVlabs/Bongard-HOI"
     rule: ClassVar[str] = "accuracy, as the mean over the splits"
     template: str | None = "{question} Answer:"

@@ -121,14 +121,14 @@ def _yes_no(items: Sequence[Item], parse: Callable[[str], str | None]) -> Scores
 
 
 def mme(items: Sequence[Item]) -> Scores:
-    """A subtask is the share of questions right, plus that of pictures with both right."""
+    """A subtask is the share of questions right, plus that of images with both right."""
     base, pairs = _yes_no(items, mme_answer), dict[tuple[int, str], list[int]]()
     for row, (first, *_) in enumerate(items):
         pairs.setdefault((first.repeat, first.id.rsplit("#", 1)[0]), []).append(row)
     credit = base.values.copy()
-    for (_, picture), rows in pairs.items():
+    for (_, image), rows in pairs.items():
         if len(rows) != 2:
-            raise UserError(f"MME has 2 questions on each picture, and {picture} has {len(rows)}.")
+            raise UserError(f"MME has 2 questions on each image, and {image} has {len(rows)}.")
         credit[rows] += base.values[rows].prod()
     names, subtask = np.unique([item[0].category for item in items], return_inverse=True)
 
@@ -212,7 +212,7 @@ def winoground(items: Sequence[Item]) -> Scores:
 
 
 def with_gap(items: Sequence[Item], needs_image: set[str] | None) -> Scores:
-    """ScienceQA: accuracy with and without a picture, and on a user's split if there is one."""
+    """ScienceQA: accuracy with and without an image, and on a user's split if there is one."""
     base = accuracy(items)
     pictured = np.array([item[0].query_images > 0 for item in items])
     splits = [("with_image", "without_image", "image_gap", pictured)]

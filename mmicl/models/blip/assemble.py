@@ -26,7 +26,7 @@ from mmicl.models.weights import load_pretrained, load_tokenizer
 
 # How much louder than its query a cross-attention's output starts.
 _PASS_THROUGH_GAIN = 4.0
-# The share of the features' energy that is common to all pictures. Varied photographs have 0.2.
+# The share of the features' energy that is common to all images. Varied photographs have 0.2.
 _ALIKE = 0.5
 _FEWEST_TO_CENTRE = 8
 
@@ -114,7 +114,7 @@ def _fresh_qformer(plan: Assembly, vision_width: int) -> Any:
 
 @torch.no_grad()
 def centre(qformer: Any, features: torch.Tensor) -> None:
-    """Where pictures are much alike, make a fresh Q-Former hand on only how they differ.
+    """Where images are much alike, make a fresh Q-Former hand on only how they differ.
 
     Otherwise the part that they share drowns the rest, and both stages take far longer to start.
     """

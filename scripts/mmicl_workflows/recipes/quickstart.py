@@ -104,7 +104,7 @@ def _fit_to_data(recipe: Quickstart) -> dict[str, Any]:
     smallest, size = min(sizes.items(), key=lambda item: item[1])
     if size < 2 and recipe.folders.get("on_error") != "skip":
         raise UserError(
-            f"The class '{smallest}' has 1 picture, and needs 2: a demonstration and a query. "
+            f"The class '{smallest}' has 1 image, and needs 2: a demonstration and a query. "
             "Add some, or set folders.on_error=skip to leave it out."
         )
     most, changes = max(size - 1, 1), {}
@@ -112,8 +112,6 @@ def _fit_to_data(recipe: Quickstart) -> dict[str, Any]:
         settings = getattr(recipe, key)
         shots = validate(FewShot, {"data": "", "shots": settings.get("shots", 1)}, key).shots
         if max(shots) > most:
-            note(
-                f"The class '{smallest}' has only {size} pictures: lowering {key}.shots to {most}."
-            )
+            note(f"The class '{smallest}' has only {size} images: lowering {key}.shots to {most}.")
             changes[key] = settings | {"shots": [min(count, most) for count in shots]}
     return changes

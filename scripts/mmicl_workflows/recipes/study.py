@@ -23,7 +23,7 @@ from mmicl.models.checkpoint import read_recipe
 from mmicl.training.config import TrainConfig
 from mmicl_data.inputs import load_data_config
 from mmicl_data.tasks.writing import TasksConfig
-from mmicl_eval.reports.arms import audits_of, report_arms
+from mmicl_eval.comparisons.arms import audits_of, report_arms
 from mmicl_eval.suites import Suite
 from mmicl_workflows.arguments import Settings, words
 from mmicl_workflows.recipes import steps

@@ -5,7 +5,7 @@ from typing import Any
 
 from mmicl.io.results import read_results
 from mmicl.models.checkpoint import read_recipe
-from mmicl_eval.comparing import compare
+from mmicl_eval.comparisons.comparing import compare
 from mmicl_eval.reports import plots, teaching
 from mmicl_eval.reports.views import figure
 from mmicl_workflows.recipes.summary import Proof, read_steps

@@ -14,7 +14,7 @@ from mmicl.io.pages import markdown_text, render_page
 from mmicl.io.results import RESULTS, read_results, results_head
 from mmicl_eval import suites
 from mmicl_eval.benchmarks import find_benchmark
-from mmicl_eval.pairing import pair
+from mmicl_eval.comparisons.pairing import pair
 from mmicl_eval.questions import as_items
 from mmicl_eval.reports import plots, views
 from mmicl_eval.runner import predictions_file

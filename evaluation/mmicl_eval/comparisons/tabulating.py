@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from mmicl.errors import one_line
 from mmicl.io.pages import latex_text, markdown_text
-from mmicl_eval.comparing import Cell, Comparison
+from mmicl_eval.comparisons.comparing import Cell, Comparison
 from mmicl_eval.reports import views
 from mmicl_eval.submissions import csv_bytes
 

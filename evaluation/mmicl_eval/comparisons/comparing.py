@@ -11,8 +11,8 @@ from mmicl.errors import UserError, note
 from mmicl.io.results import RESULTS, read_results
 from mmicl_eval import suites
 from mmicl_eval.benchmarks import Benchmark, find_benchmark
+from mmicl_eval.comparisons.pairing import pair
 from mmicl_eval.metrics.scores import Scores
-from mmicl_eval.pairing import pair
 from mmicl_eval.questions import Item, as_items
 from mmicl_eval.reports import views
 from mmicl_eval.runner import last_predictions, predictions_file
