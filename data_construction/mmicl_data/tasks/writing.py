@@ -141,7 +141,7 @@ class _Writer:
         for number in range(self._count // 4):
             pair, matrix = self._figures.pair(), self._figures.matrix()
             pairs.append({"id": number, "collapsed_tag": pair.tag})
-            for side, (image, caption) in enumerate(zip(pair.pictures, pair.captions, strict=True)):
+            for side, (image, caption) in enumerate(zip(pair.images, pair.captions, strict=True)):
                 self._copy(image, f"pairs/images/{number}_{side}.png")
                 pairs[-1] |= {f"image_{side}": f"{number}_{side}", f"caption_{side}": caption}
             names = [*(f"query-{n}" for n in "123"), *(f"answer-{letter}" for letter in "abcdef")]

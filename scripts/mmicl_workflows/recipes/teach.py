@@ -202,7 +202,7 @@ class Teach(Recipe):
         return found
 
     def _benchmarks(self, out: Path) -> dict[str, Benchmark]:
-        found = {}
+        found: dict[str, Benchmark] = {}
         for name, (benchmark, data, settings) in self._evaluations(out).items():
             values = parse_overrides(words(settings))
             if name == "suite":
