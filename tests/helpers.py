@@ -21,6 +21,10 @@ def image(seed, size=(48, 32)):
     return Image.fromarray(cells.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
 
 
+def tinted(colour, seed):
+    return Image.blend(image((colour, seed)), Image.new("RGB", (48, 32), colour), 0.7)
+
+
 def image_bytes(seed, kind="PNG"):
     buffer = io.BytesIO()
     image(seed).save(buffer, kind)

@@ -6,7 +6,7 @@ from PIL import Image
 
 import mmicl
 from fakes import Fake, guess
-from helpers import image
+from helpers import image, tinted
 from mmicl.classifier import ridge, voting
 from mmicl.classifier.config import ClassifierConfig
 from mmicl.classifier.core import Classifier
@@ -178,15 +178,11 @@ def test_dinov2_gives_its_stock_class_token_and_tells_colours_apart(models):
     ours = choose_features(encoder, Fake(guess), digest, bank)([digest], bank)
     assert ours[0, :16] == pytest.approx((token / token.norm()).numpy(), abs=1e-5)
 
-    def tinted(seeds):
-        return [
-            (Image.blend(image((colour, seed)), Image.new("RGB", (48, 32), colour), 0.6), colour)
-            for colour in ("red", "green", "blue")
-            for seed in seeds
-        ]
+    def pairs(seeds):
+        return [(tinted(colour, n), colour) for colour in ("red", "green", "blue") for n in seeds]
 
-    classifier = fitted(Fake(guess), tinted(range(3)), encoder=encoder)
-    assert tried(classifier, tinted(range(3, 6)))[1].all()
+    classifier = fitted(Fake(guess), pairs(range(3)), encoder=encoder)
+    assert tried(classifier, pairs(range(3, 6)))[1].all()
 
 
 def test_real_groceries_are_labelled_and_an_accordion_is_none_of_them(samples):

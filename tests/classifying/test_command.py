@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import Image
 
 import mmicl
 from fakes import Fake, guess
-from helpers import image, save_text
+from helpers import save_text, tinted
 from mmicl.classifier.core import Classifier
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -24,10 +23,6 @@ class Tints(Fake):
 
     def image_features(self, hashes, images):
         return np.array([np.asarray(images(digest)).mean((0, 1)) - 60 for digest in hashes])
-
-
-def tinted(colour, seed):
-    return Image.blend(image((colour, seed)), Image.new("RGB", (48, 32), colour), 0.7)
 
 
 @pytest.fixture

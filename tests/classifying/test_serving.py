@@ -17,7 +17,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import mmicl
-from helpers import class_folders, image_bytes, save_image, save_text
+from helpers import image_bytes, save_image, save_text, tinted
 from mmicl.episodes.formats import TURNS
 from mmicl_cli.web.playground import write_prompt
 from tiny_models import saved_dinov2
@@ -44,7 +44,12 @@ def serving(*words, **variables):
 
 @pytest.fixture(scope="module")
 def examples(tmp_path_factory):
-    return class_folders(tmp_path_factory.mktemp("examples"), classes=5, pictures=3)
+    root = tmp_path_factory.mktemp("examples")
+    for kind, colour in enumerate(("red", "green", "blue", "black", "white")):
+        (folder := root / f"kind_{kind}").mkdir()
+        for number in range(3):
+            tinted(colour, number).save(folder / f"{number}.png")
+    return root
 
 
 @pytest.fixture(scope="module")
