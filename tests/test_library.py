@@ -187,6 +187,9 @@ def test_an_interrupt_leaves_no_process_and_the_same_call_carries_on(data, tmp_p
 
     before, started, ended = set(psutil.Process().children(recursive=True)), [], threading.Event()
     request.addfinalizer(ended.set)
+    # A shell starts its background jobs with SIGINT ignored. A notebook's kernel never has it so.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         call()
