@@ -51,7 +51,13 @@ RECIPE = {
     "retention": {"limit": 8, "max_new_tokens": 2},
 }
 BRIEF = [f"phases.{name}.steps=2" for name in ("pairs", "small", "native")]
-BRIEF += ["evaluate.limit=10", "curves.shots=null", "curves.ways=null", "retention.limit=2"]
+BRIEF += [
+    "phases.recall=null",
+    "evaluate.limit=10",
+    "curves.shots=null",
+    "curves.ways=null",
+    "retention.limit=2",
+]
 BRIEF += ["tuning.validation.episodes=2", "tuning.log_to=[]", "retention.max_new_tokens=1"]
 
 

@@ -34,6 +34,7 @@ phases:
     max_demonstrations: 16
     train: {optimizer: {schedule: constant}}
   native: null
+  recall: null
   # A rule is easier to learn in two steps, naming it and following it, which these tables mix in.
   rules:
     steps: 900

@@ -38,6 +38,14 @@ phases:
     ways: 4
     shots: 2
     images_per_class: 5
+  # With so little replay the model loses ordinary questions, and a short phase brings them back.
+  recall:
+    steps: 40
+    data: {classes: 1, questions: 5}
+    ways: 4
+    shots: 2
+    images_per_class: 5
+    train: {batch_size: 6, optimizer: {lr: 2.0e-4}}
 evaluate: {ways: 5, shots: 1, limit: 400}
 controls: {block: 5}
 curves:
