@@ -211,6 +211,7 @@ def test_a_free_prompt_in_a_browser_keeps_its_numbers(browser, local, tmp_path):
     page.get_by_role("tab", name="Free prompt").click()
     files = [save_image(tmp_path / f"{name}.png") for name in "abcd"]
     page.get_by_label("Add images", exact=True).set_input_files(files)
+    expect(page.locator("#images li")).to_have_count(4)
     press(page, "Remove b.png")
     expect(page.locator("#images li")).to_have_text(["{image_0}×", "{image_2}×", "{image_3}×"])
     page.get_by_role("textbox", name="Prompt").fill("Is {image_1} new?")

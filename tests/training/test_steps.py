@@ -21,6 +21,7 @@ from mmicl.shards import Dataset
 from mmicl.training import saving
 from mmicl.training.batches import Division
 from mmicl.training.config import load_training
+from mmicl.training.damage import read_log
 from mmicl.training.job import prepare_job
 from mmicl.training.loop import Trainer
 from mmicl.training.plan import BatchPlan
@@ -235,7 +236,9 @@ def test_validation_keeps_the_best_checkpoint_and_trackers_get_it(
     assert read_info(find_checkpoint(out / "best")).step == best
     assert all(0 <= accuracy <= 1 for accuracy in log_of(out, "validation_accuracy"))
     events = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("validation_loss")
-    assert [event.value for event in events] == pytest.approx(losses)
+    initial = read_log(out / "metrics.jsonl")[0]["initial_validation_loss"]
+    assert [event.step for event in events] == list(range(13))
+    assert [event.value for event in events] == pytest.approx([initial, *losses])
     assert b"validation_loss" in next(out.glob("wandb/offline-*/*.wandb")).read_bytes()
 
 
