@@ -47,6 +47,14 @@ phases:
     resolution: 256
     images_per_class: 12
     train: {batch_size: 8}
+  ordinary:
+    steps: 60
+    data: {classes: 1, outlier: 1, counting: 1, questions: 5}
+    ways: 4
+    shots: 2
+    resolution: 256
+    images_per_class: 12
+    train: {batch_size: 8, optimizer: {lr: 2.0e-4}}
 test: caltech101
 evaluate: {split: all}
 suite: {config: in-context}
