@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+import torch
+
 from mmicl.episodes.fewshot import TERSE, label_words
 from mmicl.episodes.prompt import render
 from mmicl.episodes.records import Episode, ImageRef, Sample
@@ -10,7 +12,7 @@ from mmicl.errors import UserError, note
 from mmicl.models.chat.backbone import Chat
 from mmicl.models.chat.tokens import ChatTokenizer
 from mmicl.models.config import ModelConfig
-from mmicl.models.hardware import choose_device, has_native_bf16
+from mmicl.models.hardware import choose_device, choose_dtype
 from mmicl.models.loading import build_skeleton
 from mmicl.training.config import TrainConfig
 
@@ -46,8 +48,8 @@ def _pixels(settings: str, resolution: int) -> int | None:
 
 def precision(training: TrainConfig) -> str:
     """The precision that it trains in here. On a CPU with bf16, that also evaluates faster."""
-    native = training.precision == "auto" and has_native_bf16(choose_device())
-    return "bf16" if native else training.precision
+    dtype = choose_dtype(training.precision, choose_device())
+    return "bf16" if dtype == torch.bfloat16 else training.precision
 
 
 def check(training: TrainConfig, shapes: Sequence[tuple[int, int]], where: str) -> None:
