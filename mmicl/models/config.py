@@ -11,6 +11,7 @@ from mmicl.errors import UserError, note
 FP16_REFUSED = "fp16 is not supported: large T5 models overflow in it. Use bf16 or fp32."
 THINKING_TOKENS = 2048
 LossOn = Literal["last", "repeated", "all"]
+Channels = Annotated[tuple[float, float, float], BeforeValidator(as_list)]
 
 
 class Assembly(Section):
@@ -82,9 +83,9 @@ class ModelConfig(Section):
     image_size: int | None = Field(None, ge=8, le=4096)
     """Images are squashed to this many pixels a side, with no crop. Default: a BLIP model's own.
     A chat model's are not, except to 448 in the `mic` format, if their slots would vary."""
-    image_mean: tuple[float, float, float] | None = None
+    image_mean: Channels | None = None
     """For BLIP models. Default: the model's own, or CLIP's."""
-    image_std: tuple[float, float, float] | None = None
+    image_std: Channels | None = None
     """As `image_mean`: what each colour channel is divided by."""
     processor: dict[str, Any] = {}
     """For chat models: more arguments of the image processor."""

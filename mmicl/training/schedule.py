@@ -3,9 +3,9 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
-from mmicl.config import Section
+from mmicl.config import Section, as_list
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -17,7 +17,7 @@ class OptimizerConfig(Section):
     """A factor on the learning rate of a weight group. `null` takes one out of a preset."""
     weight_decay: float = Field(0, ge=0)
     """AdamW's decoupled weight decay."""
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    betas: Annotated[tuple[Beta, Beta], BeforeValidator(as_list)] = (0.9, 0.999)
     """Adam's decay rates of the gradient and of its square."""
     clip: float = Field(1, ge=0)
     """Limit on the gradient's norm; 0 for none."""

@@ -14,6 +14,11 @@ def train_config(*overrides, source="tiny-stage1"):
     return load_config(TrainConfig, source, "train", [*PLACES, *overrides])
 
 
+def test_a_fixed_number_of_values_may_be_written_with_commas():
+    config = train_config("optimizer.betas=0.8,0.99", "model.image_mean=0.1,0.2,0.3")
+    assert (config.optimizer.betas, config.model.image_mean) == ((0.8, 0.99), (0.1, 0.2, 0.3))
+
+
 def test_overrides_reach_into_presets():
     config = train_config("model.max_tokens=99", "optimizer.lr=5e-5", "deepspeed=zero2-offload")
     assert (config.model.max_tokens, config.model.image_size) == (99, 32)
