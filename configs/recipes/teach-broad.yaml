@@ -27,7 +27,7 @@ tuning:
 phases:
   pairs: {steps: 100, shots: [1, 2, 3]}
   small:
-    steps: 500
+    steps: 400
     data: {classes: 8, cifar100: 4, omniglot: 3, questions: 1}
     ways: [3, 4, 5]
     shots: [1, 2, 3, 4]
@@ -36,20 +36,21 @@ phases:
   native: null
   recall: null
   # A rule is easier to learn in two steps, naming it and following it, which these tables mix in.
+  # Two cores cannot teach five tasks in three hours, so most episodes go to two.
   rules:
-    steps: 900
+    steps: 750
     data:
-      {classes: 2, cifar100: 1, omniglot: 1, questions: 0.5,
-       operator: 2, clock: 2, outlier: 4, counting: 4, same: 2}
+      {classes: 0.8, cifar100: 0.4, omniglot: 0.4, questions: 0.4,
+       operator: 6, clock: 8, outlier: 0.4, counting: 0.4, same: 0.4}
     ways: [3, 4, 5]
     shots: [1, 2, 3, 4]
     max_demonstrations: 16
     resolution: 256
     images_per_class: 12
-    train: {batch_size: 8}
+    train: {batch_size: 8, loss_on: all}
   ordinary:
     steps: 60
-    data: {classes: 1, outlier: 1, counting: 1, questions: 5}
+    data: {classes: 2, omniglot: 1, operator: 2, clock: 2, questions: 5}
     ways: 4
     shots: 2
     resolution: 256
