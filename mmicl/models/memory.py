@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import mmap
+import os
 import sys
 
 import torch
@@ -18,6 +19,15 @@ def reuse_freed(megabytes: int = 256) -> None:
     if _LIBC and hasattr(_LIBC, "mallopt"):
         _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, megabytes << 20)
+
+
+def keep_few_kernels() -> None:
+    """Call before a CPU computes in bf16. torch and oneDNN each keep the kernels of 1,024 shapes.
+
+    Every training batch has a new length, so those would pin gigabytes of the memory between them.
+    """
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
 
 
 def give_back() -> None:

@@ -37,6 +37,7 @@ class World:
         device = torch.device(accelerator.device_name(local_rank))
         if device.type == "cpu":
             memory.reuse_freed(2000)  # A step's activations, which the next one needs again.
+            memory.keep_few_kernels()
         else:
             accelerator.set_device(local_rank)
             choose_attention()
