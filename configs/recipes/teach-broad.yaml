@@ -48,14 +48,15 @@ phases:
     resolution: 256
     images_per_class: 12
     train: {batch_size: 8, loss_on: all}
+  # The rules cost accuracy on classes, and this phase replays those with ordinary questions.
   ordinary:
-    steps: 60
-    data: {classes: 2, omniglot: 1, operator: 2, clock: 2, questions: 5}
-    ways: 4
-    shots: 2
+    steps: 120
+    data: {classes: 4, cifar100: 1.5, omniglot: 1.5, operator: 1.5, clock: 2, questions: 3}
+    ways: [4, 5]
+    shots: [2, 3]
     resolution: 256
     images_per_class: 12
-    train: {batch_size: 8, optimizer: {lr: 2.0e-4}}
+    train: {batch_size: 6, optimizer: {lr: 4.0e-4}}
 test: caltech101
 evaluate: {split: all}
 suite: {config: in-context}

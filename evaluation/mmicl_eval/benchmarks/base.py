@@ -35,7 +35,7 @@ class Benchmark(Manner, ABC):
     shots: Shots = [0]
     """Demonstrations before each query. Each value of a list is evaluated."""
     limit: int | None = Field(None, ge=1)
-    """Ask a random subset of this size."""
+    """Ask a random subset of this size. Questions that are scored together count as one."""
     seed: int = 0
     """Decides the subset under `limit`, the demonstrations, and an audit's changes."""
     seeds: int = Field(1, ge=1, le=100)
