@@ -36,7 +36,7 @@ phases:
   native: null
   recall: null
   # A rule is easier to learn in two steps, naming it and following it, which these tables mix in.
-  # Two cores cannot teach five tasks in three hours, so most episodes go to two.
+  # The budget of two cores is small, so most episodes go to two of the tasks.
   rules:
     steps: 750
     data:
