@@ -155,6 +155,18 @@ def test_steps_name_the_rule_or_state_it(plan, task, split):
             assert (solved(row)[rule], row["demonstrations"]) == (row["answer"], [])
 
 
+@every_task
+def test_single_images_state_the_rule_or_explain_an_answer_by_its_only_rule(plan, task):
+    rows = plan[0][f"train/{task}_single.jsonl"]
+    assert {row["category"] for row in rows} == {"stated", "explained"}
+    assert {row["image"] for row in rows} <= {r["image"] for r in plan[0][f"train/{task}.jsonl"]}
+    assert not any(row["demonstrations"] for row in rows)
+    for row in (row for row in rows if row["category"] == "explained"):
+        answer, rule = row["answer"].rsplit(" ", 1)
+        assert {name for name in TAUGHT[task] if solved(row)[name] == answer} == {rule}
+        assert not any(name in row["question"] for name in TAUGHT[task])
+
+
 def painted(plan, task):
     """Some rows of the test, each with its pixels at 256 px."""
     for table in TABLES[2:]:
