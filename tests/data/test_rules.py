@@ -146,13 +146,19 @@ def test_training_sees_no_held_out_scene_image_or_rule(plan, task):
 @pytest.mark.parametrize("split", ["train", "test"])
 def test_steps_name_the_rule_or_state_it(plan, task, split):
     rows = {row["id"]: row for row in plan[0][f"{split}/{task}_steps.jsonl"]}
-    assert {"named", "stated"} <= {row["category"] for row in rows.values()}
+    kinds = {row["category"] for row in rows.values()}
+    assert {"named", "stated"} <= kinds and ("carried" in kinds) == (split == "train")
     for row in rows.values():
         if row["category"] == "named":
             assert fitting([rows[name] for name in row["demonstrations"]]) == {row["answer"]}
         elif row["category"] == "stated":
             (rule,) = (rule for rule in TAUGHT[task] if rule in row["question"])
             assert (solved(row)[rule], row["demonstrations"]) == (row["answer"], [])
+        elif row["category"] == "carried":
+            first, *others = shown = [rows[name] for name in row["demonstrations"]]
+            (rule,) = fitting(shown)
+            assert solved(row)[rule] == row["answer"] and rule in first["question"]
+            assert not any(rule in each["question"] for each in (*others, row))
 
 
 @every_task

@@ -106,6 +106,10 @@ class _Table:
             named = {"id": f"named{query.id}", "image": None, "question": _NAMING}
             row = self._row(query, shown) | named | {"answer": query.rule, "category": "named"}
             yield row | self._options(tuple(self._task.taught))
+            if self._split == "train":  # A bridge between them: only the first turn states it.
+                ids = [f"stated{shown[0].id}", *(case.id for case in shown[1:])]
+                carried = {"id": f"carried{query.id}", "category": "carried", "demonstrations": ids}
+                yield self._row(query, shown) | carried
 
     def single(self) -> Iterator[Record]:
         """What one image teaches: following a stated rule, and naming the rule behind an answer.
