@@ -146,31 +146,13 @@ def test_training_sees_no_held_out_scene_image_or_rule(plan, task):
 @pytest.mark.parametrize("split", ["train", "test"])
 def test_steps_name_the_rule_or_state_it(plan, task, split):
     rows = {row["id"]: row for row in plan[0][f"{split}/{task}_steps.jsonl"]}
-    kinds = {row["category"] for row in rows.values()}
-    assert {"named", "stated"} <= kinds and ("carried" in kinds) == (split == "train")
+    assert {"named", "stated"} <= {row["category"] for row in rows.values()}
     for row in rows.values():
         if row["category"] == "named":
             assert fitting([rows[name] for name in row["demonstrations"]]) == {row["answer"]}
         elif row["category"] == "stated":
             (rule,) = (rule for rule in TAUGHT[task] if rule in row["question"])
             assert (solved(row)[rule], row["demonstrations"]) == (row["answer"], [])
-        elif row["category"] == "carried":
-            first, *others = shown = [rows[name] for name in row["demonstrations"]]
-            (rule,) = fitting(shown)
-            assert solved(row)[rule] == row["answer"] and rule in first["question"]
-            assert not any(rule in each["question"] for each in (*others, row))
-
-
-@every_task
-def test_single_images_state_the_rule_or_explain_an_answer_by_its_only_rule(plan, task):
-    rows = plan[0][f"train/{task}_single.jsonl"]
-    assert {row["category"] for row in rows} == {"stated", "explained"}
-    assert {row["image"] for row in rows} <= {r["image"] for r in plan[0][f"train/{task}.jsonl"]}
-    assert not any(row["demonstrations"] for row in rows)
-    for row in (row for row in rows if row["category"] == "explained"):
-        answer, rule = row["answer"].rsplit(" ", 1)
-        assert {name for name in TAUGHT[task] if solved(row)[name] == answer} == {rule}
-        assert not any(name in row["question"] for name in TAUGHT[task])
 
 
 def painted(plan, task):

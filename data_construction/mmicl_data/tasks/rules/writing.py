@@ -28,7 +28,7 @@ TASKS: dict[Name, Task] = {
 }
 SUPPORT_IMAGES = 80
 """The most images that the demonstrations of a held-out table show."""
-_NAMING, _EXPLAINING = "What is the rule?", "Why?"
+_NAMING = "What is the rule?"
 _Shots = list[Annotated[int, Field(ge=2, le=8)]]
 
 
@@ -70,8 +70,6 @@ def plan_rules(config: RulesConfig) -> tuple[dict[str, list[Record]], dict[str, 
             tables[f"{split}/{name}{suffix}.jsonl"] = [*table.rows()]
             if not suffix:
                 tables[f"{split}/{name}_steps.jsonl"] = [*table.steps()]
-            if split == "train":
-                tables[f"{split}/{name}_single.jsonl"] = [*table.single()]
             drawings |= {f"{split}/{path}": drawing for path, drawing in table.drawings.items()}
     return tables, drawings
 
@@ -102,34 +100,11 @@ class _Table:
         """Each episode's two steps apart: naming the rule, and following it once it is stated."""
         yield from self.rows() if self._split == "train" else self._support()
         for query, shown in self._episodes:
-            yield self._stated(query)
+            stated = {"id": f"stated{query.id}", "question": self._task.taught[query.rule]}
+            yield self._row(query, []) | stated | {"category": "stated"}
             named = {"id": f"named{query.id}", "image": None, "question": _NAMING}
             row = self._row(query, shown) | named | {"answer": query.rule, "category": "named"}
             yield row | self._options(tuple(self._task.taught))
-            if self._split == "train":  # A bridge between them: only the first turn states it.
-                ids = [f"stated{shown[0].id}", *(case.id for case in shown[1:])]
-                carried = {"id": f"carried{query.id}", "category": "carried", "demonstrations": ids}
-                yield self._row(query, shown) | carried
-
-    def single(self) -> Iterator[Record]:
-        """What one image teaches: following a stated rule, and naming the rule behind an answer.
-
-        The rule's name follows the answer at once, since that is where a demonstration must hold
-        it. Without this, a small model stays at chance on naming the rule of a whole episode.
-        """
-        for query, _ in self._episodes:
-            yield self._stated(query)
-            if query.fitting() & self._task.taught.keys() == {query.rule}:
-                yield self._row(query, []) | {
-                    "id": f"explained{query.id}",
-                    "question": f"{self._task.question} {_EXPLAINING}",
-                    "answer": f"{query.answer} {query.rule}",
-                    "category": "explained",
-                }
-
-    def _stated(self, query: Case) -> Record:
-        stated = {"id": f"stated{query.id}", "question": self._task.taught[query.rule]}
-        return self._row(query, []) | stated | {"category": "stated"}
 
     def _support(self) -> Iterator[Record]:
         """The rows that are only shown. As training rows, no evaluation asks them."""
