@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from mmicl.config import suggest
+from mmicl.episodes.replies import CutReply
 from mmicl.errors import UserError
 from mmicl.models import language
 from mmicl.models.config import ModelConfig
@@ -231,7 +232,8 @@ class Backbone(nn.Module, ABC):
         else:
             steps = language.steps(self.language_model, self._vectors(prompts))
         rows = language.greedy(steps, len(prompts), self.tokens.stop_ids, max_new_tokens)
-        return [self.tokens.decode(row) for row in rows]
+        kinds = (str if row[-1] in self.tokens.stop_ids else CutReply for row in rows)
+        return [kind(self.tokens.decode(row)) for kind, row in zip(kinds, rows, strict=True)]
 
     def _vectors(self, prompts: Sequence[Tokens]) -> Sequence[Tensor]:
         device = self.language_model.get_input_embeddings().weight.device
