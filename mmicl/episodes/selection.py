@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, TypeAdapter, field_validator
 
-from mmicl.config import Section
+from mmicl.config import Section, suggest
 from mmicl.errors import UserError
+from mmicl.hooks import HookName
 
+METHODS = ("random", "balanced", "rices", "mmices")
 FAISS_FROM = 50_000
 """Pools of this size or more are searched with faiss."""
 _QUERY_BLOCK = 256
@@ -22,9 +24,10 @@ _COMMON = 64
 
 
 class SelectionConfig(Section):
-    method: Literal["random", "balanced", "rices", "mmices"] = "random"
-    """`balanced` spreads them over the answers. `rices` takes the most similar images. `mmices`
-    takes `shortlist` similar images, and of those the most similar questions."""
+    method: str = "random"
+    """`random`; `balanced`, which spreads them over the answers; `rices`, the most similar images;
+    `mmices`, of `shortlist` similar images the most similar questions; or your own selector, as
+    `module:name`."""
     image_encoder: str = "facebook/dinov2-small"
     """A DINOv2, ViT, CLIP or SigLIP model, by hub name or folder."""
     text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
@@ -37,6 +40,28 @@ class SelectionConfig(Section):
         if isinstance(values, dict) and "extends" in values:  # `selection=rices selection.x=…`
             return {("method" if key == "extends" else key): value for key, value in values.items()}
         return {"method": values} if isinstance(values, str) else values
+
+    @field_validator("method")
+    @classmethod
+    def _known_or_own(cls, method: str) -> str:
+        if ":" in method:
+            return TypeAdapter(HookName).validate_python(method)
+        if method not in METHODS:
+            raise ValueError(
+                f"expected {', '.join(METHODS)} or module:name. {suggest(method, METHODS)}"
+            )
+        return method
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it names the user's own code."""
+        return self.method not in METHODS
+
+    @property
+    def encoders(self) -> list[str]:
+        """The models that the method needs."""
+        needed = {"rices": [self.image_encoder], "mmices": [self.image_encoder, self.text_encoder]}
+        return needed.get(self.method, [])
 
 
 @dataclass(frozen=True)
@@ -207,7 +232,10 @@ class MeanVectors:
 
 
 class SimilarSelector:
-    """RICES; with `texts`, MMICES. The most similar demonstration comes last."""
+    """RICES; with `texts`, MMICES. The most similar demonstration comes last.
+
+    `shown` gives each sample's images. None is shown twice, unless the pool has too few others.
+    """
 
     def __init__(
         self,
@@ -216,8 +244,9 @@ class SimilarSelector:
         images: Vectors,
         texts: Vectors | None = None,
         shortlist: int = 200,
+        shown: Mapping[int, Sequence[int]] | None = None,
     ) -> None:
-        self._pool, self._guard = _Pool(pool, guard), guard
+        self._pool, self._guard, self._shown = _Pool(pool, guard), guard, shown or {}
         self._images, self._texts = images, texts
         self._shortlist = shortlist if texts is not None else 0
         self._index = NearestNeighbours(images[pool])
@@ -235,12 +264,29 @@ class SimilarSelector:
             nearest = self._index.search(vectors, max(*counts, self._shortlist) + _RANDOM_TRIES)
             for query, count, vector, first in zip(block, counts, vectors, nearest, strict=True):
                 allowed = self._guard.filter(query, self._ranked(query, vector, first))
-                best = _take(allowed, max(count, self._shortlist))
-                if self._texts is not None and best:
-                    similarity = self._texts[np.asarray(best)] @ self._texts[np.asarray([query])][0]
-                    best = [best[i] for i in np.argsort(-similarity, kind="stable")]
-                chosen.append(best[:count][::-1])
+                best = _take(self._new_images_first(self._by_question(query, allowed)), count)
+                chosen.append(best[::-1])
         return chosen
+
+    def _by_question(self, query: int, ranked: Iterator[int]) -> Iterator[int]:
+        """The shortlist with the most similar questions first, and then the rest as they were."""
+        shortlist = _take(ranked, self._shortlist)
+        if self._texts is not None and shortlist:
+            similarity = self._texts[np.asarray(shortlist)] @ self._texts[np.asarray([query])][0]
+            yield from (shortlist[i] for i in np.argsort(-similarity, kind="stable"))
+        yield from ranked
+
+    def _new_images_first(self, ranked: Iterator[int]) -> Iterator[int]:
+        """Samples that repeat an earlier one's image are put off to the end."""
+        seen, repeats = set[int](), []
+        for sample in ranked:
+            images = self._shown.get(sample, ())
+            if seen.isdisjoint(images):
+                seen.update(images)
+                yield sample
+            else:
+                repeats.append(sample)
+        yield from repeats
 
     def _ranked(self, query: int, vector: np.ndarray, nearest: np.ndarray) -> Iterator[int]:
         """The pool by similarity. The search widens when the guard turns many away."""

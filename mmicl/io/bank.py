@@ -16,7 +16,9 @@ from mmicl.io.images import (
     content_hash,
     encode_image,
     load_image,
+    pixel_hash,
     read_image_file,
+    stored_and_shown,
     stored_extension,
     stored_form,
 )
@@ -38,9 +40,20 @@ class ImageReader:
 
     def read(self, source: ImageSource, *, check: bool = True) -> tuple[bytes, str]:
         """The stored bytes and their extension."""
-        name = source.path or "embedded in the row"
         if source.box is None and source.frame is None:
-            return stored_form(_file_bytes(source), name, check=check)
+            return stored_form(_file_bytes(source), _name(source), check=check)
+        return encode_image(self._part(source), lossless=False)
+
+    def read_with_pixels(self, source: ImageSource) -> tuple[bytes, Image.Image]:
+        """The stored bytes, and the image as it was before any compression of ours."""
+        if source.box is None and source.frame is None:
+            return stored_and_shown(_file_bytes(source), _name(source))
+        part = self._part(source)
+        return encode_image(part, lossless=False)[0], part
+
+    def _part(self, source: ImageSource) -> Image.Image:
+        """A crop or a frame."""
+        name = _name(source)
         index, count = source.frame or (0, 0)
         if (key := (source.path, source.data, count)) != self._key:
             self._decoded = (
@@ -48,9 +61,7 @@ class ImageReader:
             )
             self._key = key
         image = self._decoded[index]
-        if source.box:
-            image = image.crop(_clip(source.box, image.size, name))
-        return encode_image(image, lossless=False)
+        return image.crop(_clip(source.box, image.size, name)) if source.box else image
 
     def read_again(self, image: ImageSource, digest: str) -> tuple[bytes, str]:
         """As `read`, for an image whose hash is known. A file kept as it is, is not decoded."""
@@ -74,6 +85,7 @@ class ImageBank:
         self._reader = ImageReader()
         self._hashes: dict[ImageSource, str] = {}
         self._sources: dict[str, ImageSource | Image.Image] = {}
+        self._pixel_hashes: dict[str, str] = {}
 
     def add(self, source: ImageSource | ImageInput) -> str:
         """Check an image and return its hash: for a file, the one a data set would give it."""
@@ -83,7 +95,7 @@ class ImageBank:
             digest = self._hashes[source]
         elif isinstance(source, Image.Image | np.ndarray):
             source = load_image(source)
-            digest = content_hash(repr(source.size).encode() + source.tobytes())
+            digest = pixel_hash(source)
         elif isinstance(source, Path):
             digest = content_hash(self._reader.read(source := ImageSource(str(source)))[0])
         elif isinstance(source, bytes):
@@ -97,6 +109,15 @@ class ImageBank:
         self._sources[digest] = source
         return digest
 
+    def pixel_hash(self, digest: str) -> str:
+        """The same for all of the bank's images that have the same pixels. It decodes once."""
+        source = self._sources[digest]
+        if isinstance(source, Image.Image):
+            return digest
+        if digest not in self._pixel_hashes:
+            self._pixel_hashes[digest] = pixel_hash(self._reader.read_with_pixels(source)[1])
+        return self._pixel_hashes[digest]
+
     def stored(self, digest: str) -> tuple[bytes, str]:
         """The bytes and their extension."""
         if isinstance(source := self._sources[digest], Image.Image):
@@ -106,6 +127,10 @@ class ImageBank:
     def __call__(self, digest: str) -> Image.Image:
         source = self._sources[digest]
         return source if isinstance(source, Image.Image) else load_image(self.stored(digest)[0])
+
+
+def _name(image: ImageSource) -> str:
+    return image.path or "embedded in the row"
 
 
 def _file_bytes(image: ImageSource) -> bytes:
@@ -133,7 +158,7 @@ def read_frames(image: ImageSource, count: int) -> list[Image.Image]:
     """The frames on screen at i/(count + 1) of a clip's duration, for i = 1…count."""
     import av
 
-    name = image.path or "embedded in the row"
+    name = _name(image)
     if image.data is None and not Path(image.path).is_file():
         raise UserError(f"video {name} does not exist")
     try:

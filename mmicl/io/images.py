@@ -38,6 +38,13 @@ def content_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def pixel_hash(image: Image.Image) -> str:
+    """What an image is known by, whatever file or object held it. Give what `load_image` gives."""
+    digest = hashlib.sha256(repr(image.size).encode())
+    digest.update(image.tobytes())
+    return digest.hexdigest()
+
+
 def read_image_file(path: Path | str) -> bytes:
     try:
         if not os.path.isfile(path):  # noqa: PTH113 - pathlib doubles the cost of a small file
@@ -139,21 +146,37 @@ def stored_form(data: bytes, name: object, *, check: bool = True) -> tuple[bytes
     reader of the shards sees it upright. `check` decodes it to the end, to find damage.
     """
     with _opened(data, name) as image:
-        plain = (
-            image.format in _EXTENSIONS
-            and image.mode in ("RGB", "L")
-            and not image.has_transparency_data
-            and not getattr(image, "is_animated", False)
-            and image.getexif().get(_ORIENTATION, 1) in (0, 1)
-        )
-        if not plain:
-            # CMYK is mostly print artwork, whose sharp colours a second JPEG would smear.
-            photograph = image.format in ("JPEG", "MPO", "HEIF") and image.mode != "CMYK"
-            return encode_image(to_rgb(image), lossless=not photograph)
+        if not _is_plain(image):
+            return encode_image(to_rgb(image), lossless=not _is_photograph(image))
         if check:
             image.draft("L", (1, 1))  # A JPEG is then read to its end at an eighth of the size.
             image.load()
         return data, _EXTENSIONS[str(image.format)]
+
+
+def stored_and_shown(data: bytes, name: object) -> tuple[bytes, Image.Image]:
+    """The bytes that `stored_form` gives and the pixels that `load_image` gives, decoding once."""
+    with _opened(data, name) as image:
+        if _is_plain(image):
+            image.load()
+            return data, image if image.mode == "RGB" else image.convert("RGB")
+        shown = to_rgb(image)
+        return encode_image(shown, lossless=not _is_photograph(image))[0], shown
+
+
+def _is_plain(image: Image.Image) -> bool:
+    return (
+        image.format in _EXTENSIONS
+        and image.mode in ("RGB", "L")
+        and not image.has_transparency_data
+        and not getattr(image, "is_animated", False)
+        and image.getexif().get(_ORIENTATION, 1) in (0, 1)
+    )
+
+
+def _is_photograph(image: Image.Image) -> bool:
+    """CMYK is mostly print artwork, whose sharp colours a second JPEG would smear."""
+    return image.format in ("JPEG", "MPO", "HEIF") and image.mode != "CMYK"
 
 
 def stored_extension(data: bytes) -> str:

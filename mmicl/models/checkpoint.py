@@ -8,7 +8,9 @@ from pydantic import BaseModel, ValidationError
 from mmicl.config import merge, validate
 from mmicl.errors import UserError, note
 from mmicl.identity import counted, later_settings
-from mmicl.io.files import OWNER_FILE, Folder
+from mmicl.io.files import OWNER_FILE, Folder, write_bytes
+from mmicl.io.image_sets import ImageSet
+from mmicl.io.images import content_hash
 from mmicl.models.config import ModelConfig
 
 FORMAT = "mmicl-checkpoint"
@@ -17,6 +19,7 @@ VERSION = 2
 INFO = "mmicl.json"
 WEIGHTS = "weights.safetensors"
 CHECKPOINTS = "checkpoints"
+TRAINING_IMAGES = "mmicl-training-images.npy"
 BEST = "best"
 EXPORT_INFO = "mmicl-export.json"
 EXPORT_FORMAT = "mmicl-export"
@@ -39,6 +42,8 @@ class CheckpointInfo(BaseModel):
     trained_classes: list[str] = []
     made_up_labels: bool = False
     validation_loss: float | None = None
+    training_images: str = ""
+    """The SHA-256 of the file that lists them. Earlier releases wrote none."""
 
     def record(self) -> dict[str, Any]:
         """What `mmicl.json` holds. A model that needs nothing newer is written as version 1."""
@@ -56,6 +61,8 @@ class ExportInfo(BaseModel):
     """That of the checkpoint that it was made from."""
     trained_classes: list[str] = []
     made_up_labels: bool = False
+    training_images: str = ""
+    """As in a checkpoint."""
 
 
 Info = TypeVar("Info", CheckpointInfo, ExportInfo)
@@ -105,6 +112,30 @@ def read_info(checkpoint: Path) -> CheckpointInfo:
 def read_export(folder: Path) -> ExportInfo | None:
     path = folder / EXPORT_INFO
     return _read(ExportInfo, path, EXPORT_FORMAT) if path.is_file() else None
+
+
+def read_training_images(folder: Path) -> ImageSet:
+    """The images that a checkpoint or an export was trained on, in every run that led to it.
+
+    It is empty for a stock model, and for one of a release that kept no such list.
+    """
+    info = read_info(folder) if (folder / INFO).is_file() else read_export(folder)
+    if not info or not info.training_images:
+        return ImageSet()
+    path = folder / TRAINING_IMAGES
+    data = path.read_bytes() if path.is_file() else b""
+    if content_hash(data) != info.training_images:
+        raise UserError(f"{path} is missing or was altered. Copy the model's folder again, whole.")
+    return ImageSet.from_bytes(data)
+
+
+def write_training_images(folder: Path, images: ImageSet) -> str:
+    """Write the list into a checkpoint or export. Returns `training_images` for its record."""
+    if not images:
+        return ""
+    data = images.to_bytes()
+    write_bytes(folder / TRAINING_IMAGES, data)
+    return content_hash(data)
 
 
 def _read(kind: type[Info], path: Path, format_name: str) -> Info:

@@ -1,10 +1,12 @@
 """Making the selector that some settings ask for. Those that compare samples need encoders."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from mmicl.episodes.own_selector import OwnSelector
+from mmicl.episodes.records import ImageRef, Sample
 from mmicl.episodes.selection import (
     BalancedSelector,
     Guard,
@@ -19,33 +21,56 @@ from mmicl.models.embedding import Embedder
 
 
 @dataclass(frozen=True)
-class Numbered:
+class NumberedSamples:
     """Samples by their numbers. A selector reads only what its method needs."""
 
     members: np.ndarray
     """All that may be queries or demonstrations."""
     labels: np.ndarray
     """For each number, a code of its answer."""
-    hashes: Callable[[int], Iterable[str]]
-    question: Callable[[int], str]
+    sample: Callable[[int], Sample]
     images: ImageLoader
+    pixel_hash: Callable[[str], str]
+    """An image's pixel hash, from its content hash."""
+
+
+def Numbered(
+    members: np.ndarray,
+    labels: np.ndarray,
+    hashes: Callable[[int], Iterable[str]],
+    question: Callable[[int], str],
+    images: ImageLoader,
+) -> NumberedSamples:
+    def sample(row: int) -> Sample:
+        return Sample(str(row), images=tuple(map(ImageRef, hashes(row))), question=question(row))
+
+    return NumberedSamples(members, labels, sample, images, str)
 
 
 def make_selector(
-    config: SelectionConfig, samples: Numbered, pool: np.ndarray, guard: Guard
+    config: SelectionConfig, samples: NumberedSamples, pool: np.ndarray, guard: Guard
 ) -> Selector:
     """`pool` numbers the samples that may be demonstrations."""
+    if config.is_own:
+        return OwnSelector(config.method, pool, guard, samples.sample, samples.images)
     if config.method == "random":
         return RandomSelector(pool, guard)
     if config.method == "balanced":
         return BalancedSelector(pool, guard, samples.labels)
-    hashes, shown = _distinct(samples.members, samples.hashes)
+    first_copies: dict[str, str] = {}
+
+    def hashes_of(row: int) -> Iterator[str]:
+        """One copy stands for all that have the same pixels."""
+        for image in samples.sample(row).images:
+            yield first_copies.setdefault(samples.pixel_hash(image.hash), image.hash)
+
+    hashes, shown = _distinct(samples.members, hashes_of)
     images = MeanVectors(Embedder(config.image_encoder).images(hashes, samples.images), shown)
     texts = None
     if config.method == "mmices":
-        questions, asked = _distinct(samples.members, lambda row: [samples.question(row)])
+        questions, asked = _distinct(samples.members, lambda row: [samples.sample(row).question])
         texts = MeanVectors(Embedder(config.text_encoder).texts(questions), asked)
-    return SimilarSelector(pool, guard, images, texts, config.shortlist)
+    return SimilarSelector(pool, guard, images, texts, config.shortlist, shown)
 
 
 def _distinct(

@@ -14,6 +14,7 @@ FORMAT = "mmicl-dataset"
 VERSION = 1
 MANIFEST = "manifest.json"
 MEDIA_INDEX = "index/media.npy"
+TRAINING_IMAGES = "index/training-images.npy"
 SPLITS = ("train", "validation", "test")
 
 # `characters` and `images` let a batch plan group episodes by length without reading them.

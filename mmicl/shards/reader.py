@@ -15,8 +15,10 @@ from pydantic import ValidationError
 
 from mmicl.episodes.records import Episode
 from mmicl.errors import UserError
-from mmicl.io.files import OWNER_FILE, Folder
-from mmicl.io.images import content_hash, load_image
+from mmicl.io.files import OWNER_FILE, Folder, cache_root, fingerprint, read_cache, write_cache
+from mmicl.io.image_sets import ImageSet
+from mmicl.io.images import content_hash, load_image, pixel_hash
+from mmicl.io.progress import track
 from mmicl.layouts.episode_shards import LISTING
 from mmicl.shards import format as fmt
 
@@ -116,6 +118,26 @@ class Dataset:
     def image(self, digest: str) -> Image.Image:
         return load_image(self.image_bytes(digest), digest)
 
+    def training_images(self) -> ImageSet:
+        """The images of the training episodes. Where no index lists them, they are decoded once."""
+        for file in self.manifest.indexes:
+            if file.name == fmt.TRAINING_IMAGES:
+                return ImageSet.from_bytes(self._read_whole(file))
+        path = cache_root() / "training-images" / fingerprint(self.manifest.fingerprint)
+        digest, _, data = (read_cache(path) or b"").partition(b"\n")
+        if digest != content_hash(data).encode():
+            data = ImageSet.of(self._training_hashes()).to_bytes()
+            write_cache(path, content_hash(data).encode() + b"\n" + data)
+        return ImageSet.from_bytes(data)
+
+    def _training_hashes(self) -> Iterator[str]:
+        count, seen = self.count("train"), set[str]()
+        for episode in track(self.episodes("train") if count else (), "Listing images", count):
+            for digest in set(episode.image_hashes()) - seen:
+                seen.add(digest)
+                yield digest
+                yield pixel_hash(self.image(digest))
+
     def damaged(self, name: str, cause: str) -> UserError:
         return UserError(
             f"{self.folder}/{name} is damaged: {cause}. The same mmicl build repairs it."
@@ -126,6 +148,12 @@ class Dataset:
             return self.folder.read(name, offset, size)
         except FileNotFoundError:
             raise self.damaged(name, "it is missing") from None
+
+    def _read_whole(self, file: fmt.StoredFile) -> bytes:
+        data = self._read(file.name)
+        if content_hash(data) != file.sha256:
+            raise self.damaged(file.name, "its bytes were altered")
+        return data
 
     def _episode_index(self, shard: str) -> np.ndarray:
         return self._load_index(fmt.index_name(shard), fmt.EPISODE_INDEX_TYPE, mapped=False)

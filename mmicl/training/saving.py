@@ -24,7 +24,9 @@ from mmicl.io.files import (
     write_bytes,
     writing,
 )
+from mmicl.io.image_sets import ImageSet
 from mmicl.models import checkpoint as stored
+from mmicl.models.hub import fetch_bases
 from mmicl.models.loading import LoadedModel
 from mmicl.models.weights import named_weights, tensor_fingerprint
 from mmicl.training.damage import checkpoint_damage, read_log
@@ -62,6 +64,7 @@ class RunWriter:
         self._job, self._model, self._out, self._trackers = job, model, job.config.out, trackers
         self._shapes = {name: p.shape for name, p in named_weights(model.backbone).items()}
         self._shapes |= {name: tensor.shape for name, tensor in model.own_weights.items()}
+        self._training_images = _training_images(job)
         record = {
             "format": RUN_FORMAT,
             "version": 1,
@@ -114,6 +117,7 @@ class RunWriter:
             _save_tensors(tensors, partial / stored.WEIGHTS)
             if optimizer is not None:
                 _save_tensors(optimizer, partial / OPTIMIZER)
+            info["training_images"] = stored.write_training_images(partial, self._training_images)
             write_bytes(partial / stored.INFO, to_json(info))
             shutil.rmtree(target, ignore_errors=True)  # A damaged one that resuming passed over.
         earlier = [path for path in stored.list_checkpoints(self._out) if path <= target]
@@ -135,6 +139,17 @@ class RunWriter:
             trained_classes=sorted(classes),
             made_up_labels=manifest.made_up_labels,
         )
+
+
+def _training_images(job: Job) -> ImageSet:
+    """Those of the job's data, of the checkpoint that it starts from, and of bases that we made."""
+    earlier = [base.folder for base in fetch_bases(job.config.model, job.revisions).values()]
+    if job.init:
+        earlier.append(job.init)
+    images = job.dataset.training_images()
+    for folder in earlier:
+        images |= stored.read_training_images(folder)
+    return images
 
 
 def _has_record(checkpoint: Path) -> bool:
