@@ -91,9 +91,26 @@ def find_config(source: str | Path, kind: str, beside: Path = Path()) -> Path:
     raise UserError(f"'{source}' is neither a file nor one of the {kind} presets. {hint}")
 
 
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, where PyYAML would keep the last."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, lines = super().compose_mapping_node(anchor), dict[str, int]()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                line = key.start_mark.line + 1
+                if key.value in lines:
+                    places = f"lines {lines[key.value]} and {line}"
+                    raise ValueError(
+                        f"the key '{key.value}' is given twice, on {places}. Keep one."
+                    )
+                lines[key.value] = line
+        return node
+
+
 def parse_yaml(text: str | bytes, where: object) -> Any:
     try:
-        value = yaml.safe_load(text)
+        value = yaml.load(text, _Loader)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"{where} is not valid YAML: {' '.join(str(error).split())}") from None
     pending, seen = [(value, 0)], 0
@@ -117,8 +134,15 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return values or {}
 
 
-def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Apply changes to nested settings. Changing a key under a preset's name extends the preset."""
+def merge(
+    base: Mapping[str, Any], changes: Mapping[str, Any], *, once: bool = False
+) -> dict[str, Any]:
+    """Apply changes to nested settings. Changing a key under a preset's name extends the preset.
+
+    With `once`, both are the user's own words, and a key that they give two values is refused.
+    """
+    if once:
+        _refuse_repeats(base, changes)
     merged = dict(base)
     for key, value in changes.items():
         old = merged.get(key)
@@ -128,6 +152,17 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
             value = value if MODEL_ORIGINS & old.keys() else {"extends": value} | old
         merged[key] = value
     return merged
+
+
+def _refuse_repeats(base: Mapping[str, Any], changes: Mapping[str, Any], prefix: str = "") -> None:
+    for key in (key for key in changes if key in base):
+        old, new = base[key], changes[key]
+        if isinstance(old, dict) and isinstance(new, dict):
+            _refuse_repeats(old, new, f"{prefix}{key}.")
+        elif old != new and not isinstance(old, dict) and not isinstance(new, dict):
+            raise UserError(
+                f"{prefix}{key} is given twice: as {shorten(old)} and as {shorten(new)}. Keep one."
+            )
 
 
 def resolve(

@@ -1,6 +1,6 @@
 """From what follows `mmicl build` to its settings: a config, a preset, or data to be recognised."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +14,13 @@ from mmicl.config import (
     validate,
 )
 from mmicl.errors import UserError, note
-from mmicl.io.text import assuming
-from mmicl.layouts import find_layout, recognition
-from mmicl.layouts.episode_shards import tar_kind
-from mmicl.layouts.recognition import Found
+from mmicl.layouts import find_layout
+from mmicl.layouts.source import Source
 from mmicl_data.config import DataConfig, SourceConfig, absolute
 
 
-def recognise(given: str, columns: Collection[str] = ()) -> Found:
-    """The layout of a file or folder, for those that need no `kind=`."""
-    if Path(given).exists():
-        return recognition.recognise(Path(given), columns)
-    if given.endswith(".tar"):  # A URL, or a pattern.
-        return Found(tar_kind(given))
-    raise UserError(
-        f"{given} does not exist. Give a folder, a table, a config or a preset "
-        f"({', '.join(preset_names('data'))}); for a data set on the hub, add kind=datasets."
-    )
+def recognise(given: str) -> Source:
+    return Source.resolve(given)
 
 
 def load_data_config(given: str, overrides: Iterable[str] = ()) -> DataConfig:
@@ -49,12 +39,14 @@ def load_data_config(given: str, overrides: Iterable[str] = ()) -> DataConfig:
 
 def _single_source(given: str, changes: dict[str, Any]) -> dict[str, Any]:
     """With one source, its keys need no `sources.NAME.` before them."""
-    if not (kind := str(changes.get("kind") or "")):
-        columns = changes.get("columns")
-        with assuming(changes.get("encoding")):
-            found = recognise(given, columns if isinstance(columns, dict) else ())
-        note(f"Reading {given} as {found}.")
-        kind = found.kind
+    if not changes.get("kind") and not Path(given).exists() and not given.endswith(".tar"):
+        raise UserError(
+            f"{given} does not exist. Give a folder, a table, a config or a preset "
+            f"({', '.join(preset_names('data'))}); for a data set on the hub, add kind=datasets."
+        )
+    kind = (resolved := Source.resolve(given, changes)).kind
+    if not changes.get("kind"):
+        note(f"Reading {given} as {resolved}.")
     own = SourceConfig.model_fields.keys() - {"layout"} | find_layout(kind).model_fields.keys()
     shared = DataConfig.model_fields.keys() - {"sources", "root"}
     for key in sorted(changes.keys() - own - shared):

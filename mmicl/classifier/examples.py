@@ -15,14 +15,18 @@ from mmicl.io.ledger import listed
 from mmicl.io.text import one_form
 from mmicl.layouts.class_folders import is_image, walk
 from mmicl.layouts.classes import labelled_images
-from mmicl.layouts.recognition import Found, recognise
+from mmicl.layouts.source import Source
 
 Pairs = Sequence[tuple[ImageInput, Any]]
 
 
 def read_examples(path: str | Path, **settings: Any) -> list[tuple[ImageInput, str]]:
     """The (image, label) pairs of class folders or a table. `settings` are for a table."""
-    if settings and Path(path).is_dir() and recognise(Path(path)) == Found("class_folders"):
+    if (
+        settings
+        and Path(path).is_dir()
+        and Source.resolve(path) == Source(str(path), "class_folders")
+    ):
         settings = {}
     try:
         pairs: list[tuple[ImageInput, str]] = list(labelled_images(path, **settings))

@@ -16,7 +16,7 @@ import numpy as np
 
 from mmicl.errors import UserError, first_line
 from mmicl.io.ledger import use_file
-from mmicl.io.text import ADVICE, decode, unicode_encoding, unreadable
+from mmicl.io.text import decode, encoding_of, unreadable
 
 MAX_DEPTH = 32
 MAX_LINE_BYTES = 256 << 20
@@ -54,19 +54,19 @@ def parse_json(text: str, where: object, *, numbers_as_text: bool = False) -> An
         raise UserError(f"{where} is not valid JSON: {error}.") from None
 
 
-def read_json(path: Path, *, numbers_as_text: bool = False) -> Any:
+def read_json(path: Path, *, numbers_as_text: bool = False, encoding: str | None = None) -> Any:
     """A whole file. Use `json_items` or `json_lines` for large ones."""
     with open_bytes(path) as stream:
         data = stream.read(MAX_WHOLE_BYTES + 1)
     if len(data) > MAX_WHOLE_BYTES:
         raise UserError(f"{path} is larger than {MAX_WHOLE_BYTES >> 20} MB. Save it as JSON Lines.")
-    return parse_json(decode(data, path), path, numbers_as_text=numbers_as_text)
+    return parse_json(decode(data, path, encoding), path, numbers_as_text=numbers_as_text)
 
 
-def json_lines(path: Path) -> Iterator[tuple[int, str]]:
+def json_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
     """The number and text of each line that is not blank."""
     with open_bytes(path) as stream:
-        encoding = unicode_encoding(stream, path)
+        encoding = encoding_of(stream, encoding)
         lines = io.TextIOWrapper(stream, encoding)
         number = 0
         try:
@@ -78,14 +78,16 @@ def json_lines(path: Path) -> Iterator[tuple[int, str]]:
                     )
                 if line.strip():
                     yield number, line
-        except UnicodeError as error:
-            raise unreadable(f"{path}, after line {number},", encoding, error) from None
+        except UnicodeError:
+            raise unreadable(stream, path, encoding) from None
 
 
-def json_items(path: Path, key: str = "", *, pairs: bool = False) -> Iterator[Any]:
+def json_items(
+    path: Path, key: str = "", *, pairs: bool = False, encoding: str | None = None
+) -> Iterator[Any]:
     """Stream the list at a dotted key of a large file; with `pairs`, the object's entries."""
     with open_bytes(path) as stream:
-        encoding = unicode_encoding(stream, path)
+        encoding = encoding_of(stream, encoding)
         # The parser takes UTF-8 without a byte order mark.
         recoded = stream if encoding == "utf-8" else codecs.EncodedFile(stream, "utf-8", encoding)
         checked = _DepthChecked(recoded, path)
@@ -96,14 +98,16 @@ def json_items(path: Path, key: str = "", *, pairs: bool = False) -> Iterator[An
                 yield from ijson.items(checked, f"{key}.item".lstrip("."), use_float=True)
         except (ijson.JSONError, UnicodeError) as error:
             cause = first_line(error)
-            advice = f" {ADVICE}" if isinstance(error, UnicodeError) or "UTF8" in cause else ""
-            raise UserError(f"{path} is not valid UTF-8 JSON: {cause}{advice}") from None
+            if isinstance(error, UnicodeError) or "UTF8" in cause:
+                raise unreadable(stream, path, encoding) from None
+            raise UserError(f"{path} is not valid JSON: {cause}") from None
 
 
 def json_start(path: Path) -> str:
     """The first text of a JSON file, to see what it holds."""
     with open_bytes(path) as stream:
-        encoding = unicode_encoding(stream, path)
+        encoding = json.detect_encoding(stream.read(4))
+        stream.seek(0)
         return stream.read(1 << 16).decode(encoding, "replace").lstrip()
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from mmicl.errors import UserError, shorten
 from mmicl.io.jsonfiles import json_lines, open_bytes, parse_json, read_json
 from mmicl.io.ledger import leave_unread, use_file, watch
-from mmicl.io.text import table_encoding, unreadable
+from mmicl.io.text import encoding_of, unreadable
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 MAX_CELL_CHARACTERS = 16 << 20
@@ -71,20 +71,20 @@ def read_table(
     use_file(path)
     suffix = table_suffix(path)
     if suffix in (".json", ".jsonl", ".ndjson"):
-        return _read_json(path)
+        return _read_json(path, encoding)
     if suffix == ".parquet":
         return keyed_rows(parquet_records(path))
     if suffix == ".xlsx":
         return _read_xlsx(path, is_header, expected, sheet)
     if suffix not in TABLE_SUFFIXES:
         raise UserError(f"{path} is not a table. Save it as one of {', '.join(TABLE_SUFFIXES)}.")
-    return _read_delimited(path, is_header, expected, encoding or text_encoding(path))
+    return _read_delimited(path, is_header, expected, text_encoding(path, encoding))
 
 
-def text_encoding(path: Path) -> str:
+def text_encoding(path: Path, given: str | None = None) -> str:
     """The encoding of a CSV, TSV or other text table."""
     with open_bytes(path) as stream:
-        return table_encoding(stream, path)
+        return encoding_of(stream, given)
 
 
 def delimited_lines(path: Path, separator: str, encoding: str, *, quoted: bool = True) -> Lines:
@@ -92,9 +92,10 @@ def delimited_lines(path: Path, separator: str, encoding: str, *, quoted: bool =
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     number = 0
     with open_bytes(path) as stream:
+        text = io.TextIOWrapper(stream, encoding, newline="")
         try:
             reader = csv.reader(
-                io.TextIOWrapper(stream, encoding, newline=""),
+                text,
                 delimiter=separator,
                 skipinitialspace=True,
                 strict=True,
@@ -102,8 +103,8 @@ def delimited_lines(path: Path, separator: str, encoding: str, *, quoted: bool =
             )
             for number, cells in enumerate(reader, 1):
                 yield number, cells
-        except (UnicodeError, LookupError) as error:
-            raise unreadable(path, encoding, error) from None
+        except UnicodeError:
+            raise unreadable(stream, path, encoding) from None
         except csv.Error as error:
             raise UserError(
                 f"{path}, row {number + 1}: {error}. A cell that starts with a quote must end with "
@@ -193,13 +194,15 @@ def keyed_rows(records: Iterable[tuple[str, Any]]) -> Iterator[TableRow]:
             yield TableRow(where, watch(cells, "columns"), headers=headers)
 
 
-def _read_json(path: Path) -> Iterator[TableRow]:
+def _read_json(path: Path, encoding: str | None) -> Iterator[TableRow]:
     """One list, an object around one list, or one object on each line, whatever the suffix."""
-    head = [line for _, line in islice(json_lines(path), 2)]
+    head = [line for _, line in islice(json_lines(path, encoding), 2)]
     one_each = bool(head) and head[0].strip().startswith("{") and head[0].strip().endswith("}")
     if not head or (one_each and (len(head) > 1 or table_suffix(path) != ".json")):
-        return keyed_rows((f"{path}, line {n}", _parse_line(line)) for n, line in json_lines(path))
-    records = read_json(path, numbers_as_text=True)
+        return keyed_rows(
+            (f"{path}, line {n}", _parse_line(line)) for n, line in json_lines(path, encoding)
+        )
+    records = read_json(path, numbers_as_text=True, encoding=encoding)
     if isinstance(records, dict):
         lists = [
             k for k, v in records.items() if isinstance(v, list) and v and isinstance(v[0], dict)

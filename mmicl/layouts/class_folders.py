@@ -218,3 +218,10 @@ class ClassFolders(Layout):
                 key, images = one_form(path.relative_to(root).as_posix()), (ImageSource(str(path)),)
                 row = Row(str(path), key, "classification", images, answers, split=split or own)
                 yield placed(row, split)
+
+
+class FoldersAsNamed(ClassFolders):
+    """Class folders whose labels are their names as they are written."""
+
+    def labels(self, classes: Iterable[str]) -> dict[str, str]:
+        return {name: name for name in classes}

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from mmicl.errors import UserError
@@ -16,7 +15,7 @@ from mmicl.layouts.episode_shards import tar_kind
 from mmicl.layouts.hugging_face import SAVED_MARKERS
 from mmicl.layouts.labelled import METADATA, Files, caption_files, loose_tables, metadata_files
 
-_DESCRIPTIONS = {
+DESCRIPTIONS = {
     "class_folders": "class folders",
     "imagefolder": "images with tables of labels",
     "caption_files": "images with captions in text files",
@@ -36,26 +35,20 @@ _COCO = re.compile(
 _NOT_CLASSES = re.compile(r"(.*[/_])?(images?|imgs?|masks?|labels?|data|thumbnails?)(_.*)?", re.I)
 
 
-@dataclass(frozen=True)
-class Found:
-    kind: str
-    others: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        first, *rest = (f"{_DESCRIPTIONS[k]} (kind={k})" for k in (self.kind, *self.others))
-        return f"{first}. It could also be {' or '.join(rest)}" if rest else first
+def is_built(path: str | Path) -> bool:
+    """Whether a path is the output of `mmicl build`."""
+    return Path(path, "manifest.json").exists() and any(Path(path).glob("episodes-*.tar"))
 
 
-def recognise(path: Path, columns: Collection[str] = ()) -> Found:
-    """The layout of an existing file or folder. `columns` are the names that the user maps."""
-    if path.is_dir():
-        if (path / "manifest.json").exists() and any(path.glob("episodes-*.tar")):
-            raise UserError(f"{path} is already a built data set.")
-        kinds = list(_folder_kinds(path, columns)) or ["class_folders"]
-    else:
-        kinds = list(_file_kinds(path, columns))
-    first, *others = dict.fromkeys(kinds)
-    return Found(first, tuple(others))
+def recognise(path: Path, columns: Collection[str] = ()) -> list[str]:
+    """The layouts that a file or folder could have, the likeliest first.
+
+    `columns` are the names that the user maps.
+    """
+    if is_built(path):
+        raise UserError(f"{path} is already a built data set.")
+    kinds = _folder_kinds(path, columns) if path.is_dir() else _file_kinds(path, columns)
+    return list(dict.fromkeys(kinds)) or ["class_folders"]
 
 
 def _file_kinds(path: Path, columns: Collection[str]) -> Iterator[str]:

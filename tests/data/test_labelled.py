@@ -13,10 +13,9 @@ from helpers import built, image_bytes, save_image, save_json, save_lines, save_
 from mmicl.errors import UserError
 from mmicl.io.bank import ImageBank
 from mmicl.io.files import Folder
-from mmicl.layouts import find_layout
 from mmicl.layouts.classes import labelled_images
-from mmicl.layouts.recognition import recognise
 from mmicl.layouts.rows import Row
+from mmicl.layouts.source import Source
 from mmicl.shards.writer import write_tar
 from mmicl_eval.benchmarks.fewshot import FewShot
 
@@ -32,8 +31,7 @@ def lay_out(root, *images, **texts):
 
 
 def rows_of(path, **settings):
-    layout = find_layout(recognise(path, settings.get("columns", ())).kind)
-    return list(layout(path=str(path), **settings).rows())
+    return list(Source.resolve(path, settings).reader().rows())
 
 
 def labels_of(path, **settings):
