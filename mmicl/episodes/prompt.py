@@ -55,7 +55,8 @@ class Prompt:
     @property
     def text(self) -> str:
         """For people and exports, with one `图` for each image. Models read `segments`."""
-        return "".join(map(segment_text, self.segments)).removeprefix("\n" * self.has_turns)
+        text = "".join(map(segment_text, self.segments))
+        return text.removeprefix("\n") if self.has_turns else text
 
     @property
     def has_turns(self) -> bool:
@@ -133,9 +134,13 @@ def suits(template: Template, sample: Sample) -> bool:
 
 def fallback_for(sample: Sample) -> Template:
     """Words a sample that a template does not suit, such as a text-only one among images."""
-    return Template(
-        "{question} " * bool(sample.question) + "{options} " * bool(sample.options) + "Answer:"
-    )
+    return Template(" ".join([*_fields_of(sample), "Answer:"]))
+
+
+def _fields_of(sample: Sample) -> list[str]:
+    """The fields that a template needs to show all of a sample's text."""
+    texts = {"{question}": sample.question, "{options}": sample.options}
+    return [field for field, text in texts.items() if text]
 
 
 def render(episode: Episode, form: Format = FLAT) -> Prompt:
@@ -237,10 +242,7 @@ class _Example:
         template, sample = self.episode.template, self.sample
         if sample.turns:
             return self._conversation()
-        plain = " ".join(
-            ["{question}"] * bool(sample.question) + ["{options}"] * bool(sample.options)
-        )
-        text = template.text if suits(template, sample) else plain
+        text = template.text if suits(template, sample) else " ".join(_fields_of(sample))
         pieces = (
             p for t in (sample.question, *sample.options, *sample.answers) for p in sample.pieces(t)
         )
@@ -250,8 +252,9 @@ class _Example:
         if not named:
             self = replace(self, episode=replace(self.episode, declarations=False))
         segments: list[Segment] = [Role("user")]
-        for index in range(len(sample.images) * (sample.links != "placed")):
-            segments += [*self._declare(index), "\n" * self.episode.declarations]
+        if sample.links != "placed":
+            for index in range(len(sample.images)):
+                segments += [*self._declare(index), "\n" if self.episode.declarations else ""]
         return [s for s in (*segments, *self._filled(text)) if not isinstance(s, Proxy)]
 
     def _conversation(self) -> list[Segment]:
@@ -314,12 +317,26 @@ class _Example:
         return start if count == 1 else f"{start} {'and' if count == 2 else 'to'} {end}"
 
 
+def needed_demonstrations(episode: Episode) -> int:
+    """The fewest demonstrations from which an episode can be answered.
+
+    Where they teach labels, that is one of each: keeping only the query's would give it away.
+    """
+    query, shown = episode.query, episode.demonstrations
+    labels = {sample.answers[:1] for sample in shown}
+    same_question = all(sample.question == query.question for sample in shown)
+    if (episode.labels or same_question) and query.answers[:1] in labels:
+        return len(labels)
+    return 0
+
+
 def truncate(
     episode: Episode, fits: Callable[[Prompt], bool], form: Format = FLAT
 ) -> tuple[Episode, Prompt]:
     """Drop whole demonstrations until the prompt fits: oldest first, evenly over the labels.
 
-    The query and an image's slots are never cut.
+    The query and an image's slots are never cut. Raises `UserError` if the episode fits only
+    without a demonstration that its answer needs.
     """
     if fits(prompt := render(episode, form)):
         return episode, prompt
@@ -339,5 +356,11 @@ def truncate(
         raise UserError(
             f"The query '{episode.query.id}' is too long for the model even without "
             "demonstrations. Raise model.max_tokens or model.max_images, or shorten it."
+        )
+    if (kept := len(shown) - count) < (needed := needed_demonstrations(episode)):
+        raise UserError(
+            f"The episode of '{episode.query.id}' is too long for the model: its answer needs "
+            f"{needed} of the demonstrations, and only {kept} fit. Raise model.max_tokens or "
+            "model.max_images, or use fewer ways or demonstrations."
         )
     return without(count), render(without(count), form)

@@ -8,6 +8,7 @@ from mmicl.episodes.fewshot import TERSE
 from mmicl.episodes.formats import TURNS, Format, family_wording
 from mmicl.episodes.prompt import Image, render, render_answers, truncate
 from mmicl.episodes.records import Episode, ImageRef, Sample, Template, Turn
+from mmicl.errors import UserError
 
 SMOLVLM = Format(turns=True, wording=family_wording("smolvlm"))
 CHOICE = Template("{question} {options} Answer:")
@@ -91,5 +92,15 @@ def test_a_conversation_keeps_its_turns_and_its_images_places():
 @pytest.mark.parametrize(("most", "kept"), [(6, "bcdef"), (4, "cef"), (3, "ef"), (1, "")])
 def test_truncating_takes_from_the_commonest_label(most, kept):
     samples = tuple(shown(name, label) for name, label in zip("abcdef", "xxyxxz", strict=True))
-    episode, _ = truncate(Episode(shown("q", "x"), samples, TERSE), lambda p: len(p.images) <= most)
+    episode, _ = truncate(Episode(shown("q", "w"), samples, TERSE), lambda p: len(p.images) <= most)
     assert "".join(sample.id for sample in episode.demonstrations) == kept
+
+
+@pytest.mark.parametrize("answer", "xyz")
+def test_an_episode_keeps_a_demonstration_of_every_label_or_is_refused(answer):
+    samples = tuple(shown(name, label) for name, label in zip("abcdef", "xxyxxz", strict=True))
+    episode = Episode(shown("q", answer), samples, TERSE)
+    kept, _ = truncate(episode, lambda prompt: len(prompt.images) <= 4)
+    assert [sample.id for sample in kept.demonstrations] == ["c", "e", "f"]
+    with pytest.raises(UserError, match="needs 3 of the demonstrations, and only 2 fit"):
+        truncate(episode, lambda prompt: len(prompt.images) <= 3)
