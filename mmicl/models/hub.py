@@ -14,7 +14,7 @@ from mmicl.models.config import ModelConfig
 
 # No `.bin` and no `.py`: loading a base model never unpickles or runs code.
 SETTINGS = ["*.json", "*.jinja", "*.model", "merges.txt", "*vocab.txt"]
-_PATTERNS = [*SETTINGS, "*.safetensors"]
+_PATTERNS = [*SETTINGS, "mmicl-training-images.npy", "*.safetensors"]
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def fetch_bases(config: ModelConfig, revisions: Mapping[str, str] | None = None)
 def fetch_base(name: str, revision: str | None = None) -> Base:
     folder = fetch_folder(name, revision)
     if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
-        advice = " Convert its .bin files with mmicl import." * any(folder.glob("*.bin"))
+        advice = " Convert its .bin files with mmicl import." if any(folder.glob("*.bin")) else ""
         raise UserError(f"The model {name} has no config.json or no safetensors weights.{advice}")
     base = Base(folder, _digest(folder) if Path(name).is_dir() else folder.name)
     for shard in sorted(

@@ -1,5 +1,6 @@
 """Low-rank adapters, through peft."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from mmicl.errors import UserError
 from mmicl.models import quantization
 from mmicl.models.backbone import Backbone
 from mmicl.models.config import Lora
+from mmicl.models.installed_kernels import peft_without_bitsandbytes
 
 
 def peft_config(lora: Lora, targets: list[str]) -> Any:
@@ -31,7 +33,9 @@ def add_lora(backbone: Backbone, lora: Lora, seed: int = 0) -> None:
         known = ", ".join(sorted({name.rsplit(".", 1)[1] for name in linear}))
         raise UserError(f"model.lora.targets names no layer of this model. It has: {known}.")
     targets = _in_last_layers(targets, linear, lora.depth)
-    with torch.random.fork_rng(devices=[]):
+    in_4_bits = any(map(quantization.is_quantized, backbone.modules()))
+    dispatch = nullcontext() if in_4_bits else peft_without_bitsandbytes()
+    with torch.random.fork_rng(devices=[]), dispatch:
         torch.manual_seed(seed)
         peft.inject_adapter_in_model(peft_config(lora, targets), backbone)
 

@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 from mmicl.errors import UserError
+from mmicl.models.installed_kernels import import_bitsandbytes
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -29,6 +30,7 @@ def loading_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
     """Arguments of `from_pretrained`."""
     if not find_spec("bitsandbytes"):
         raise UserError("model.quantization needs mmicl's extra [qlora].")
+    import_bitsandbytes()
     bits = transformers.BitsAndBytesConfig(**settings(config), bnb_4bit_compute_dtype=dtype)
     device = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
     return {"quantization_config": bits, "device_map": {"": device}}

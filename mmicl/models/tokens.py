@@ -1,6 +1,8 @@
 """Prompts as token ids. Slots and proxies come from segments, never from text."""
 
+import unicodedata
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -44,6 +46,8 @@ class PromptTokenizer(ABC):
     slot_id: int
     eos_id: int
     stop_ids: frozenset[int]
+    context: int | None = None
+    """The most tokens that a prompt and its answer can have together. T5 has no such limit."""
 
     @abstractmethod
     def prompt_ids(self, prompt: Prompt) -> list[int]: ...
@@ -51,6 +55,30 @@ class PromptTokenizer(ABC):
     @abstractmethod
     def answer_ids(self, answer: str) -> list[int]:
         """An answer's tokens and the end token, spelt as they are after a prompt."""
+
+    def target_ids(self, target: str) -> list[int]:
+        """As `answer_ids`, for training. A chat model's target may start with reasoning."""
+        return self.answer_ids(target)
+
+    def unspellable(self, text: str) -> str:
+        """The characters of a text that its tokens do not give back, each once.
+
+        White space does not count, nor whether an accent is a character of its own.
+        """
+        wanted, spelt = (
+            Counter("".join(unicodedata.normalize("NFC", each).split()))
+            for each in (text, self._spelt(text))
+        )
+        return "".join(wanted - spelt)
+
+    def _spelt(self, text: str) -> str:
+        return str(self.tokenizer.decode(self.answer_ids(text), skip_special_tokens=True))
+
+    def supervise(self, loss_on: LossOn) -> None:  # noqa: B027
+        """Say which answers carry loss, before any prompt is tokenised for training.
+
+        An earlier answer with loss is then written as the last would be.
+        """
 
     @property
     def most_slots(self) -> float:
@@ -79,7 +107,7 @@ class PromptTokenizer(ABC):
 
     def name_of(self, token: int) -> str:
         """How a slot or a proxy is shown. Other tokens are decoded, and have no name."""
-        return "<image>" * (token == self.slot_id)
+        return "<image>" if token == self.slot_id else ""
 
     def fits(self, prompt: Prompt) -> bool:
         if len(prompt.images) > self.config.max_images:
@@ -118,7 +146,7 @@ class PlainTokenizer(PromptTokenizer):
         bos = tokenizer.bos_token_id
         self._start = [bos] if causal and bos is not None else []
         self._end = [] if causal else [self.eos_id]
-        self._space = tokenizer.convert_tokens_to_ids(["▁"] * config.space_before_proxy)
+        self._space = tokenizer.convert_tokens_to_ids(["▁"] if config.space_before_proxy else [])
         self._text = lru_cache(maxsize=16384)(self._tokenize)
 
     def _tokenize(self, text: str) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from mmicl.errors import UserError
 from mmicl.io.files import fingerprint, to_json, write_bytes
 from mmicl.io.processes import name_accelerator
+from mmicl.models.installed_kernels import forbid_hub_kernels, import_bitsandbytes
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -54,11 +55,15 @@ def load_pretrained(
     **changes: Any,
 ) -> Any:
     """Load a stock model. No weight is left random in silence, unless its prefix is `unused`."""
-    changes = {"trust_remote_code": False} | changes
+    # A model's own config may name an attention kernel on the hub.
+    changes = {"trust_remote_code": False, "attn_implementation": None} | changes
+    forbid_hub_kernels()
     try:
         with quietly():
             if on_meta():
                 return _skeleton(model_class, folder, changes)
+            if b"bitsandbytes" in (folder / "config.json").read_bytes():
+                import_bitsandbytes()
             model, report = model_class.from_pretrained(
                 folder,
                 dtype=dtype or "auto",
@@ -69,8 +74,8 @@ def load_pretrained(
             )
     except (OSError, ValueError, RuntimeError, TypeError, SafetensorError) as error:
         raise UserError(f"Cannot load the model in {folder}: {error!s:.300}") from None
-    for name, found, needed in sorted(report["mismatched_keys"]):
-        raise UserError(f"{folder}: {name} has shape {[*found]}; the model needs {[*needed]}.")
+    for name, stored, needed in sorted(report["mismatched_keys"]):
+        raise UserError(f"{folder}: {name} has shape {[*stored]}; the model needs {[*needed]}.")
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise UserError(
             f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}."

@@ -131,11 +131,14 @@ def test_scores_and_replies_after_a_shared_prefix(predictor, stock, expected, mo
 
 def test_the_supervised_tokens_spell_the_answers_and_get_stocks_loss(predictor, stock):
     backbone, tokens = predictor.backbone, predictor.backbone.tokens
+    tokens.supervise("all")
     inputs = predictor.features.inputs(PROMPTS[:1], tokens, IMAGES.get)
     places, answer = tokens.answer_places(PROMPTS[0]), tokens.answer_ids("no")
     spelt = tokens.tokenizer.decode([inputs.prompts[0][place] for place in places] + answer)
     assert spelt == "a fig<|end|>two yaks<|end|>no<|end|>"
-    theirs = stock.inputs(with_pixels(CHATS[0]), "no<|end|>")
+    block = "<think>\n\n</think>\n\n" if "think" in stock.processor.chat_template else ""
+    chat = [(r, block + p[0]) if r == "assistant" else (r, *p) for r, *p in CHATS[0]]
+    theirs = stock.inputs(with_pixels(chat), "no<|end|>")
     labels = torch.full_like(theirs["input_ids"], -100)
     chosen = [*places, -3, -2, -1]
     labels[0, chosen] = theirs["input_ids"][0, chosen]

@@ -1,6 +1,9 @@
 """A chat model's own processor, with our image settings put into it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,8 @@ from mmicl.models.hub import Base
 from mmicl.models.transformers_compat import processor_without_video, set_image_argument
 
 MAX_IMAGES = 4096
+ANSWER_ROOM = 128
+"""By default a prompt leaves this much of the context free."""
 
 
 class Unsupported(UserError):
@@ -33,6 +38,8 @@ class Processor:
     def __init__(self, base: Base, config: ModelConfig, *, remote_code: bool = False) -> None:
         self.base = base
         self.stock_config, self.stock = _load(base.folder, remote_code=remote_code)
+        self._tokenizer_core = getattr(self.stock.tokenizer, "backend_tokenizer", None)
+        self._own_pre_tokenizer = getattr(self._tokenizer_core, "pre_tokenizer", None)
         self.family = family_of(self.stock_config.model_type)
         self.config = config = self._with_defaults(config)
         """With the format and its wording filled in."""
@@ -51,11 +58,8 @@ class Processor:
         self._arguments = {key: saved.get(key, value) for key, value in defaults.items()}
 
     def _with_defaults(self, config: ModelConfig) -> ModelConfig:
-        text = self.stock_config.get_text_config()
-        limit = getattr(text, "max_position_embeddings", None)
-        config = config.with_defaults(
-            format="chat", max_tokens=limit and limit - config.max_target_tokens
-        )
+        max_tokens = self.context and self.context - ANSWER_ROOM
+        config = config.with_defaults(format="chat", max_tokens=max_tokens)
         if config.format == "mic":
             config.note_unused("mic-format", "wording")
             return config
@@ -64,6 +68,11 @@ class Processor:
             own["max_images"] = MAX_IMAGES
         budget = None if config.image_size else self.family.max_pixels
         return config.model_copy(update=own).with_defaults(max_pixels=budget)
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model can hold, if it says."""
+        return getattr(self.stock_config.get_text_config(), "max_position_embeddings", None)
 
     @property
     def fingerprint(self) -> str:
@@ -88,7 +97,7 @@ class Processor:
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer, the template and the image settings, for `AutoProcessor`."""
-        with weights.quietly():
+        with weights.quietly(), self._tokenizer_as_it_came():
             self.stock.save_pretrained(folder)
         video = self.base.read("video_preprocessor_config.json")
         video = video or self.base.read("processor_config.json").get("video_processor", {})
@@ -97,12 +106,24 @@ class Processor:
         if video:
             (folder / "video_preprocessor_config.json").write_bytes(to_json(video))
 
+    @contextmanager
+    def _tokenizer_as_it_came(self) -> Iterator[None]:
+        """Without what `Escaper` has taught it."""
+        core = self._tokenizer_core or SimpleNamespace(pre_tokenizer=None)
+        taught, core.pre_tokenizer = core.pre_tokenizer, self._own_pre_tokenizer
+        try:
+            yield
+        finally:
+            core.pre_tokenizer = taught
+
 
 def _load(folder: Path, *, remote_code: bool) -> tuple[Any, Any]:
     """The model's config, and its processor without the video part, which needs torchvision."""
     try:
         with weights.quietly():
-            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
+            config = transformers.AutoConfig.from_pretrained(
+                folder, trust_remote_code=remote_code, attn_implementation=None
+            )
             if remote_code:
                 processor = transformers.AutoProcessor.from_pretrained(
                     folder, trust_remote_code=True

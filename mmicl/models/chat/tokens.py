@@ -10,6 +10,7 @@ from typing import Any
 from PIL import Image as Pillow
 
 from mmicl.episodes.prompt import Prompt
+from mmicl.errors import UserError
 from mmicl.io.images import ImageLoader
 from mmicl.models.chat.processor import Processor, Unsupported
 from mmicl.models.chat.template import ChatTemplate
@@ -29,6 +30,7 @@ class ChatTokenizer(PromptTokenizer):
     def __init__(self, processor: Processor) -> None:
         self.processor, self.tokenizer = processor, processor.stock.tokenizer
         self.template = ChatTemplate(processor.stock, think=processor.config.think)
+        self.context = processor.context
         self.eos_id, self.stop_ids = self.template.eos_id, self.template.stop_ids
         self.slot_id = getattr(processor.stock_config, "image_token_id", -1)
         self._marker = str(getattr(processor.stock, "image_token", ""))
@@ -88,11 +90,17 @@ class ChatTokenizer(PromptTokenizer):
             ids += [token] * count
         return ids
 
+    def supervise(self, loss_on: LossOn) -> None:
+        self.template.teaches_earlier_answers = loss_on != "last"
+        self._collapsed.cache_clear()
+
     def answer_places(self, prompt: Prompt, loss_on: LossOn = "all") -> list[int]:
         if loss_on == "last":
             return []
-        layouts = self.layouts(prompt)
-        pieces = self._with_images(self.template.around_answers(prompt), layouts)
+        layouts, pieces = self.layouts(prompt), self.template.around_answers(prompt)
+        if "".join(pieces) != self.template.escaped_text(prompt):
+            raise UserError("This model's template rewrites earlier answers. Use loss_on=last.")
+        pieces = self._with_images(pieces, layouts)
         found = self._encode("".join(pieces), return_offsets_mapping=True)
         tokens, ends = found["input_ids"], list(accumulate(map(len, pieces)))
         places = [0, *accumulate(self._counts(tokens, layouts))]
@@ -114,6 +122,13 @@ class ChatTokenizer(PromptTokenizer):
     def answer_ids(self, answer: str) -> list[int]:
         return self.template.answer_ids(answer)
 
+    def target_ids(self, target: str) -> list[int]:
+        return self.template.target_ids(target)
+
+    def _spelt(self, text: str) -> str:
+        ids = self.template.encode(self.template.escape(text))
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+
     def decode(self, ids: list[int]) -> str:
         return self.template.reply(ids)
 
@@ -121,7 +136,7 @@ class ChatTokenizer(PromptTokenizer):
         return self.template.text(prompt)
 
     def name_of(self, token: int) -> str:
-        return self._slot * (token == self.slot_id)
+        return self._slot if token == self.slot_id else ""
 
     def _is_alone(self, prompt: Prompt) -> bool:
         return self._lone_form and len(prompt.images) == 1
@@ -150,7 +165,7 @@ class ChatTokenizer(PromptTokenizer):
 
     def _tokenize(self, prompt: Prompt, layouts: tuple[ImageLayout, ...]) -> list[int]:
         """The ids, with one for each run of slots."""
-        text = self._with_images([self.template.text(prompt)], layouts)[0]
+        text = self._with_images([self.template.escaped_text(prompt)], layouts)[0]
         return list(self._encode(text)["input_ids"])
 
     def _counts(self, tokens: Sequence[int], layouts: Sequence[ImageLayout]) -> Iterator[int]:
