@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from mmicl.episodes.kinds import Kind, kind_of_stored
 
 Box = tuple[int, int, int, int]
 Links = Literal["none", "names", "placed"]
@@ -123,6 +125,12 @@ class Template:
     text: str
     after_image: str = "."
     after_answer: str = ""
+    kind: Kind | None = field(default=None, compare=False)
+    """What it asks for. A chat model is asked that in its own words. A user's template has none."""
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> "Template":
+        return cls(**({"kind": kind_of_stored(record["text"])} | record))
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +148,8 @@ class Episode:
     declarations: bool = True
     source: str = ""
     instruction: str = ""
+    fixed: bool = field(default=False, compare=False)
+    """Whether the source names the demonstrations, so that the answer may need any of them."""
 
     def image_hashes(self) -> Iterator[str]:
         """The hash of every image of the demonstrations, and then of the query."""
@@ -150,6 +160,7 @@ class Episode:
 
     def to_dict(self) -> dict[str, Any]:
         template = self.template
+        optional = {"instruction": self.instruction, "fixed": self.fixed}
         return {
             "query": self.query.to_dict(),
             "demonstrations": [sample.to_dict() for sample in self.demonstrations],
@@ -157,20 +168,22 @@ class Episode:
                 "text": template.text,
                 "after_image": template.after_image,
                 "after_answer": template.after_answer,
+                "kind": template.kind,
             },
             "labels": self.labels,
             "declarations": self.declarations,
             "source": self.source,
-        } | ({"instruction": self.instruction} if self.instruction else {})
+        } | {key: value for key, value in optional.items() if value}
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Episode":
         return cls(
             query=Sample.from_dict(record["query"]),
             demonstrations=tuple(map(Sample.from_dict, record["demonstrations"])),
-            template=Template(**record["template"]),
+            template=Template.from_dict(record["template"]),
             labels=record["labels"],
             declarations=record["declarations"],
             source=record["source"],
             instruction=record.get("instruction", ""),
+            fixed=record.get("fixed", False),
         )
