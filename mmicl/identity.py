@@ -60,7 +60,7 @@ def of_settings(settings: BaseModel) -> str:
 
 def of_model(config: BaseModel) -> dict[str, Any]:
     """The settings that decide a model's answers, wherever its weights lie."""
-    settings = config.model_dump(exclude={"pretrained"}, exclude_defaults=True)
+    settings = config.model_dump(exclude={"pretrained", "max_target_tokens"}, exclude_defaults=True)
     return {key: value for key, value in settings.items() if (key, value) != ("format", "mic")}
 
 
@@ -87,10 +87,11 @@ def later_settings(settings: BaseModel) -> list[str]:
 
 @cache
 def _fields(kind: type) -> tuple[list[str], list[tuple[str, Any]]]:
-    """The fields that always count, and the others with their defaults."""
+    """The fields that always count, and the others that are compared, with their defaults."""
     listed = (_ALWAYS[base.__name__] for base in kind.__mro__ if base.__name__ in _ALWAYS)
     always = next(listed, "").split()
-    return always, [(f.name, _default(f)) for f in fields(kind) if f.name not in always]
+    later = (f for f in fields(kind) if f.name not in always and f.compare)
+    return always, [(f.name, _default(f)) for f in later]
 
 
 def _default(field: Field[Any]) -> Any:

@@ -1,26 +1,23 @@
-"""Safe writing, fingerprints, and output folders that belong to one piece of work."""
+"""Writing files whole or not at all, fingerprints, and folders on any storage."""
 
 import hashlib
 import json
 import os
 import re
-import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-import filelock
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from mmicl.errors import UserError, note, shorten
+from mmicl.errors import UserError, note
 
 OWNER_FILE = ".mmicl.json"
 PARTIAL = ".partial"
 LOCK = f".lock{PARTIAL}"
-LOCK_WAIT_SECONDS = 10.0
 _RUST_ERRNO = re.compile(r"\(os error (\d+)\)")
 _unusable_caches: set[Path] = set()
 
@@ -140,51 +137,10 @@ def check_format(record: Any, kind: str, newest: int, where: object) -> dict[str
     return record
 
 
-@contextmanager
-def _locked(lock: Path, target: object) -> Iterator[None]:
-    """Be the one process that writes `target`. The lock's file is gone afterwards."""
-    held = filelock.FileLock(lock, timeout=LOCK_WAIT_SECONDS)
-    with writing(target):
-        try:
-            held.acquire()
-        except filelock.Timeout:
-            raise UserError(f"Another process is writing to {target}.") from None
-    try:
-        yield
-    finally:
-        lock.unlink(missing_ok=True)
-        held.release()
+def partial_folder(out: Path) -> Any:
+    from mmicl.io.outputs import new_folder
 
-
-@contextmanager
-def partial_folder(out: Path) -> Iterator[Path]:
-    """A local folder that is named `out` once it is whole, and removed if the block fails.
-
-    What a killed process left for the same `out` is removed first.
-    """
-    parent, name = out.absolute().parent, out.absolute().name
-    work = parent / f".{name}.work{PARTIAL}"
-    folder = work / "folder"  # The block may keep work of its own beside this.
-    # The first release put eight random characters in the name.
-    left = re.compile(re.escape(f".{name}") + r"\.(work|\w{8})" + re.escape(PARTIAL))
-    with _locked(parent / f".{name}{LOCK}", out):
-        for path in parent.iterdir():
-            if left.fullmatch(path.name):
-                shutil.rmtree(path, ignore_errors=True)
-        try:
-            with writing(out):
-                folder.mkdir(parents=True)
-                yield folder
-                for path in folder.rglob("*.safetensors"):  # They are private, whatever the umask.
-                    with suppress(OSError):  # Some shared storage has no modes.
-                        path.chmod(path.parent.stat().st_mode & 0o666)
-                folder.rename(out)
-        except OSError as error:
-            if str(folder) not in str(error):
-                raise
-            raise type(error)(str(error).replace(str(folder), str(out))) from None
-        finally:
-            shutil.rmtree(work, ignore_errors=True)
+    return new_folder(out, replace=True)
 
 
 class Folder:
@@ -194,7 +150,7 @@ class Folder:
         try:
             self.fs, self.path = fsspec.core.url_to_fs(str(url))
         except (ImportError, ValueError) as error:
-            advice = ". It comes with mmicl's extra [s3]." * ("s3fs" in str(error))
+            advice = ". It comes with mmicl's extra [s3]." if "s3fs" in str(error) else ""
             raise UserError(f"Cannot open {url}: {error}{advice}") from None
         self.is_local = isinstance(self.fs, LocalFileSystem)
         self.url: str = self.path if self.is_local else str(url).rstrip("/")
@@ -203,7 +159,7 @@ class Folder:
         return self.url
 
     def __reduce__(self) -> tuple[type["Folder"], tuple[str]]:
-        return Folder, (self.url,)
+        return type(self), (self.url,)
 
     def locate(self, name: str) -> str:
         return f"{self.path}/{name}"
@@ -233,82 +189,39 @@ class Folder:
         return check_format(record, kind, newest, f"{self}/{name}")
 
     @contextmanager
-    def create(self, name: str) -> Iterator[IO[bytes]]:
-        """A stream whose file gets its name only once it is whole."""
-        partial = self.locate(f".{uuid.uuid4().hex}{PARTIAL}")
+    def draft(self, name: str) -> Iterator[str]:
+        """A temporary name for the file `name`. What is still under it afterwards is removed."""
+        draft = f".{uuid.uuid4().hex}{PARTIAL}"
         with writing(f"{self}/{name}"):
             self.fs.makedirs(self.locate(name).rsplit("/", 1)[0], exist_ok=True)
             try:
-                with self.fs.open(partial, "wb") as stream:
-                    yield stream
-                self.fs.mv(partial, self.locate(name))
-            except BaseException:
+                yield draft
+            finally:
                 with suppress(OSError):
-                    self.fs.rm_file(partial)
-                raise
+                    self.fs.rm_file(self.locate(draft))
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[IO[bytes]]:
+        """A stream whose file gets its name only once it is whole."""
+        with self.draft(name) as draft:
+            with self.fs.open(self.locate(draft), "wb") as stream:
+                yield stream
+            self.fs.mv(self.locate(draft), self.locate(name))
 
     def write(self, name: str, data: bytes) -> None:
         with self.create(name) as stream:
             stream.write(data)
 
-    def check_owner(self, kind: str, identity: Mapping[str, Any] | None = None) -> bool:
-        """Whether this work was started here. Raises if the folder holds any other work."""
-        if self.fs.isfile(self.path):
-            raise UserError(f"{self} is a file, not a folder. Choose another output folder.")
-        names = [name for name in self.names() if not name.endswith(PARTIAL)]
-        if not names:
-            return False
-        advice = "Nothing was changed. Choose another output folder, or delete this one."
-        owner = self.read_record(OWNER_FILE, "mmicl-folder") if OWNER_FILE in names else {}
-        if owner.get("kind") != kind:
-            raise UserError(f"{self} already holds other work. {advice}")
-        if identity is not None:
-            changes = list(differences(owner["identity"], json.loads(to_json(identity))))
-            if changes:
-                listed = "; ".join(changes[:5])
-                raise UserError(f"{self} holds a different {kind}: {listed}. {advice}")
-        return True
+    def _output(self) -> Any:
+        from mmicl.io.outputs import OutputFolder
 
-    def identity(self) -> dict[str, Any]:
-        """That of the work that has claimed the folder."""
-        return dict(self.read_record(OWNER_FILE, "mmicl-folder")["identity"])
+        return OutputFolder(self.url)
 
-    @contextmanager
-    def claim(
-        self, kind: str, identity: Mapping[str, Any], *, shared: bool = False
-    ) -> Iterator[None]:
-        """Own the folder: it must be empty, or hold this same work, finished or not.
+    def check_owner(self, kind: str, identity: Any = None) -> Any:
+        return self._output().check_owner(kind, identity)
 
-        What a killed process left is removed, unless other processes `shared` the work.
-        """
-        self.check_owner(kind, identity)
-        with writing(self):
-            self.fs.makedirs(self.path, exist_ok=True)
-        with _locked(Path(self.path, LOCK), self) if self.is_local else nullcontext():
-            if not self.check_owner(kind, identity):
-                owner = {"format": "mmicl-folder", "version": 1, "kind": kind, "identity": identity}
-                self.write(OWNER_FILE, to_json(owner))
-            if not shared:
-                self._remove_leftovers()
-            yield
+    def identity(self) -> Any:
+        return self._output().identity()
 
-    def _remove_leftovers(self) -> None:
-        """A folder further down that has an owner of its own is left to that owner."""
-        tree = os.walk(self.path) if self.is_local else [(self.path, [], self.names())]
-        for root, folders, files in tree:
-            if root != self.path and OWNER_FILE in files:
-                folders.clear()
-                continue
-            for name in [*folders, *files]:
-                if name.startswith(".") and name.endswith(PARTIAL) and name != LOCK:
-                    self.fs.rm(f"{root}/{name}", recursive=True)
-
-
-def differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
-    """Name each value that differs. Identities leave out defaults, so new settings change none."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in dict.fromkeys([*old, *new]):
-            yield from differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
-    elif old != new:
-        before, after = ("the default" if v is None else shorten(v) for v in (old, new))
-        yield f"{key} was {before}, is now {after}"
+    def claim(self, kind: str, identity: Any, *, shared: bool = False) -> Any:
+        return self._output().claim(kind, identity, shared=shared)

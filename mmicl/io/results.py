@@ -6,6 +6,7 @@ from typing import Any
 
 from mmicl.errors import UserError
 from mmicl.io.files import Folder
+from mmicl.io.receipts import check_unaltered
 
 RESULTS = "results.json"
 _FORMAT = "mmicl-results"
@@ -18,6 +19,7 @@ def results_head(kind: str) -> dict[str, Any]:
 def read_results(folder: Path, kind: str | None = None) -> dict[str, Any]:
     if not (folder / RESULTS).is_file():
         raise UserError(f"{folder / RESULTS} does not exist. Let its command finish first.")
+    check_unaltered(folder / RESULTS)
     results = Folder(folder).read_record(RESULTS, _FORMAT)
     if kind not in (None, results["kind"]):
         raise UserError(f"{folder} holds results of the kind {results['kind']}, not {kind}.")

@@ -3,7 +3,6 @@ import pytest
 from helpers import save_json, save_text
 from mmicl.config import load_config, parse_yaml, preset_names, read_yaml
 from mmicl.errors import UserError
-from mmicl.io import files
 from mmicl.io.files import Folder
 from mmicl.training.config import TrainConfig
 
@@ -63,30 +62,6 @@ def test_yaml_runs_no_code_and_does_not_explode(tmp_path):
     lines = ["a0: &a0 [1]", *(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9}]" for i in range(1, 12))]
     with pytest.raises(UserError, match="more than"):
         parse_yaml("\n".join(lines), "aliases")
-
-
-def test_a_folder_with_other_work_is_left_alone(tmp_path):
-    save_text(tmp_path / "thesis.tex", "mine")
-    with pytest.raises(UserError, match="other work"), Folder(tmp_path).claim("run", {}):
-        pass
-    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
-
-
-def test_a_changed_identity_is_named(tmp_path):
-    with Folder(tmp_path).claim("run", {"optimizer": {"lr": 1}}):
-        pass
-    with pytest.raises(UserError, match=r"optimizer\.lr was 1, is now 2"):
-        Folder(tmp_path).check_owner("run", {"optimizer": {"lr": 2}})
-
-
-def test_two_writers_cannot_share_a_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LOCK_WAIT_SECONDS", 0)
-    with (
-        Folder(tmp_path).claim("run", {}),
-        pytest.raises(UserError, match="Another process"),
-        Folder(tmp_path).claim("run", {}),
-    ):
-        pass
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):

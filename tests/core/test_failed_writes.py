@@ -7,15 +7,15 @@ from safetensors.numpy import save_file
 from damage import file_size_limit
 from helpers import built, question_rows, save_table, save_text
 from mmicl.errors import UserError
-from mmicl.io import files
+from mmicl.io import files, outputs
 from mmicl.io.files import (
     Folder,
     append_bytes,
-    partial_folder,
     read_cache,
     write_bytes,
     write_cache,
 )
+from mmicl.io.outputs import OutputFolder, new_folder
 from mmicl_data.spool import Spool
 
 
@@ -38,7 +38,7 @@ def test_a_full_disk_names_the_file_and_keeps_the_old_bytes(tmp_path, write):
 def test_a_failure_in_a_new_folder_names_the_file_by_its_final_path(tmp_path):
     with (
         pytest.raises(OSError) as raised,
-        partial_folder(tmp_path / "m") as folder,
+        new_folder(tmp_path / "m") as folder,
         files.writing(folder / "w.safetensors"),
         file_size_limit(100),
     ):
@@ -51,27 +51,27 @@ def test_a_new_folder_clears_what_a_kill_left_of_it_and_nothing_else(tmp_path):
     for name in (".m.work.partial", ".m.a1_b2c3d.partial", ".m.adapter1.work.partial"):
         save_text(tmp_path / name / "folder" / "w", "left")
     save_text(tmp_path / ".m.lock.partial", "")
-    with partial_folder(tmp_path / "m") as folder:
+    with new_folder(tmp_path / "m") as folder:
         save_text(folder / "a", "new")
     assert sorted(path.name for path in tmp_path.iterdir()) == [".m.adapter1.work.partial", "m"]
     assert names(tmp_path / "m") == ["a"]
 
 
 def test_a_new_folder_that_is_being_written_is_left_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "LOCK_WAIT_SECONDS", 0)
-    with partial_folder(tmp_path / "m") as folder:
+    monkeypatch.setattr(outputs, "LOCK_WAIT_SECONDS", 0)
+    with new_folder(tmp_path / "m") as folder:
         save_text(folder / "a", "first")
-        with pytest.raises(UserError, match="Another process"), partial_folder(tmp_path / "m"):
+        with pytest.raises(UserError, match="Another process"), new_folder(tmp_path / "m"):
             pass
     assert names(tmp_path) == ["m", "m/a"]
 
 
 def test_a_claim_clears_leftovers_at_any_depth_but_not_another_owners(tmp_path):
     for folder in (tmp_path, tmp_path / "inner"):
-        with Folder(folder).claim("run", {}):
+        with OutputFolder(folder).claim("run", {}):
             for name in (".1.partial", "deep/.2.partial/w", "deep/mine.partial"):
                 save_text(folder / name, "")
-    with Folder(tmp_path).claim("run", {}):
+    with OutputFolder(tmp_path).claim("run", {}):
         pass
     assert [name for name in names(tmp_path) if name.endswith(".partial")] == [
         "deep/mine.partial",
