@@ -8,10 +8,12 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
 
+NO_GPU = "-1"
 _SUPERVISORS = "MMICL_SUPERVISORS"
 
 
@@ -20,6 +22,15 @@ def name_accelerator() -> None:
     signs = ("nvidia*", "kfd", "dxg", "dri", "accel", "davinci*")
     if sys.platform != "linux" or not any(any(Path("/dev").glob(sign)) for sign in signs):
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+
+def listed_gpus() -> list[str] | None:
+    """The numbers or UUIDs in `CUDA_VISIBLE_DEVICES`, if it is set. CUDA reads up to a -1."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    return list(
+        takewhile(lambda name: name not in ("", NO_GPU), map(str.strip, listed.split(",")))
+    )
 
 
 def run_child(command: Sequence[str], env: Mapping[str, str] | None = None) -> int:
