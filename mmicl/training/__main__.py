@@ -32,7 +32,7 @@ def _run(job: Job) -> None:
     from mmicl.training.world import World
 
     try:
-        train(job, World.join(), stop)
+        train(job, World.join(job, stop), stop)
     except torch.OutOfMemoryError:
         raise TrainingError(
             "Out of memory. Lower micro_batch_size, or set gradient_checkpointing=true or a "
@@ -41,7 +41,10 @@ def _run(job: Job) -> None:
     except RuntimeError as error:
         if not isinstance(error, torch.distributed.DistError) and "gloo" not in str(error):
             raise
-        raise TrainingError(f"Another rank has stopped: {error!s:.200}") from None
+        raise TrainingError(
+            f"Another rank has stopped: {error!s:.200}\nThe same command carries on from the "
+            "last checkpoint, on any number of ranks."
+        ) from None
     torch.distributed.destroy_process_group()
 
 

@@ -2,10 +2,11 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -13,7 +14,11 @@ import pytest
 
 from helpers import save_text
 from jobs import ROOT, StopAfter, assert_same_run, command, launch, log_of, run, settings
+from mmicl.errors import TrainingError, UserError
 from mmicl.models.checkpoint import find_checkpoint, read_info
+from mmicl.training.job import prepare_job
+from mmicl.training.launch import free_port
+from mmicl.training.meeting import JOIN_SECONDS, Meeting
 
 ENDLESS = "steps=100000"
 
@@ -65,9 +70,7 @@ def test_sigterm_saves_on_two_ranks_and_one_rank_carries_on(world, data, tmp_pat
 
 
 def test_a_dead_rank_ends_the_job_and_the_checkpoint_stays_good(data, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     words = [Path(sys.executable).with_name("deepspeed"), "--num_gpus=2", f"--master_port={port}"]
     words += [
         "train.py",
@@ -106,3 +109,57 @@ def test_the_slurm_script_requeues_a_job_that_saved(data, tmp_path):
 def test_no_gpu_outside_the_visible_ones_is_taken(cli, data, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     assert "need as many GPUs" in cli(*command(data, tmp_path, ranks=2)[3:], status=2).err
+
+
+def start_node(number, port, data, out, *more, seconds=100):
+    """One of two nodes, both on loopback, under DeepSpeed's own launcher."""
+    hosts = save_text(out.with_name(f"hosts{number}"), "first slots=1\nsecond slots=1\n")
+    words = [Path(sys.executable).with_name("deepspeed"), f"--hostfile={hosts}", "--no_ssh"]
+    words += [f"--node_rank={number}", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    words += ["train.py", "--config", "tiny-stage2", *settings(data, out, *more)]
+    env = os.environ | {JOIN_SECONDS: str(seconds)}
+    return subprocess.Popen(words, cwd=ROOT, env=env, stderr=subprocess.PIPE, text=True)
+
+
+def test_a_node_that_never_joins_ends_the_job_with_a_message(data, tmp_path):
+    with start_node(0, free_port(), data, tmp_path / "run", seconds=1) as node:
+        message = node.communicate(timeout=200)[1]
+    assert node.returncode == 1 and "Traceback" not in message
+    assert "error: Rank 1 has not joined the job of 2 ranks at 127.0.0.1:" in message
+    assert not (tmp_path / "run").exists()
+
+
+def meet(monkeypatch, jobs, seconds=100, stop=None):
+    """Hold a meeting of two ranks, of which those in `jobs` come. Returns their errors."""
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", str(free_port()))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    meetings = []
+    for rank in jobs:
+        monkeypatch.setenv("RANK", str(rank))
+        meetings.append(Meeting(seconds, stop))
+    with ThreadPoolExecutor() as threads:
+        held = [threads.submit(m.hold, job) for m, job in zip(meetings, jobs.values(), strict=True)]
+    return [each.exception() for each in held]
+
+
+def test_a_node_does_not_wait_for_ever_for_the_first(monkeypatch):
+    (error,) = meet(monkeypatch, {1: None}, seconds=0.2)
+    assert isinstance(error, TrainingError) and "Rank 0 has not joined" in str(error)
+    (stop := threading.Event()).set()
+    assert meet(monkeypatch, {1: None}, stop=stop)[0].code == 143
+
+
+def test_nodes_must_have_one_job_and_see_the_same_checkpoints(data, trained, tmp_path, monkeypatch):
+    def job(out, *more):
+        return prepare_job("tiny-stage2", settings(data, out, *more))
+
+    own_cache = job(tmp_path, f"cache.folder={tmp_path}")
+    assert meet(monkeypatch, {0: job(tmp_path), 1: own_cache}) == [None, None]
+    for first, other, cause in [
+        (job(tmp_path), job(tmp_path, "seed=1"), "seed was 0, is now 1"),
+        (job(tmp_path), job(tmp_path, "deepspeed=zero2"), "stage was 1, is now 2"),
+        (job(trained), job(tmp_path), "other checkpoints (none) than rank 0 (step-00000004)"),
+    ]:
+        for error in meet(monkeypatch, {0: first, 1: other}):
+            assert isinstance(error, UserError) and cause in str(error)
