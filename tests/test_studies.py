@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import sys
 from itertools import cycle
 from pathlib import Path
 
@@ -17,7 +16,6 @@ from mmicl.shards import Dataset
 from mmicl_eval.comparisons.arms import report_arms
 from mmicl_eval.scoring import read_predictions
 from mmicl_eval.suites import Suite, run_suite
-from mmicl_workflows.recipes import rank as ranking
 from published_data import bongard_hoi
 from tiny_models import flan_t5_instructblip
 
@@ -76,18 +74,8 @@ def long_sources(data):
     save_lines(data / "vcr" / "train.jsonl", [record | {"annot_id": f"t{n}"} for n in range(30)])
 
 
-def test_the_papers_recipe_runs_on_real_samples(cli, in_process, samples, tmp_path, monkeypatch):
+def test_the_papers_recipe_runs_on_real_samples(cli, in_process, samples, tmp_path):
     """With the preset's limits, Flan-T5's own tokenizer and 32 slots, on a tiny model."""
-
-    def in_turn(arguments, ranks, _):
-        for rank in range(ranks):
-            with monkeypatch.context() as patch:
-                patch.setattr(sys, "argv", ["rank", *arguments])
-                for name, value in {"RANK": rank, "WORLD_SIZE": ranks, "LOCAL_SIZE": ranks}.items():
-                    patch.setenv(name, str(value))
-                ranking.main()
-
-    monkeypatch.setattr("mmicl_workflows.recipes.steps.launch_or_raise", in_turn)
     (data := tmp_path / "data").mkdir()
     for name in ("coco_mini", "vqav2", "refcoco", "scienceqa", "iconqa", "raven", "websrc"):
         (data / name.removesuffix("_mini")).symlink_to(samples / name)
@@ -98,7 +86,7 @@ def test_the_papers_recipe_runs_on_real_samples(cli, in_process, samples, tmp_pa
     ended = cli("run", recipe, model, "--data", data, "--seed", 3, "--out", out)
     printed, arm = ended.out, out / "arms" / "full-seed3"
     assert "that are too long, which takes 1,152 tokens" in ended.err
-    assert "This rank is done" in ended.err
+    assert "among 2 copies" in ended.err
     (built,) = map(Dataset, (out / "episodes").iterdir())
     assert 10 in {len(episode.query.images) for episode in built.episodes("train")}
     assert read_info(find_checkpoint(arm / "stage2")).model.qformer_text == "none"

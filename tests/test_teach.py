@@ -1,6 +1,7 @@
 """The recipe that teaches a chat model: that it learns, its proof, and what it refuses."""
 
 import json
+import shlex
 import shutil
 from collections import Counter
 
@@ -190,6 +191,13 @@ def test_it_carries_on_after_stops_and_names_test_classes_that_training_saw(
         (12, ["phases.small.data.clases=1"], "Did you mean 'classes'"),
         (12, ["retention.benchmark=mme", "retention.data=absent"], "retention: "),
         (12, ["model=tiny"], "teaches chat models"),
+        (12, ["tuning.steps=5"], "Set phases.NAME.steps"),
+        (12, ["tuning.init=run"], "model.pretrained=EXPORT"),
+        (12, ["tuning.out=elsewhere"], "Leave out out="),
+        (12, ["sources.more.path=."], "no phase draws on the source 'more'"),
+        (12, ["sources.classes.weight=2"], "phases.NAME.data.classes"),
+        (12, ["evaluate.split=all"], "that the source 'classes' trains on"),
+        (12, ["evaluate.class_split.seed=1"], "that the source 'classes' trains on"),
     ],
 )
 def test_mistakes_stop_it_before_any_work(cli, models, tmp_path, classes, words, message):
@@ -198,6 +206,17 @@ def test_mistakes_stop_it_before_any_work(cli, models, tmp_path, classes, words,
     words = [*given, *BRIEF, *words, "--data", data, "--out", tmp_path / "out"]
     assert message in " ".join(cli("run", "teach", *words, status=2).err.split())
     assert not (tmp_path / "out").exists()
+
+
+def test_the_commands_of_a_dry_run_do_the_recipes_work(cli, in_process, models, tmp_path):
+    words = [*BRIEF, f"model.pretrained={saved_model('smolvlm', models)}", "phases.small=null"]
+    words += ["phases.native=null", "--data", class_folders(tmp_path / "in", 12, 4)]
+    listed = cli("run", "teach", *words, "--out", tmp_path / "out", "--dry-run").out.splitlines()
+    assert not (tmp_path / "out").exists()
+    for line in (line for line in listed if line.startswith("mmicl ")):
+        cli(*shlex.split(line)[1:])
+    assert json.loads((tmp_path / "out" / "summary.json").read_text())["n"] == 10
+    assert mmicl.load(tmp_path / "out").trained_weights
 
 
 def test_a_suites_folder_that_lacks_a_file_stops_it_too(cli, models, tmp_path):

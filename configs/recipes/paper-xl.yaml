@@ -2,7 +2,6 @@
 # the presets `mic` and `paper` name. As in the paper's scripts, InstructBLIP is Stage I.
 kind: study
 model: instructblip-xl
-ranks: 6
 episodes: {config: mic, episodes: 580000}
 stage2: {config: xl-stage2, model: {qformer_text: none}}
 evaluate: {config: paper}

@@ -8,6 +8,7 @@ from typing import Self
 from pydantic import Field
 
 from mmicl.config import Section, merge, validate
+from mmicl.errors import UserError
 from mmicl.training.config import TrainConfig, load_training
 from mmicl_workflows.arguments import Settings, words
 from mmicl_workflows.recipes import steps
@@ -24,8 +25,8 @@ class Recipe(Section, ABC):
     """For every step."""
     model: str | Settings
     """For every training, whatever its config names."""
-    ranks: int = Field(1, ge=1)
-    """Processes that train, and that share each evaluation."""
+    ranks: int | None = Field(None, ge=1)
+    """Processes that train, and that share each evaluation. Default: one for each visible GPU."""
 
     @classmethod
     def load(cls, name: str, values: Settings, changes: Settings) -> Self:
@@ -60,8 +61,14 @@ class Recipe(Section, ABC):
     def train(self, stage: str, settings: Settings, given: Settings) -> Step:
         """`stage` is the config if `settings` name none. `given` has `data`, `out` and `init`."""
         config, changes = split_config(settings, stage)
+        for key in sorted(given.keys() & changes.keys()):
+            raise UserError(f"The recipe sets a training's {key} itself. Leave out {key}=.")
         changes = {"seed": self.seed} | merge({"model": self.model} | given, changes)
         return steps.train(config, self.ranks, changes)
+
+    def asking(self, out: Path) -> Settings:
+        """What all its evaluations and audits share."""
+        return {"answers": out / "answers"} | ({"ranks": self.ranks} if self.ranks else {})
 
     def training(self, stage: str, settings: Settings) -> TrainConfig:
         """A stage's settings, as far as they are known before the earlier steps have run."""

@@ -52,7 +52,7 @@ class Phase(Section):
 
     def sources(self, known: Mapping[str, Settings]) -> dict[str, Settings]:
         """The sources of this phase's build."""
-        found = {}
+        drawn_on = {}
         for name, weight in self.data.items():
             if name not in known:
                 raise UserError(f"A phase names the source '{name}'. {suggest(name, known)}")
@@ -64,8 +64,8 @@ class Phase(Section):
             if issubclass(layout, ClassFolders):
                 own["images_per_class"] = self.images_per_class
             if weight:
-                found[name] = own | known[name]
-        return found
+                drawn_on[name] = own | known[name]
+        return drawn_on
 
 
 def named(phases: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, Self
 from mmicl.config import merge, parse_overrides, validate
 from mmicl.errors import UserError, note
 from mmicl.layouts.class_folders import MIN_CLASSES_TO_HOLD_OUT, read_class_folders
+from mmicl.layouts.splits import ClassSplit
 from mmicl.training.config import TrainConfig
 from mmicl_data.inputs import load_data_config
 from mmicl_data.tasks.scenes import ScenesConfig
@@ -34,9 +35,12 @@ class Quickstart(TwoStages):
     @classmethod
     def load(cls, name: str, values: Settings, changes: Settings) -> Self:
         recipe = validate(cls, merge(values, changes), name)
-        if not recipe.data and recipe.with_scenes:
+        if recipe.data:
+            for key in (key for key in ("scenes", "with_scenes") if changes.get(key)):
+                raise UserError(f"With --data no scenes are generated. Leave out {key}.")
+        elif recipe.with_scenes:
             recipe = validate(cls, merge(merge(values, recipe.with_scenes), changes), name)
-        return recipe.model_copy(update=_fit_to_data(recipe))
+        return recipe.model_copy(update=_fit_to_data(recipe, changes))
 
     def title(self, name: str) -> str:
         return Path(self.data or "scenes").absolute().name
@@ -61,9 +65,9 @@ class Quickstart(TwoStages):
         given = {"data": out / "episodes", "init": first, "out": second}
         yield self.train("stage2", self.stage2, given)
         for name, (stage, settings) in self._evaluations().items():
-            how = "fewshot", out / stage, data, out / name, settings | {"answers": out / "answers"}
+            how = "fewshot", out / stage, data, out / name, self.asking(out) | settings
             if (kind := name.removeprefix("audit-")) == name:
-                yield steps.evaluate(*how, self.ranks)
+                yield steps.evaluate(*how)
             else:
                 yield steps.audit(kind, *how, optional=kind != "shuffle")
 
@@ -72,6 +76,14 @@ class Quickstart(TwoStages):
             load_data_config(".", words(self._build(settings)))
         for _, settings in self._evaluations().values():
             validate(FewShot, parse_overrides(words(settings)) | {"data": ""}, "evaluate")
+        sections = [self._build(self.captions), self._build(self.episodes)]
+        sections += [settings for _, settings in self._evaluations().values()]
+        splits = [validate(ClassSplit, each.get("class_split", {})) for each in sections]
+        if any(split != splits[0] for split in splits):
+            raise UserError(
+                "The steps would hold out different classes, and so test on training classes. "
+                "Give class_split once, as folders.class_split."
+            )
         return {name: self.training(name, getattr(self, name)) for name in ("stage1", "stage2")}
 
     def _build(self, settings: Settings) -> Settings:
@@ -89,8 +101,9 @@ class Quickstart(TwoStages):
         }
 
 
-def _fit_to_data(recipe: Quickstart) -> dict[str, Any]:
-    """Refuse a folder that is too small. Returns changes that lower the shots to what it allows."""
+def _fit_to_data(recipe: Quickstart, asked: Settings) -> dict[str, Any]:
+    """Refuse a folder that is too small. Returns changes that lower the recipe's own shots to what
+    it allows. Those that the user `asked` for stay, or are refused."""
     if recipe.data:
         sizes = {name: len(paths) for name, paths in read_class_folders(Path(recipe.data)).items()}
     else:
@@ -108,10 +121,17 @@ def _fit_to_data(recipe: Quickstart) -> dict[str, Any]:
             "Add some, or set folders.on_error=skip to leave it out."
         )
     most, changes = max(size - 1, 1), {}
-    for key in ("episodes", "shapes"):
+    for key in ("episodes", "shapes", "evaluate", "audits"):
         settings = getattr(recipe, key)
         shots = validate(FewShot, {"data": "", "shots": settings.get("shots", 1)}, key).shots
-        if max(shots) > most:
+        if max(shots) > most and "shots" in (asked.get(key) or {}):
+            if settings.get("on_error", recipe.folders.get("on_error")) != "skip":
+                raise UserError(
+                    f"The class '{smallest}' has {size} images, and {max(shots)} shots need "
+                    f"{max(shots) + 1}. Set {key}.shots={most}, or folders.on_error=skip to leave "
+                    "small classes out."
+                )
+        elif max(shots) > most:
             note(f"The class '{smallest}' has only {size} images: lowering {key}.shots to {most}.")
             changes[key] = settings | {"shots": [min(count, most) for count in shots]}
     return changes

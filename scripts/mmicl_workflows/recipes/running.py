@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.config import resolve
-from mmicl.errors import note
-from mmicl.io.files import Folder, to_json
+from mmicl.errors import UserError, note
+from mmicl.io.files import to_json
+from mmicl.io.outputs import OutputFolder
 from mmicl.models.checkpoint import RECIPE_FORMAT, RECIPE_INFO, read_recipe
 from mmicl.models.hub import fetch_bases
 from mmicl_workflows.arguments import PathLike, Settings, as_text, gather, workflow
@@ -24,37 +25,54 @@ def run(
 ) -> RecipeRun:
     """Run a recipe, or carry on with it, as `mmicl run` does. Finished steps are skipped."""
     kind, chosen, path = _load(recipe, gather(overrides, settings), out)
+    OutputFolder(path).check_owner(KIND)
     chosen.check_data()
     trainings = chosen.check(path).values()
+    planned = list(chosen.steps(path))
     for model in {each.model.model_dump_json(): each.model for each in trainings}.values():
         fetch_bases(model)
-    with (folder := Folder(path)).claim(KIND, {}):
-        head = {"format": RECIPE_FORMAT, "version": 1, "kind": kind}
-        folder.write(RECIPE_INFO, to_json(head | chosen.record()))
-        for step in chosen.steps(path):
-            if step.command:
-                note(f"\n$ mmicl {shlex.join(step.command)}")
+    with OutputFolder(path).claim(KIND, {}):
+        _write_record(kind, chosen, path)
+        for step in planned:
+            note(f"\n$ mmicl {shlex.join(step.command)}")
             step.run()
         note(f"\n$ mmicl {shlex.join(['report', str(path)])}")
         return report(path)
 
 
-def report(out: Path) -> RecipeRun:
-    """Write the summary and `report.html` from a recipe's finished steps."""
+def report(out: Path, recipe: Sequence[str] = ()) -> RecipeRun:
+    """Write the summary and `report.html` from a recipe's finished steps.
+
+    Steps that were run by hand left no record of their `recipe`: its name, and its settings.
+    """
+    if recipe and not (out / RECIPE_INFO).exists():
+        kind, chosen, _ = _load(recipe[0], gather(recipe[1:], {}), out)
+        if not (model := out / chosen.record()["model"]).is_dir():
+            raise UserError(f"{model} is missing. Run the recipe's steps first.")
+        _write_record(kind, chosen, out)
     return RecipeRun(out, KINDS[kind_of(read_recipe(out), out / RECIPE_INFO)].report(out))
 
 
 def describe(name: str, overrides: Sequence[str], out: Path | None) -> str:
     """A dry run: the commands, and what each training needs."""
     _, recipe, out = _load(name, gather(overrides, {}), out)
+    OutputFolder(out).check_owner(KIND)
     trainings = recipe.check(out)
-    commands = [*(step.command for step in recipe.steps(out)), ["report", str(out)]]
-    lines = [f"mmicl {shlex.join(command)}" for command in commands if command]
+    commands = [step.command for step in recipe.steps(out)]
+    commands.append(["report", str(out), name, *overrides])
+    lines = [f"mmicl {shlex.join(command)}" for command in commands]
 
     from mmicl.training.dry_run import describe_job, job_text
+    from mmicl.training.launch import usual_ranks
 
-    lines += [f"\n{key}: {job_text(describe_job(t, recipe.ranks))}" for key, t in trainings.items()]
+    ranks = recipe.ranks or usual_ranks()
+    lines += [f"\n{key}: {job_text(describe_job(each, ranks))}" for key, each in trainings.items()]
     return "\n".join(lines)
+
+
+def _write_record(kind: str, recipe: Recipe, out: Path) -> None:
+    head = {"format": RECIPE_FORMAT, "version": 1, "kind": kind}
+    OutputFolder(out).publish(RECIPE_INFO, to_json(head | recipe.record()))
 
 
 def _load(given: PathLike, changes: Settings, out: PathLike | None) -> tuple[str, Recipe, Path]:
@@ -63,5 +81,4 @@ def _load(given: PathLike, changes: Settings, out: PathLike | None) -> tuple[str
     values.pop("kind", None)
     recipe = KINDS[kind].load(name, values, changes)
     usual = Path("runs", f"{recipe.title(name)}-seed{recipe.seed}")
-    Folder(path := usual if out is None else Path(as_text("out", out))).check_owner(KIND)
-    return kind, recipe, path
+    return kind, recipe, usual if out is None else Path(as_text("out", out))

@@ -7,10 +7,9 @@ from pathlib import Path
 
 from mmicl.config import validate
 from mmicl.errors import UserError, note
-from mmicl.io.files import write_bytes
+from mmicl.io.outputs import OutputFolder
 from mmicl.io.results import RESULTS
 from mmicl.shards import Dataset
-from mmicl.training.launch import launch_or_raise
 from mmicl_data import inspection
 from mmicl_data.tasks.rules.writing import RulesConfig, write_rules
 from mmicl_data.tasks.scenes import ScenesConfig, write_scenes
@@ -28,7 +27,7 @@ Place = str | Path
 @dataclass(frozen=True)
 class Step:
     command: list[str]
-    """What follows `mmicl`. It is printed before the step, and by a dry run, unless empty."""
+    """What follows `mmicl`. It is printed before the step, and by a dry run."""
     run: Callable[[], object]
 
 
@@ -38,21 +37,17 @@ def build(source: Place, out: Path, settings: Settings) -> Step:
     return Step(["build", str(source), "--out", str(out), *given], call)
 
 
-def train(config: str, ranks: int, settings: Settings) -> Step:
+def train(config: str, ranks: int | None, settings: Settings) -> Step:
     given = words(settings)
     call = partial(training.train, config, ranks=ranks, overrides=given)
-    return Step(["train", "--config", config, "--ranks", str(ranks), *given], call)
+    option = ["--ranks", str(ranks)] if ranks else []
+    return Step(["train", "--config", config, *option, *given], call)
 
 
-def evaluate(
-    benchmark: str, model: Place, data: Place, out: Path, settings: Settings, ranks: int = 1
-) -> Step:
-    given = words(settings)
+def evaluate(benchmark: str, model: Place, data: Place, out: Path, settings: Settings) -> Step:
+    given = _asking_words(settings)
 
     def run() -> None:
-        if ranks > 1 and not (out / RESULTS).exists():
-            arguments = [benchmark, str(model), str(data), str(out), *given]
-            launch_or_raise(arguments, ranks, "mmicl_workflows.recipes.rank")
         _show(evaluating.evaluate(benchmark, model, data, out, overrides=given))
 
     return Step(["eval", benchmark, *_places(model, data, out), *given], run)
@@ -69,13 +64,13 @@ def audit(
     optional: bool = False,
 ) -> Step:
     """If an `optional` audit cannot answer, as with very few images, the recipe goes on."""
-    given = words(settings)
+    given = _asking_words(settings)
 
     def run() -> None:
         try:
             _show(auditing.audit(kind, benchmark, model, data, out, overrides=given))
         except UserError as error:
-            if not optional or (out / RESULTS).exists():
+            if not optional or "cannot answer" not in str(error) or (out / RESULTS).exists():
                 raise
             note(f"Going on without the {kind} audit. {error}")
 
@@ -84,7 +79,7 @@ def audit(
 
 def preview(data: Path, page: Path) -> Step:
     def run() -> None:
-        write_bytes(page, inspection.preview(Dataset(data)))
+        OutputFolder(page.parent).publish(page.name, inspection.preview(Dataset(data)))
         note(f"Preview: {page}")
 
     return Step(["inspect", str(data), "--html", str(page)], run)
@@ -104,6 +99,12 @@ def tasks(data: Path, out: Path, settings: Settings) -> Step:
 def rules(out: Path, settings: Settings) -> Step:
     config = validate(RulesConfig, gather(given := words(settings), {}), "rules")
     return Step(["rules", "--out", str(out), *given], partial(write_rules, config, out))
+
+
+def _asking_words(settings: Settings) -> list[str]:
+    if "data" in settings:
+        raise UserError("The recipe gives each evaluation its data. Use --data, not data=.")
+    return words(settings)
 
 
 def _places(model: Place, data: Place, out: Path) -> list[str]:

@@ -18,7 +18,8 @@ from mmicl.config import (
     validate,
 )
 from mmicl.errors import UserError
-from mmicl.io.files import OWNER_FILE, Folder, fingerprint
+from mmicl.io.files import OWNER_FILE, fingerprint
+from mmicl.io.outputs import OutputFolder
 from mmicl.models.checkpoint import read_recipe
 from mmicl.training.config import TrainConfig
 from mmicl_data.inputs import load_data_config
@@ -81,6 +82,13 @@ class Study(TwoStages):
             raise ValueError("split is of the tasks. For a suite's data, set evaluate.split")
         return self
 
+    @classmethod
+    def load(cls, name: str, values: Settings, changes: Settings) -> Self:
+        recipe = super().load(name, values, changes)
+        if recipe.stage1 is None and changes.get("captions"):
+            raise UserError("captions is the build for Stage I, and this recipe has no stage1.")
+        return recipe
+
     def record(self) -> Settings:
         arms: Settings = {}
         for run in (runs := self._runs()):
@@ -120,7 +128,7 @@ class Study(TwoStages):
             suite, settings = self._evaluation(run, out)
             root = self._root(out, self.split)
             places = out / run.model, root, out / run.evaluation
-            yield steps.evaluate(suite, *places, settings, self.ranks)
+            yield steps.evaluate(suite, *places, settings)
         yield from self._audits(out)
 
     def check_data(self) -> None:
@@ -128,7 +136,9 @@ class Study(TwoStages):
             raise UserError("Give --data, the folder that holds this recipe's data sets.")
         if self.tasks is None:
             suite, changes = self._suite(self._runs()[0], Path())
-            suite.present(self._data, changes)
+            present = suite.present(self._data, changes)
+            for name in sorted(set(self.audits) & suite.runs.keys() - set(present)):
+                raise UserError(f"audits names '{name}', whose data is not in {self._data}.")
 
     def check(self, out: Path) -> dict[str, TrainConfig]:
         validate(TasksConfig, parse_overrides(words(self.tasks or {})), "tasks")
@@ -178,8 +188,8 @@ class Study(TwoStages):
         suite, changes = split_config(merge(self.evaluate, run.arm.evaluate), "paper")
         # A folder keeps the test questions that it began with, so that its arms can be compared.
         begun = next(out.glob(f"arms/*/*/*/{OWNER_FILE}"), None)
-        seed = Folder(begun.parent).identity().get("seed", 0) if begun else self.seed
-        return suite, {"seed": seed} | changes | {"answers": out / "answers"}
+        seed = OutputFolder(begun.parent).identity().get("seed", 0) if begun else self.seed
+        return suite, {"seed": seed} | self.asking(out) | changes
 
     def _suite(self, run: _Run, out: Path) -> tuple[Suite, Settings]:
         name, changes = self._evaluation(run, out)

@@ -1,9 +1,11 @@
 """Whether the data suffices for a curriculum and its proof. It is checked before any long work."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from mmicl.errors import UserError
 from mmicl.io.bank import ImageBank
+from mmicl.layouts.class_folders import ClassFolders
 from mmicl.layouts.rows import Row
 from mmicl_data.config import DataConfig
 from mmicl_eval.benchmarks import Benchmark
@@ -33,19 +35,46 @@ def check_phase(name: str, phase: Phase, build: DataConfig) -> None:
             )
 
 
+def check_held_out(build: DataConfig, benchmarks: Mapping[str, Benchmark]) -> None:
+    """Refuse a proof on the very classes of a folder that training draws on."""
+    for name, source in build.sources.items():
+        if not isinstance(layout := source.layout, ClassFolders):
+            continue
+        for where, asked in benchmarks.items():
+            if (
+                not isinstance(asked, FewShot)
+                or Path(asked.data).resolve() != Path(layout.path).resolve()
+            ):
+                continue
+            proof = layout.model_copy(update={"class_split": asked.class_split, "splits": None})
+            tested = {
+                row.pictures
+                for row in proof.read()
+                if isinstance(row, Row) and asked.split in ("all", row.split)
+            }
+            trained = (r for r in layout.read() if isinstance(r, Row) and r.split == "train")
+            if any(row.pictures in tested for row in trained):
+                raise UserError(
+                    f"{where} would ask about images of {asked.data} that the source '{name}' "
+                    "trains on. Set evaluate.split=test, with one class_split for the whole "
+                    "recipe, or name another folder in test."
+                )
+
+
 def check_proof(benchmarks: Mapping[str, Benchmark]) -> dict[str, list[tuple[int, int]]]:
     """Draw every question. Returns the ways and shots of each evaluation of classes."""
     shapes = {}
     for where, benchmark in benchmarks.items():
+        is_optional = where.startswith(("curves.", "suite."))
         try:
             trials = benchmark.trials(ImageBank())
         except UserError as error:
-            optional = f" {where}=null leaves it out." * where.startswith(("curves.", "suite."))
-            raise UserError(f"{where}: {error}{optional}") from None
+            advice = f" {where}=null leaves it out." if is_optional else ""
+            raise UserError(f"{where}: {error}{advice}") from None
         if not isinstance(benchmark, FewShot):
             continue
         shapes[where] = [(trial.setting["ways"], trial.setting["shots"]) for trial in trials]
-        if where.startswith(("curves.", "suite.")):
+        if is_optional:
             continue
         if len(trials) > 1:
             raise UserError(f"{where} takes one number of ways and of shots. Put more in curves.")

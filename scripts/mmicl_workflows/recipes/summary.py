@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.errors import UserError
-from mmicl.io.files import to_json, write_bytes
+from mmicl.io.files import to_json
+from mmicl.io.outputs import OutputFolder
 from mmicl.io.pages import render_page
 from mmicl.io.results import RESULTS, read_results
 from mmicl.training.damage import read_log
@@ -31,6 +32,15 @@ def read_steps(run: Path) -> list[dict[str, Any]]:
     return steps
 
 
+def _check_same(key: str, step: Mapping[str, Any], main: Mapping[str, Any], folder: Path) -> None:
+    """Figures of other weights or other questions must not stand side by side."""
+    if key in step and key in main and step[key] != main[key]:
+        raise UserError(
+            f"{folder} and {folder.with_name('eval')} differ in {key}, so they cannot be reported "
+            "together. Delete both, and run the recipe again."
+        )
+
+
 class Proof:
     """A model's accuracy beside both controls, an earlier model's, and nearest neighbour's."""
 
@@ -44,6 +54,9 @@ class Proof:
             if (out / f"audit-{kind}" / RESULTS).exists()
         }
         controls = read_results(out / "audit-shuffle")
+        for kind, audit in self.audits.items():
+            _check_same("trained_weights", audit, self.results, out / f"audit-{kind}")
+        _check_same("n", read_results(earlier)["trials"][-1], self.main, earlier)
         sources = {
             "accuracy": (self.main, "accuracy"),
             "accuracy_shuffled_labels": (controls, "image_only"),
@@ -89,8 +102,9 @@ class Proof:
             "plot": plots.uri(plots.bars(rows, self.chance)),
             "audits": [audit_view(audit) for audit in self.audits.values()],
         }
-        write_bytes(self.out / REPORT, render_page("mmicl_eval", page, {**shown, **values}))
-        write_bytes(self.out / SUMMARY, to_json(summary))
+        folder = OutputFolder(self.out)
+        folder.publish(REPORT, render_page("mmicl_eval", page, {**shown, **values}))
+        folder.publish(SUMMARY, to_json(summary))
         head = f"{main['name']}, {main['n']:,} episodes, chance {self.chance:.1f}%"
         lines = [f"  {name:<38}{figure(*pair)}" for name, pair in rows.items()]
         return "\n".join([head, *lines, self.verdict])

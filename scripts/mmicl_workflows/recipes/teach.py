@@ -2,16 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Self
 
-import yaml
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from mmicl.config import load_config, merge, parse_overrides, validate
+from mmicl.config import load_config, merge, parse_overrides, preset_names, resolve, validate
 from mmicl.errors import UserError
-from mmicl.io.files import write_bytes
 from mmicl.training.config import TrainConfig
 from mmicl_data.config import DataConfig
 from mmicl_eval.benchmarks import Benchmark, find_benchmark
@@ -23,6 +20,12 @@ from mmicl_workflows.recipes.curriculum import Phase, locate, named
 from mmicl_workflows.recipes.steps import Step
 
 _SECTIONS = {"eval": "evaluate", "audit-shuffle": "controls"}
+
+
+def _is_a_presets(name: str, source: Settings) -> bool:
+    """A recipe that extends a preset inherits its sources, whether it wants them or not."""
+    presets = (resolve(preset, "recipes") for preset in preset_names("recipes"))
+    return any(preset.get("sources", {}).get(name) == source for preset in presets)
 
 
 class Teach(Recipe):
@@ -52,12 +55,33 @@ class Teach(Recipe):
     suite: Settings | None = None
     """`config` names a suite to run on --data before and after; the other keys change it."""
 
-    @field_validator("phases")
+    @field_validator("phases", "sources", "curves")
     @classmethod
-    def _name_folders(cls, phases: dict[str, Phase]) -> dict[str, Phase]:
-        for name in (name for name in phases if not re.fullmatch(r"[\w-]+", name)):
-            raise ValueError(f"'{name}' names a folder, so use only letters, digits, - and _")
-        return phases
+    def _check_names(cls, named: Settings) -> Settings:
+        """They name folders and settings."""
+        for name in (name for name in named if not re.fullmatch(r"[\w-]+", name)):
+            raise ValueError(f"in the name '{name}', use only letters, digits, - and _")
+        return named
+
+    @model_validator(mode="after")
+    def _check_effects(self) -> Self:
+        for settings in (self.tuning, *(phase.train for phase in self.phases.values())):
+            for key in sorted(settings.keys() & {"steps", "epochs"}):
+                raise ValueError(f"a training's {key} has no effect here. Set phases.NAME.steps")
+            if "init" in settings:
+                raise ValueError(
+                    "each phase starts from the one before. To go on from a run, export it, and "
+                    "give model.pretrained=EXPORT in place of init"
+                )
+        used = {name for phase in self.phases.values() for name in phase.data}
+        for name, source in self.sources.items():
+            if "weight" in source:
+                raise ValueError(f"give a source's weight as phases.NAME.data.{name}")
+            if name not in used and not _is_a_presets(name, source):
+                raise ValueError(
+                    f"no phase draws on the source '{name}'. Add phases.NAME.data.{name}=WEIGHT"
+                )
+        return self
 
     @classmethod
     def load(cls, name: str, values: Settings, changes: Settings) -> Self:
@@ -69,7 +93,9 @@ class Teach(Recipe):
 
     def record(self) -> Settings:
         runs = {name: f"train/{name}" for name in self.phases}
-        results = ["eval", "audit-shuffle", "retention", *["suite"] * (self.suite is not None)]
+        results = ["eval", "audit-shuffle", "retention"]
+        if self.suite is not None:
+            results.append("suite")
         curves = [f"eval-{name}" for name, given in self.curves.items() if given is not None]
         return {"model": [*runs.values()][-1], "results": results, "phases": runs, "curves": curves}
 
@@ -77,10 +103,7 @@ class Teach(Recipe):
         if self.rules is not None:
             yield steps.rules(out / "rules", {"seed": self.seed} | self.rules)
         for name in self.phases:
-            config = out / "episodes" / f"{name}.yaml"
-            text = yaml.safe_dump(self._build(name, out), sort_keys=False)
-            yield Step([], partial(write_bytes, config, text.encode()))
-            yield steps.build(config, out / "episodes" / name, {})
+            yield steps.build("mixture", out / "episodes" / name, self._build(name, out))
         start: Settings = {}
         for name in self.phases:
             given = {"data": out / "episodes" / name, "out": (taught := out / "train" / name)}
@@ -95,17 +118,17 @@ class Teach(Recipe):
         # The model before teaching sees images as the taught one does, and shares their features.
         own = {"pretrained", "lora"}
         untuned = {"model": last.model.model_dump(mode="json", exclude_defaults=True, exclude=own)}
-        shared = {"answers": out / "answers", "precision": capacity.precision(last)}
+        shared = self.asking(out) | {"precision": capacity.precision(last)}
         for name, (benchmark, data, given) in self._evaluations(out).items():
             settings = shared | given
             if name == "audit-shuffle":
                 yield steps.audit("shuffle", benchmark, taught, data, out / name, settings)
                 continue
-            yield steps.evaluate(benchmark, taught, data, out / name, settings, self.ranks)
+            yield steps.evaluate(benchmark, taught, data, out / name, settings)
             if not name.startswith("eval-"):
                 base, before = str(last.model.pretrained), out / f"{name}-before"
                 settings = merge(untuned, settings)
-                yield steps.evaluate(benchmark, base, data, before, settings, self.ranks)
+                yield steps.evaluate(benchmark, base, data, before, settings)
 
     def check_data(self) -> None:
         if not self.data or not self._data.is_dir():
@@ -121,6 +144,7 @@ class Teach(Recipe):
             build = validate(DataConfig, self._build(name, out), f"phases.{name}")
             if self._has_data:
                 sufficiency.check_phase(name, phase, build)
+                sufficiency.check_held_out(build, benchmarks)
         if self._has_data:
             shapes |= sufficiency.check_proof(benchmarks)
         trainings = {name: self.training("lora", self._tuning(name, out)) for name in self.phases}
@@ -179,17 +203,25 @@ class Teach(Recipe):
         """Each one's benchmark, data and settings, by its folder's name."""
         data, shared = self._data / self.test, {"seed": self.seed, "on_error": self.on_error}
         held_out = shared | {"class_split": self.class_split}
-        found = {"eval": ("fewshot", data, merge(held_out, self.evaluate))}
-        found["audit-shuffle"] = "fewshot", data, merge(found["eval"][2], self.controls)
+        evaluations = {"eval": ("fewshot", data, merge(held_out, self.evaluate))}
+        evaluations["audit-shuffle"] = "fewshot", data, merge(evaluations["eval"][2], self.controls)
         for name, changes in self.curves.items():
             if changes is not None:
-                found[f"eval-{name}"] = "fewshot", data, merge(found["eval"][2], changes)
+                evaluations[f"eval-{name}"] = (
+                    "fewshot",
+                    data,
+                    merge(evaluations["eval"][2], changes),
+                )
         own = dict(self.retention)
         benchmark, place = own.pop("benchmark", "class_questions"), own.pop("data", None)
         given = held_out if benchmark == "class_questions" else shared
         if benchmark == "class_questions" and self.evaluate.get("split") == "validation":
             given = given | {"split": "validation"}
-        found["retention"] = benchmark, Path(place).absolute() if place else data, merge(given, own)
+        evaluations["retention"] = (
+            benchmark,
+            Path(place).absolute() if place else data,
+            merge(given, own),
+        )
         if self.suite is not None:
             name, changes = split_config(self.suite, "in-context")
             runs = load_config(Suite, name, "suites").runs if self.rules is not None else {}
@@ -198,17 +230,19 @@ class Teach(Recipe):
                 for run, settings in runs.items()
                 if settings and settings.get("benchmark") == "generated_rules"
             }
-            found["suite"] = name, self._data, merge(shared | {"runs": generated}, changes)
-        return found
+            evaluations["suite"] = name, self._data, merge(shared | {"runs": generated}, changes)
+        return evaluations
 
     def _benchmarks(self, out: Path) -> dict[str, Benchmark]:
-        found: dict[str, Benchmark] = {}
+        benchmarks: dict[str, Benchmark] = {}
         for name, (benchmark, data, settings) in self._evaluations(out).items():
             values = parse_overrides(words(settings))
             if name == "suite":
                 runs = load_config(Suite, benchmark, "suites").benchmarks(data, values).items()
-                found |= {f"suite.runs.{k}": b for k, (_, b) in runs if Path(b.data).exists()}
+                benchmarks |= {f"suite.runs.{k}": b for k, (_, b) in runs if Path(b.data).exists()}
                 continue
             where = _SECTIONS.get(name, name.replace("eval-", "curves."))
-            found[where] = validate(find_benchmark(benchmark), values | {"data": str(data)}, where)
-        return found
+            benchmarks[where] = validate(
+                find_benchmark(benchmark), values | {"data": str(data)}, where
+            )
+        return benchmarks
