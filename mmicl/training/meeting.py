@@ -14,7 +14,7 @@ import psutil
 from torch import distributed
 
 from mmicl.errors import TrainingError, UserError, first_line, note
-from mmicl.io.files import differences
+from mmicl.io.outputs import differences
 from mmicl.models.checkpoint import list_checkpoints
 from mmicl.training import stopping
 from mmicl.training.job import Job
