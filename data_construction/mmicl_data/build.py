@@ -10,24 +10,27 @@ from typing import Any
 
 import numpy as np
 
+from mmicl.episodes.own_selector import code_digest
 from mmicl.episodes.records import Episode
 from mmicl.episodes.selection import Guard
 from mmicl.episodes.templates import Templates, load_templates
 from mmicl.errors import UserError, note
 from mmicl.identity import of_templates
 from mmicl.io.files import Folder, fingerprint, to_json
+from mmicl.io.outputs import OutputFolder
 from mmicl.layouts import Layout
 from mmicl.models.hub import fetch_base
 from mmicl.shards import Dataset
 from mmicl.shards import format as fmt
 from mmicl_data import card
+from mmicl_data.alphabet import load_alphabet
 from mmicl_data.catalog import Catalog, read_sources
-from mmicl_data.config import DataConfig, Source
-from mmicl_data.doubts import Alphabet, load_alphabet
+from mmicl_data.config import DataConfig, SettledSource
 from mmicl_data.drops import Drops
 from mmicl_data.executors import open_executor
 from mmicl_data.images import Findings, examine
-from mmicl_data.planning import TRIED_QUERIES, Planner, make_guard
+from mmicl_data.leaks import make_guard
+from mmicl_data.planning import TRIED_QUERIES, Planner
 from mmicl_data.screening import Screening, examine_excluded
 from mmicl_data.storing import Store, Storing
 from mmicl_data.summary import Report, summary
@@ -37,12 +40,13 @@ KIND = "data set"
 
 def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
     """Build a data set, or finish or repair the same one."""
-    folder = Folder(out)
+    folder = OutputFolder(out)
     folder.check_owner(KIND)
     templates = load_templates(map(Path, config.templates))
     _check_paths(layouts := {name: source.layout for name, source in config.sources.items()})
     sources = config.settled_sources()
-    encoders, alphabet = _fetch_encoders(sources), load_alphabet(config.tokenizer)
+    selectors = _selector_versions(sources)
+    alphabet = load_alphabet(config.tokenizer) if config.tokenizer else None
     with ExitStack() as stack:
         executor = stack.enter_context(
             open_executor(config.executor, _workers(config, folder), config.ray_address)
@@ -53,10 +57,11 @@ def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
         stack.callback(catalog.close)
         excluded = examine_excluded(config.exclude, executor)
         findings = examine(catalog.images, executor, perceptual=excluded is not None)
-        guard, screening = make_guard(catalog, findings), Screening(catalog, findings, drops)
-        screening.run(sources, excluded, config.exclude_distance)
+        guard = make_guard(catalog, findings)
+        screening = Screening(catalog, findings, guard, drops)
+        screening.run(sources, excluded, config.exclude_distance, alphabet)
         if config.in_context:
-            screening.resolve_fixed_demonstrations(guard)
+            screening.resolve_fixed_demonstrations()
         splits = _assign_splits(config, catalog, guard, screening, drops)
         planner = Planner(sources, catalog, findings, guard, splits, screening.fixed)
         queries = {
@@ -64,8 +69,9 @@ def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
             for split, name in enumerate(fmt.SPLITS)
         }
         planner.check(queries)
+        reports = _reports(config, catalog, planner, queries)
 
-        identity = config.settings() | _contents(catalog, findings, splits, templates) | encoders
+        identity = config.settings() | _contents(catalog, findings, splits, templates) | selectors
         stack.enter_context(folder.claim(KIND, identity))
         storing = Storing(*(getattr(config, field.name) for field in fields(Storing)))
         store = Store(folder, storing, catalog, findings, executor)
@@ -77,7 +83,7 @@ def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
             episodes=episodes,
             media=media,
             indexes=store.indexes,
-            sources=_describe_sources(config, catalog, guard, splits, queries, drops),
+            sources=_describe_sources(config, catalog, splits, queries, drops),
             settings=config.settings(),
             classes=_classes(config, catalog, splits),
             made_up_labels=any(
@@ -85,10 +91,9 @@ def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
             )
             or any(s.own.labels == "made_up" and s.own.is_n_way and any(s.shots) for s in sources),
         )
-        reports = _reports(config, catalog, splits, alphabet, planner, queries)
         card.write_card(folder, manifest, drops, reports)
         folder.write(fmt.MANIFEST, to_json(manifest.model_dump()))
-    note(summary(Dataset(folder.url), reports, card.remarks(manifest, str)))
+    note(summary(Dataset(folder.url), reports, card.remarks(manifest)))
     return manifest
 
 
@@ -114,17 +119,15 @@ def _check_paths(layouts: Mapping[str, Layout]) -> None:
         )
 
 
-def _fetch_encoders(sources: Sequence[Source]) -> dict[str, Any]:
-    names = []
-    for source in sources:
-        own, selection = source.own, source.selection
-        if own.is_n_way and own.selection and selection.method not in ("random", "balanced"):
-            raise UserError("N-way episodes are balanced by design, and take no other selection.")
-        if not own.is_n_way and any(source.shots):
-            names += [selection.image_encoder] * (selection.method in ("rices", "mmices"))
-            names += [selection.text_encoder] * (selection.method == "mmices")
-    revisions = [fetch_base(name).revision for name in dict.fromkeys(names)]
-    return {"encoders": revisions} if revisions else {}
+def _selector_versions(sources: Sequence[SettledSource]) -> dict[str, Any]:
+    """Fetch the encoders and load the user's selectors. Their versions identify the build too."""
+    used = [source.selection for source in sources if source.uses_selector]
+    encoders = dict.fromkeys(name for selection in used for name in selection.encoders)
+    versions = {
+        "encoders": [fetch_base(name).revision for name in encoders],
+        "the digest of selectors' code": [code_digest(s.method) for s in used if s.is_own],
+    }
+    return {key: value for key, value in versions.items() if value}
 
 
 def _assign_splits(
@@ -137,9 +140,7 @@ def _assign_splits(
             example = f" For one, {drops.first_fault}." if drops.counts[name] else ""
             raise UserError(f"The source '{name}' has no usable rows.{example}")
     by_class = np.array([source.layout.by_class for source in config.sources.values()])
-    movable = usable & ~by_class[sources]
-    splits = config.holdout.assign(guard, screening.fixed, catalog.rows["split"], movable)
-    return np.where(usable, splits, -1)
+    return config.holdout.assign(guard, screening.fixed, screening.splits, by_class[sources])
 
 
 def _whole(
@@ -150,17 +151,6 @@ def _whole(
     for row in np.flatnonzero(given[catalog.rows["source"]] & (splits >= 0)).tolist():
         if episode := catalog.whole_episode(row):
             yield row, episode
-
-
-def _leaked(guard: Guard, splits: np.ndarray, whole: Iterator[tuple[int, Episode]]) -> np.ndarray:
-    """Which held-out rows share an image or group with a training row, of any source."""
-    rows = np.repeat(np.arange(len(splits)), np.diff(guard.starts))
-    trained, held_out = splits[rows] == 0, splits[rows] > 0
-    for row, episode in whole:  # A held-out query's demonstrations may be training rows.
-        first = guard.starts[row] + len(episode.query.images)
-        held_out[first : first + sum(len(s.images) for s in episode.demonstrations)] = False
-    shared = np.isin(guard.keys[held_out], guard.keys[trained])
-    return np.bincount(rows[held_out][shared], minlength=len(splits)) > 0
 
 
 def _contents(
@@ -181,12 +171,11 @@ def _contents(
 def _describe_sources(
     config: DataConfig,
     catalog: Catalog,
-    guard: Guard,
     splits: np.ndarray,
     queries: dict[str, np.ndarray],
     drops: Drops,
 ) -> dict[str, dict[str, Any]]:
-    owner, leaked = catalog.rows["source"], _leaked(guard, splits, _whole(config, catalog, splits))
+    owner = catalog.rows["source"]
     return {
         name: {
             "kind": source.kind,
@@ -196,68 +185,61 @@ def _describe_sources(
                 split: int((owner[rows] == number).sum()) for split, rows in queries.items()
             },
             "dropped": dict(sorted(drops.counts[name].items())),
-            "leaked": int((leaked & (owner == number)).sum()),
         }
         for number, (name, source) in enumerate(config.sources.items())
     }
 
 
 def _reports(
-    config: DataConfig,
-    catalog: Catalog,
-    splits: np.ndarray,
-    alphabet: Alphabet,
-    planner: Planner,
-    queries: dict[str, np.ndarray],
+    config: DataConfig, catalog: Catalog, planner: Planner, queries: dict[str, np.ndarray]
 ) -> dict[str, Report]:
-    owner, reports = catalog.rows["source"], {}
-    sources = config.settled_sources()
-    none_taken = not any(any(source.shots) for source in sources)
-    for number, (name, source) in enumerate(config.sources.items()):
-        doubts = catalog.doubts[name]
-        warnings = list(doubts.warnings(alphabet, int(((owner == number) & (splits == 0)).sum())))
-        shots = sources[number].shots
-        if not source.is_n_way and any(shots):
-            free = (owner == number) & (catalog.rows["fixed"] == 0)
-            warnings += _without_demonstrations(planner, queries, free, shots)
-        elif config.in_context and any(config.shots or ()) and none_taken and not source.shots:
-            warnings.append(
-                "No episode has demonstrations: this layout takes them only from its own setting, "
-                f"sources.{name}.shots in a config."
-            )
-        reports[name] = Report(catalog.unread[name], warnings, doubts.likely_classes())
+    """Raises `UserError` where shots were asked for, and no episode can have any."""
+    reports, lacking = {}, {}
+    for number, source in enumerate(sources := config.settled_sources()):
+        doubts = catalog.doubts[source.name]
+        warnings = list(doubts.warnings())
+        if source.uses_selector:
+            free = (catalog.rows["source"] == number) & (catalog.rows["fixed"] == 0)
+            if splits := _without_demonstrations(planner, queries, free):
+                lacking[source.name] = (
+                    f"No demonstrations were found for its {' or '.join(splits)} episodes: every "
+                    "other row shares an image or a group with the query."
+                )
+                warnings.append(lacking[source.name])
+        reports[source.name] = Report(
+            catalog.unread[source.name], warnings, doubts.likely_classes()
+        )
+    none_has_any = all(source.name in lacking for source in sources if any(source.shots))
+    for name, problem in lacking.items():
+        if config.sources[name].shots or (config.shots and none_has_any):
+            raise UserError(f"The source '{name}' asks for shots. {problem} Set its shots=0.")
     return reports
 
 
 def _without_demonstrations(
-    planner: Planner, queries: dict[str, np.ndarray], free: np.ndarray, shots: list[int]
+    planner: Planner, queries: dict[str, np.ndarray], free: np.ndarray
 ) -> list[str]:
-    """A warning for each split in which trying the `free` rows finds them no demonstration."""
-    warnings = []
+    """The splits in which trying the `free` rows finds them no demonstration."""
+    names = []
     for split, (name, rows) in enumerate(queries.items()):
         # Where 0 is among the shots, it takes several tries to be sure that others were drawn.
         tried = np.resize(rows[free[rows]], TRIED_QUERIES if free[rows].any() else 0)
         rng = random.Random(0)
         batches = (planner.plan(part, split, rng) for part in np.split(tried, [8]))
         if len(tried) and not any(plan.demonstrations for plans in batches for plan in plans):
-            warnings.append(
-                f"No demonstrations were found for its {name} episodes, though up to {max(shots)} "
-                "were asked for: every other row shares an image or a group with the query."
-            )
-    return warnings
+            names.append(name)
+    return names
 
 
 def _classes(config: DataConfig, catalog: Catalog, splits: np.ndarray) -> dict[str, list[str]]:
     by_class = np.array([source.layout.by_class for source in config.sources.values()])
-    found = {}
+    classes: dict[str, set[str]] = {name: set() for name in fmt.SPLITS}
     for split, name in enumerate(fmt.SPLITS):
         rows = np.flatnonzero(by_class[catalog.rows["source"]] & (splits == split))
         _, first = np.unique(catalog.rows["label"][rows], return_index=True)
-        if len(rows):
-            found[name] = sorted(catalog.sample(row).answers[0] for row in rows[first].tolist())
-    named = {name: set(classes) for name, classes in found.items()}
+        classes[name].update(catalog.sample(row).answers[0] for row in rows[first].tolist())
     for row, episode in _whole(config, catalog, splits):
         if episode.query.task == "classification":
             shown = (sample.answers[0] for sample in (episode.query, *episode.demonstrations))
-            named.setdefault(fmt.SPLITS[splits[row]], set()).update(shown)
-    return {name: sorted(named[name]) for name in fmt.SPLITS if name in named}
+            classes[fmt.SPLITS[splits[row]]].update(shown)
+    return {split: sorted(names) for split, names in classes.items() if names}

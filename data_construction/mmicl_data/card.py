@@ -1,11 +1,10 @@
 """The data card: sources, licences, counts, and every dropped row with its reason."""
 
-from collections.abc import Callable
 from itertools import islice
 
 import yaml
 
-from mmicl.io.files import Folder
+from mmicl.io.outputs import OutputFolder
 from mmicl.io.pages import markdown_text
 from mmicl.shards.format import MANIFEST, SPLITS, Manifest
 from mmicl_data.drops import Drops
@@ -16,24 +15,21 @@ DROPPED = "dropped.jsonl"
 ROWS_IN_CARD = 1000
 
 
-def remarks(manifest: Manifest, text: Callable[[str], str]) -> list[str]:
+def remarks(manifest: Manifest) -> list[str]:
     """How the data was divided, where a user could be surprised."""
-    found = [
-        f"Leak: {source['leaked']:,} held-out rows of '{text(name)}' share an image or group with "
-        "a training row, so their scores will flatter. Divide the sources alike."
-        for name, source in manifest.sources.items()
-        if source["leaked"]
-    ]
+    lines = []
+    if "train" not in manifest.episodes:
+        lines.append("No training episodes: all rows are held out. as_split=train trains on them.")
     counts = ", ".join(f"{len(names)} {split}" for split, names in manifest.classes.items())
     held_out = {n for split, names in manifest.classes.items() if split != "train" for n in names}
     if seen := held_out.intersection(manifest.classes.get("train", ())):
-        found.append(
+        lines.append(
             f"Classes: {counts}. Of the held-out ones, {len(seen)} are trained on too, with other "
             "images. class_split.always=true holds out whole classes."
         )
     elif len(manifest.classes) > 1:
-        found.append(f"Classes: {counts}. class_split divides them, and {MANIFEST} lists them.")
-    return found
+        lines.append(f"Classes: {counts}. class_split divides them, and {MANIFEST} lists them.")
+    return lines
 
 
 def _table(header: list[str], rows: list[list[object]]) -> list[str]:
@@ -44,9 +40,9 @@ def _table(header: list[str], rows: list[list[object]]) -> list[str]:
 
 
 def write_card(
-    folder: Folder, manifest: Manifest, drops: Drops, reports: dict[str, Report]
+    folder: OutputFolder, manifest: Manifest, drops: Drops, reports: dict[str, Report]
 ) -> None:
-    with folder.create(DROPPED) as stream:
+    with folder.publishing(DROPPED) as stream:
         stream.writelines(record + b"\n" for record in drops.spool)
     sources = [
         [
@@ -68,7 +64,7 @@ def write_card(
         "them with the publisher before you pass this on. The built-in instruction templates and "
         "made-up labels are model-written.",
         "",
-        *(f"{remark}\n" for remark in remarks(manifest, markdown_text)),
+        *(f"{remark}\n" for remark in remarks(manifest)),
         *(
             f"Warning for '{markdown_text(name)}': {markdown_text(warning)}\n"
             for name, report in reports.items()
@@ -104,7 +100,7 @@ def write_card(
         lines += ["None.", ""]
     unread: list[list[object]] = [[n, part] for n, r in reports.items() for part in r.unread]
     if unread:
-        rest = [f"{len(unread) - ROWS_IN_CARD:,} more are not listed.", ""]
         lines += ["## Not read", "", *_table(["Source", "Part"], unread[:ROWS_IN_CARD])]
-        lines += rest * (len(unread) > ROWS_IN_CARD)
-    folder.write(CARD, "\n".join(lines).encode(errors="replace"))
+        if len(unread) > ROWS_IN_CARD:
+            lines += [f"{len(unread) - ROWS_IN_CARD:,} more are not listed.", ""]
+    folder.publish(CARD, "\n".join(lines).encode(errors="replace"))

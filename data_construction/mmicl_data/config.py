@@ -11,10 +11,12 @@ from mmicl.config import Section, suggest, validate
 from mmicl.episodes.fewshot import Labels, Shots, Ways
 from mmicl.episodes.selection import SelectionConfig
 from mmicl.layouts import Layout, find_layout
+from mmicl.layouts.source import Source
 from mmicl_data.executors import ExecutorName
 from mmicl_data.mixing import Holdout, MixMethod
 
 DEFAULT_SHOTS = 4
+DEFAULT_DISTANCE = 6
 MAX_EPISODES = 100_000_000
 MAX_WORKERS = 1024
 _LOCATIONS = {"path", "images", "leave_out"}
@@ -24,7 +26,7 @@ class SourceConfig(Section):
     """One source. Its layout's own keys, such as `path`, stand beside these."""
 
     kind: str
-    """Its layout."""
+    """Its layout. Default: what its path is recognised as."""
     layout: SerializeAsAny[Layout]
     shots: Shots | None = None
     """Overrides the build's, even for a layout that takes no demonstrations by default."""
@@ -37,7 +39,9 @@ class SourceConfig(Section):
     licence: str | None = None
     """For the data card."""
     ways: Ways = [5]
-    """Classes in an N-way episode; one value is drawn for each. Shots then count for each class."""
+    """Classes in an N-way episode. Shots then count for each class. One value is exact in training.
+    Of several, one is drawn for each episode. Those, the default, and the ways of held-out splits
+    are lowered where there are too few classes."""
     labels: Labels = "names"
     """`made_up` gives the classes new words in each episode."""
     max_demonstrations: int | None = Field(None, ge=2)
@@ -45,8 +49,12 @@ class SourceConfig(Section):
 
     @classmethod
     def expand(cls, values: Any) -> Any:
-        if not isinstance(values, dict) or "kind" not in values or "layout" in values:
+        if not isinstance(values, dict) or "layout" in values:
             return values
+        if "kind" not in values:
+            if "path" not in values:
+                return values
+            values = values | {"kind": Source.resolve(values["path"], values).kind}
         layout = find_layout(str(values["kind"]))
         known = [*cls.model_fields.keys() - {"layout"}, *layout.model_fields]
         for key in values.keys() - known:
@@ -68,7 +76,7 @@ class SourceConfig(Section):
 
 
 @dataclass(frozen=True)
-class Source:
+class SettledSource:
     """A source's own settings, with what it takes from the build's."""
 
     name: str
@@ -78,6 +86,10 @@ class Source:
     exact: bool
     """Whether a shortfall of demonstrations is an error."""
     selection: SelectionConfig
+
+    @property
+    def uses_selector(self) -> bool:
+        return any(self.shots) and not self.own.is_n_way
 
 
 class DataConfig(Section):
@@ -97,7 +109,7 @@ class DataConfig(Section):
     holdout: Holdout = Holdout()
     exclude: list[str | SourceConfig] = []
     """Evaluation sets whose images must stay out: folders, tables, data sets or sources."""
-    exclude_distance: int = Field(6, ge=0, le=32)
+    exclude_distance: int = Field(DEFAULT_DISTANCE, ge=0, le=32)
     """Images count as the same if their 64-bit perceptual hashes differ in so few bits."""
     templates: list[str] = []
     """YAML files of more templates, by task."""
@@ -110,8 +122,8 @@ class DataConfig(Section):
     on_error: Literal["stop", "skip"] = "stop"
     """`skip` lists bad rows in the data card, and goes on."""
     tokenizer: str | None = None
-    """A model's hub name or folder. The build warns of text that its tokenizer cannot represent.
-    Default: Flan-T5's."""
+    """A model's preset, hub name or folder. A row that its tokenizer cannot spell is a bad row.
+    Training checks its own model's answers in any case."""
     seed: int = 0
     """Decides the queries' order, demonstrations, templates and made-up labels, but no split."""
     shard_episodes: int = Field(2000, ge=1, le=10**12)
@@ -149,9 +161,40 @@ class DataConfig(Section):
             raise ValueError(f"the quotas add up to more than {MAX_EPISODES:,} episodes")
         return self
 
-    def settled_sources(self) -> list[Source]:
+    @model_validator(mode="after")
+    def _all_have_an_effect(self) -> "DataConfig":
+        for name, source in self.sources.items():
+            if source.weight != 1 and self.mix != "weight":
+                raise ValueError(f"sources.{name}.weight has no effect without mix=weight")
+            if source.is_n_way and source.selection and source.selection.compares_samples:
+                raise ValueError("N-way episodes are balanced, and take no other selection")
+        if not self.exclude and self.exclude_distance != DEFAULT_DISTANCE:
+            raise ValueError("exclude_distance has no effect without exclude")
+        if self.ray_address and self.executor != "ray":
+            raise ValueError("ray_address has no effect without executor=ray")
+        if self.in_context:  # An ablation is applied over settings that it makes idle.
+            self._check_demonstration_settings()
+        return self
+
+    def _check_demonstration_settings(self) -> None:
+        sources = self.settled_sources()
+        if any(self.shots or ()) and not any(
+            own.layout.takes_demonstrations or own.shots for own in self.sources.values()
+        ):
+            raise ValueError(
+                "shots has no effect: these layouts take demonstrations only from their own "
+                f"setting, such as sources.{sources[0].name}.shots"
+            )
+        for source in sources:
+            own = source.own.selection
+            if own and own.compares_samples and not source.uses_selector:
+                raise ValueError(f"the selection of '{source.name}' has no effect without shots")
+        if self.selection.compares_samples and not any(s.uses_selector for s in sources):
+            raise ValueError("selection has no effect: no source has shots, other than N-way ones")
+
+    def settled_sources(self) -> list[SettledSource]:
         return [
-            Source(name, own, *self._shots_for(own), own.selection or self.selection)
+            SettledSource(name, own, *self._shots_for(own), own.selection or self.selection)
             for name, own in self.sources.items()
         ]
 
@@ -162,7 +205,9 @@ class DataConfig(Section):
             return [0], True
         if given:
             return given, len(given) == 1
-        return [int(source.is_n_way) if layout.by_class else DEFAULT_SHOTS], False
+        if layout.by_class:
+            return [1 if source.is_n_way else 0], False
+        return [DEFAULT_SHOTS], False
 
     def settings(self) -> dict[str, Any]:
         """What decides the result, apart from the data itself: no paths, and no executor."""

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,9 @@ import PIL
 from mmicl.episodes.records import ImageRef
 from mmicl.errors import UserError
 from mmicl.io.bank import ImageReader, whole_pixels
+from mmicl.io.deep_images import chosen_range
 from mmicl.io.files import cache_root, fingerprint, read_cache, write_cache
-from mmicl.io.images import MAX_IMAGE_BYTES, content_hash, load_image, perceptual_hash
+from mmicl.io.images import MAX_IMAGE_BYTES, content_hash, perceptual_hash, pixel_hash
 from mmicl.io.progress import Progress
 from mmicl.io.sources import ImageSource
 from mmicl.layouts.own_files import RECENT_IMAGES
@@ -23,9 +24,9 @@ from mmicl_data.executors import Executor
 from mmicl_data.spool import Spool
 
 CHUNK = 128
-_PROBE_VERSION = 1
-Finding = tuple[str, int, int] | str
-"""An image's hash, stored size and perceptual hash; or what is wrong with it."""
+_PROBE_VERSION = 2
+Finding = tuple[str, str, int, int] | str
+"""An image's content hash, pixel hash, stored size and perceptual hash; or its problem."""
 
 
 class ImageList:
@@ -106,6 +107,7 @@ class Findings:
     """For each image, by its number."""
 
     hashes: np.ndarray
+    pixel_hashes: np.ndarray
     sizes: np.ndarray
     perceptual: np.ndarray
     problems: dict[int, str]
@@ -113,15 +115,31 @@ class Findings:
     def hash(self, number: int) -> str:
         return str(self.hashes[number].decode())
 
+    @cached_property
+    def originals(self) -> np.ndarray:
+        """The number of the first image that it is a copy of, by its pixels or its stored bytes."""
+        kinds = [np.unique(h, return_inverse=True)[1] for h in (self.hashes, self.pixel_hashes)]
+        originals, count = np.arange(len(self.hashes)), len(self.hashes)
+        while True:
+            before = originals
+            for kind in kinds:
+                first = np.full(count, count)
+                np.minimum.at(first, kind, originals)
+                originals = first[kind]
+            if np.array_equal(originals, before):
+                return originals
+
 
 def examine(images: ImageList, executor: Executor, *, perceptual: bool) -> Findings:
     """Decode and hash every image. Findings are cached in chunks, so a rerun is quick."""
     total = len(images)
-    found = Findings(np.zeros(total, "S64"), np.zeros(total, "<u4"), np.zeros(total, "<u8"), {})
+    hashes, pixels, sizes, alike = (np.zeros(total, kind) for kind in ("S64", "S32", "<u4", "<u8"))
+    problems: dict[int, str] = {}
+    settings = [_PROBE_VERSION, PIL.__version__, perceptual, chosen_range()]
     chunks = [range(start, min(start + CHUNK, total)) for start in range(0, total, CHUNK)]
 
     def path(chunk: range) -> Path:
-        name = fingerprint([_PROBE_VERSION, PIL.__version__, perceptual, images.state(chunk)])
+        name = fingerprint([*settings, images.state(chunk)])
         return cache_root() / "pictures" / name[:2] / f"{name}.json"
 
     def tasks() -> Iterator[Callable[[], list[Finding]]]:
@@ -135,14 +153,14 @@ def examine(images: ImageList, executor: Executor, *, perceptual: bool) -> Findi
         for chunk, results in zip(chunks, executor.run(tasks()), strict=True):
             for number, result in zip(chunk, results, strict=True):
                 if isinstance(result, str):
-                    found.problems[number] = result
+                    problems[number] = result
                 else:
-                    found.hashes[number], found.sizes[number], found.perceptual[number] = result
+                    hashes[number], pixels[number], sizes[number], alike[number] = result
             # A problem may pass, as when a disk was busy, so only clean chunks are remembered.
-            if found.problems.keys().isdisjoint(chunk):
+            if problems.keys().isdisjoint(chunk):
                 write_cache(path(chunk), json.dumps(results).encode())
             progress.advance(len(chunk))
-    return found
+    return Findings(hashes, pixels, sizes, alike, problems)
 
 
 def _examine(images: list[ImageSource], perceptual: bool) -> list[Finding]:
@@ -150,12 +168,9 @@ def _examine(images: list[ImageSource], perceptual: bool) -> list[Finding]:
 
     def finding(image: ImageSource) -> Finding:
         try:
-            data, _ = reader.read(image)
-            return (
-                content_hash(data),
-                len(data),
-                perceptual_hash(load_image(data)) if perceptual else 0,
-            )
+            data, shown = reader.read_with_pixels(image)
+            alike = perceptual_hash(shown) if perceptual else 0
+            return content_hash(data), pixel_hash(shown), len(data), alike
         except UserError as error:
             return str(error)
 

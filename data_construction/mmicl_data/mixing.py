@@ -33,16 +33,23 @@ class Holdout(Section):
         return self
 
     def assign(
-        self, guard: Guard, ties: Ties, splits: np.ndarray, movable: np.ndarray
+        self, guard: Guard, ties: Ties, splits: np.ndarray, by_class: np.ndarray
     ) -> np.ndarray:
-        """New split numbers. Rows linked by images or groups, however far, stay together."""
+        """New split numbers. Rows linked by images or groups, however far, stay together.
+
+        A row that is not used has the split -1. Those `by_class` stay where their class is.
+        """
         if not self.validation and not self.test:
             return splits
         groups = linked_groups(guard, ties)
-        movable = movable & (splits == 0)
+        settled = (splits > 0) | ((splits == 0) & by_class)
+        movable = (splits == 0) & ~np.isin(groups, groups[settled])
         names = np.unique(groups[movable])
         names = np.random.default_rng(abs(self.seed)).permutation(names)
-        test, validation = (max(round(s * len(names)), s > 0) for s in (self.test, self.validation))
+        test, validation = (
+            max(round(share * len(names)), 1) if share else 0
+            for share in (self.test, self.validation)
+        )
         if test + validation >= len(names):
             raise UserError(
                 f"The training rows form {len(names)} groups that share no image: too few to "
@@ -83,8 +90,8 @@ def share_episodes(
     counts = np.array([quota or 0 for quota in quotas])
     rows = np.array(sizes)
     left = int(rows[free].sum()) if total is None else total - int(counts.sum())
-    by_method = {"sqrt": np.sqrt(rows), "weight": np.array(weights) * (rows > 0)}
-    shares = by_method.get(method, rows) * free
+    by_method = {"sqrt": np.sqrt(rows), "weight": np.where(rows > 0, weights, 0)}
+    shares = np.where(free, by_method.get(method, rows), 0)
     if left < 0 or (total and left and not shares.sum()):
         raise UserError(
             f"episodes={total} cannot be met: check the quotas, weights and training rows."

@@ -1,8 +1,8 @@
 """Choosing each episode's query, demonstrations, template and labels."""
 
 import random
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -10,17 +10,17 @@ import numpy as np
 
 from mmicl.episodes.fewshot import TERSE, Classes, draw_episode, lower_ways, made_up_labels
 from mmicl.episodes.prompt import fallback_for, suits
-from mmicl.episodes.records import Sample, Template
+from mmicl.episodes.records import ImageRef, Sample, Template
 from mmicl.episodes.selection import Guard, Selector
 from mmicl.episodes.templates import Templates
 from mmicl.errors import UserError
 from mmicl.io.bank import ImageReader
 from mmicl.io.files import derive_seed
 from mmicl.io.images import load_image
-from mmicl.models.retrieval import Numbered, make_selector
+from mmicl.models.retrieval import NumberedSamples, make_selector
 from mmicl.shards.format import SPLITS
 from mmicl_data.catalog import Catalog
-from mmicl_data.config import Source
+from mmicl_data.config import SettledSource
 from mmicl_data.images import Findings
 from mmicl_data.mixing import MixMethod, draw_queries, share_episodes
 
@@ -35,16 +35,8 @@ class Plan(NamedTuple):
     demonstrations: list[int]
     choice: int
     labels: dict[str, str] | None = None
-
-
-def make_guard(catalog: Catalog, findings: Findings) -> Guard:
-    """A row's keys are its images' content and its group."""
-    _, content = np.unique(findings.hashes, return_inverse=True)
-    grouped = np.flatnonzero(catalog.rows["group"])
-    owners = np.concatenate([catalog.owners, grouped])
-    keys = np.concatenate([-1 - content[catalog.image_numbers], catalog.rows["group"][grouped]])
-    starts = np.concatenate([[0], np.cumsum(np.bincount(owners, minlength=len(catalog)))])
-    return Guard(starts, keys[np.argsort(owners, kind="stable")])
+    fixed: bool = False
+    """Whether the query names its demonstrations."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +49,7 @@ class _Classes:
 class Planner:
     def __init__(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[SettledSource],
         catalog: Catalog,
         findings: Findings,
         guard: Guard,
@@ -77,16 +69,16 @@ class Planner:
         """A split's queries in their stored order. A held-out row is a query once."""
         sources = self._sources
         rows = [self.rows(source, split) for source in range(len(sources))]
-        counts = [len(found) for found in rows]
+        counts = [len(own) for own in rows]
         if SPLITS[split] == "train":
             weights, quotas = [s.own.weight for s in sources], [s.own.quota for s in sources]
             counts = share_episodes(mix, counts, weights, quotas, episodes)
         rng = np.random.default_rng(derive_seed(seed, "queries", split))
         drawn = []
-        for source, found, count in zip(sources, rows, counts, strict=True):
-            if count and not len(found):
+        for source, own, count in zip(sources, rows, counts, strict=True):
+            if count and not len(own):
                 raise UserError(f"The source '{source.name}' has a quota but no training rows.")
-            drawn.append(draw_queries(found, count, rng))
+            drawn.append(draw_queries(own, count, rng))
         return rng.permutation(np.concatenate(drawn))
 
     def check(self, queries: dict[str, np.ndarray]) -> None:
@@ -123,13 +115,14 @@ class Planner:
             self._selector(source, task, split).choose(rows, shots, rng) if any(shots) else None
         )
         plans = []
-        for row, wanted, found in zip(rows, shots, chosen or [[]] * len(rows), strict=True):
-            if exact and len(found) < wanted:
+        for row, wanted, drawn in zip(rows, shots, chosen or [[]] * len(rows), strict=True):
+            if exact and len(drawn) < wanted:
                 raise UserError(
                     f"{self._catalog.where(row)}: {wanted} demonstrations were asked for, but only "
-                    f"{len(found)} other rows share no image or group with it. Lower the shots."
+                    f"{len(drawn)} other rows share no image or group with it. Lower the shots."
                 )
-            plans.append(Plan(row, self._fixed.get(row, found), rng.getrandbits(32)))
+            shown = self._fixed.get(row, drawn)
+            plans.append(Plan(row, shown, rng.getrandbits(32), fixed=row in self._fixed))
         return plans
 
     def _make_selector(self, source: int, task: int, split: int) -> Selector:
@@ -155,6 +148,12 @@ class Planner:
         names = {
             label: self._catalog.sample(rows[0]).answers[0] for label, rows in by_label.items()
         }
+        asked = source.own.ways if "ways" in source.own.model_fields_set else []
+        if SPLITS[split] == "train" and len(asked) == 1 and 2 <= len(names) < asked[0]:
+            raise UserError(
+                f"The source '{source.name}' has {len(names)} training classes, too few for "
+                f"{asked[0]} ways. Set its ways={len(names)}."
+            )
         ways, shots = lower_ways(source.own.ways, len(names), SPLITS[split]), source.shots
         limit = source.own.max_demonstrations
         shapes = [(n, k) for n in ways for k in shots if limit is None or n * k <= limit]
@@ -166,27 +165,29 @@ class Planner:
     def _n_way(self, number: int, split: int, query: int, rng: random.Random) -> Plan:
         classes = self._classes(number, split)
         name = classes.names[int(self._catalog.rows["label"][query])]
-        draw = draw_episode(classes.members, query, name, rng.choice(classes.shapes), rng)
+        draw = draw_episode(
+            classes.members, query, name, rng.choice(classes.shapes), rng, self._guard
+        )
         # Without demonstrations nothing could reveal a made-up label, so the name stays.
         made_up = self._sources[number].own.labels == "made_up" and draw.demonstrations
         labels = made_up_labels(draw.classes, SPLITS[split], rng) if made_up else None
         return Plan(query, draw.demonstrations, rng.getrandbits(32), labels)
 
 
-def _numbered(catalog: Catalog, findings: Findings, members: np.ndarray) -> Numbered:
+def _numbered(catalog: Catalog, findings: Findings, members: np.ndarray) -> NumberedSamples:
     numbers, reader = dict[str, int](), ImageReader()
 
-    def hashes(row: int) -> Iterator[str]:
-        for number in catalog.images_of(row):
-            numbers[digest := findings.hash(number)] = number
-            yield digest
+    def sample(row: int) -> Sample:
+        own = [(findings.hash(number), number) for number in catalog.images_of(row)]
+        numbers.update(own)
+        return replace(catalog.sample(row), images=tuple(ImageRef(digest) for digest, _ in own))
 
-    return Numbered(
+    return NumberedSamples(
         members,
         catalog.rows["label"],
-        hashes,
-        lambda row: catalog.sample(row).question,
+        sample,
         lambda digest: load_image(reader.read(catalog.images[numbers[digest]], check=False)[0]),
+        lambda digest: findings.pixel_hashes[findings.originals[numbers[digest]]].decode(),
     )
 
 

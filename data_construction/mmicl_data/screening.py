@@ -1,49 +1,66 @@
-"""Deciding which rows are used: sound images, distinct ids, nothing from an evaluation set."""
+"""Deciding which rows are used: sound images, distinct ids, and nothing that is tested on."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from pathlib import Path
 
 import numpy as np
 
 from mmicl.episodes.selection import Guard
-from mmicl.errors import UserError
+from mmicl.errors import UserError, shorten
 from mmicl.io.files import derive_seed
 from mmicl.io.sources import ImageSource
 from mmicl.io.text import one_form
-from mmicl.layouts import find_layout
-from mmicl.layouts.class_folders import find_images
-from mmicl.layouts.rows import Row
+from mmicl.layouts.rows import at_place
+from mmicl.layouts.source import Source, is_built
 from mmicl.shards import Dataset
-from mmicl.shards.format import MANIFEST, SPLITS
+from mmicl.shards.format import SPLITS
+from mmicl_data.alphabet import Alphabet
 from mmicl_data.catalog import Catalog
-from mmicl_data.config import Source, SourceConfig
+from mmicl_data.config import SettledSource, SourceConfig
 from mmicl_data.drops import Drops
 from mmicl_data.executors import Executor
 from mmicl_data.images import Findings, ImageList, examine
-from mmicl_data.inputs import recognise
+from mmicl_data.leaks import leaking_rows
 
 
 class Screening:
     """`usable` says which rows are still in."""
 
-    def __init__(self, catalog: Catalog, findings: Findings, drops: Drops) -> None:
-        self._catalog, self._findings, self._drops = catalog, findings, drops
+    def __init__(self, catalog: Catalog, findings: Findings, guard: Guard, drops: Drops) -> None:
+        self._catalog, self._findings, self._guard, self._drops = catalog, findings, guard, drops
         self.usable = np.ones(len(catalog), dtype=bool)
         self.fixed: dict[int, list[int]] = {}
         """The demonstrations of the rows that name their own."""
+        self._gave_way_to: dict[int, int] = {}
+        """For each row that would have leaked, the number of the split that it was dropped for."""
 
-    def run(self, sources: Sequence[Source], excluded: Findings | None, distance: int) -> None:
+    @property
+    def splits(self) -> np.ndarray:
+        """Each row's split number, or -1 for one that is not used."""
+        return np.where(self.usable, self._catalog.rows["split"], -1)
+
+    def run(
+        self,
+        sources: Sequence[SettledSource],
+        excluded: Findings | None,
+        distance: int,
+        alphabet: Alphabet | None,
+    ) -> None:
         """Images within `distance` bits of an `excluded` one count as the same."""
         self._drop_broken_images()
         self._drop_repeated_ids()
+        if alphabet:
+            self._drop_unspellable(alphabet)
         if excluded:
             self._drop_evaluation_images(excluded, distance)
         for number, source in enumerate(sources):
             if source.own.layout.by_class:
                 self._drop_repeated_class_images(number)
+        self._separate_splits()
+        for number, source in enumerate(sources):
             if source.own.is_n_way:
-                self._drop_small_classes(number, max(source.shots) + 1)
+                self._drop_small_classes(number, max(source.shots))
 
     def _drop(self, row: int, cause: str, reason: str, *, fault: bool = True) -> None:
         if self.usable[row]:
@@ -73,10 +90,21 @@ class Screening:
             reason = f"its id '{catalog.sample(row).id}' is also that of {catalog.where(first)}"
             self._drop(row, "repeated id", reason)
 
+    def _drop_unspellable(self, alphabet: Alphabet) -> None:
+        for row in np.flatnonzero(self.usable).tolist():
+            sample = self._catalog.sample(row)
+            texts = (sample.question, *sample.answers[:1], *sample.options)
+            words = (p for text in texts for p in sample.pieces(text) if isinstance(p, str))
+            if lost := alphabet.unknown("".join(words)):
+                reason = f"the tokenizer of {alphabet.model} cannot represent {shorten(lost)}"
+                self._drop(row, "unknown characters", reason)
+
     def _drop_evaluation_images(self, excluded: Findings, distance: int) -> None:
-        found = self._findings
-        same = np.isin(found.hashes, excluded.hashes)
-        alike = near_duplicates(found.perceptual, excluded.perceptual, distance)
+        own = self._findings
+        same = np.isin(own.hashes, excluded.hashes) | np.isin(
+            own.pixel_hashes, excluded.pixel_hashes
+        )
+        alike = near_duplicates(own.perceptual, excluded.perceptual, distance)
         for flagged, verb in ((same, "is in"), (alike, "nearly equals one in")):
             for row, _ in self._mentions(flagged):
                 reason = f"one of its images {verb} an excluded evaluation set"
@@ -86,70 +114,114 @@ class Screening:
         return np.flatnonzero(self.usable & (self._catalog.rows["source"] == source))
 
     def _drop_repeated_class_images(self, source: int) -> None:
-        """Of copies, a held-out one stays, so that training never sees a test image."""
+        """Of copies in one class, a held-out one stays. Copies in two classes contradict."""
         catalog, rows = self._catalog, self._rows_of(source)
-        rows = rows[np.argsort(-catalog.rows["split"][rows], kind="stable")]
-        hashes = self._findings.hashes[catalog.image_numbers[catalog.starts[rows]]]
-        for row, first in self._repeats(rows, hashes):
-            self._drop(
-                row, "repeated picture", f"it is a copy of {catalog.where(first)}", fault=False
-            )
+        copies: dict[tuple[int, ...], list[int]] = {}
+        for row in rows[np.argsort(-catalog.rows["split"][rows], kind="stable")].tolist():
+            images = tuple(key for key in self._guard.keys_of(row) if key < 0)
+            copies.setdefault(images, []).append(row)
+        for same in (same for images, same in copies.items() if images and len(same) > 1):
+            of_label = {catalog.sample(row).answers[0]: row for row in same}
+            if len(of_label) == 1:
+                for row in same[1:]:
+                    reason = f"it is a copy of {catalog.where(same[0])}"
+                    self._drop(row, "repeated picture", reason, fault=False)
+                continue
+            for row in same:
+                own = catalog.sample(row).answers[0]
+                label, other = next(item for item in of_label.items() if item[0] != own)
+                reason = (
+                    f"it is labelled {shorten(own)}, but the same image is labelled "
+                    f"{shorten(label)} at {catalog.where(other)}"
+                )
+                self._drop(row, "two classes", reason)
 
-    def _drop_small_classes(self, source: int, needed: int) -> None:
-        """A source's own held-out split may have few images of a class. That is no fault."""
+    def _separate_splits(self) -> None:
+        """What two splits share stays in the later one: test, then validation, then training."""
+        catalog, examples = self._catalog, dict[int, str]()
+        for held_out in reversed(range(1, len(SPLITS))):
+            for row, query, shared in leaking_rows(catalog, self._guard, self.splits, held_out):
+                reason = f"it shares {shared} with {catalog.where(query)}, a {SPLITS[held_out]} row"
+                self._gave_way_to.setdefault(row, held_out)
+                self._drop(row, "shared with a held-out row", reason, fault=False)
+                if catalog.rows["split"][row] == 0:
+                    source = int(catalog.rows["source"][row])
+                    examples.setdefault(source, at_place(catalog.where(row), reason))
+        for source, example in examples.items():
+            if not (catalog.rows["split"][self._rows_of(source)] == 0).any():
+                raise UserError(
+                    f"Every training row of '{catalog.sources[source]}' would leak into a held-out "
+                    f"split. For one, {example}. Give the splits images and groups of their own, "
+                    "or train on all rows, with as_split=train for each source."
+                )
+
+    def _drop_small_classes(self, source: int, shots: int) -> None:
+        """A class must have the shots for any query, whatever the query's group.
+
+        A source's own held-out split may have few images of a class. That is no fault.
+        """
         rows = self._rows_of(source)
         classes = self._catalog.rows[["split", "label"]][rows]
         _, inverse, counts = np.unique(classes, return_inverse=True, return_counts=True)
+        largest_group = np.ones(len(counts), dtype=int)
+        groups = zip(inverse.tolist(), self._catalog.rows["group"][rows].tolist(), strict=True)
+        for (number, group), size in Counter(groups).items():
+            if group:
+                largest_group[number] = max(largest_group[number], size)
         trained = classes["label"][classes["split"] == 0]
         shared = (classes["split"] > 0) & np.isin(classes["label"], trained)
-        small = counts[inverse] < needed
+        small, has_own_splits = (counts - largest_group)[inverse] < shots, shared.any()
         for position in np.flatnonzero(small):
-            row, split = int(rows[position]), SPLITS[classes["split"][position]]
-            reason = (
-                f"the class '{self._catalog.sample(row).answers[0]}' has "
-                f"{counts[inverse[position]]} distinct images"
-                f"{f' in the {split} split' * int(shared.any())}, and needs {needed}: "
-                "the shots and a query"
-            )
+            row, number = int(rows[position]), inverse[position]
+            split = f" in the {SPLITS[classes['split'][position]]} split" if has_own_splits else ""
+            need = f"and needs {shots + 1}: the shots and a query"
+            if largest_group[number] > 1:
+                need = f"{largest_group[number]} in one group, and needs {shots} outside it"
+            label = self._catalog.sample(row).answers[0]
+            reason = f"the class '{label}' has {counts[number]} distinct images{split}, {need}"
             self._drop(row, "small class", reason, fault=not shared[position])
         for number in np.unique(classes["split"][shared]):
             left = ~small & (classes["split"] == number)
             if len(np.unique(classes["label"][left])) == 1:
-                reason = f"no other class of the {SPLITS[number]} split has {needed} images"
+                reason = f"no other class of the {SPLITS[number]} split has {shots + 1} images"
                 for row in rows[left].tolist():
                     self._drop(row, "small class", reason, fault=False)
 
-    def resolve_fixed_demonstrations(self, guard: Guard) -> None:
+    def resolve_fixed_demonstrations(self) -> None:
+        """A row that was dropped for a split's sake may still demonstrate in that split."""
         catalog = self._catalog
         queries = np.flatnonzero(self.usable & (catalog.rows["fixed"] == 1)).tolist()
-        rows = np.flatnonzero(self.usable)
+        rows = np.concatenate([np.flatnonzero(self.usable), np.fromiter(self._gave_way_to, int)])
         rows = rows[np.argsort(catalog.rows["id"][rows])]
         ids = catalog.rows["id"][rows]
         for query in queries:
             source, split = (int(catalog.rows[key][query]) for key in ("source", "split"))
             for name in catalog.fixed_demonstrations(query):
                 key = derive_seed(source, one_form(name))
-                position = int(np.searchsorted(ids, key))
+                position, fault = int(np.searchsorted(ids, key)), True
                 if position == len(ids) or ids[position] != key:
                     problem = "is not the id of a usable row"
-                elif not list(guard.filter(query, iter([row := int(rows[position])]))):
+                elif not list(self._guard.filter(query, iter([row := int(rows[position])]))):
                     problem = "is the row itself, or shares its image or group"
                 elif catalog.rows["split"][row] not in (0, split):
                     problem = f"is in the {SPLITS[catalog.rows['split'][row]]} split"
+                elif (later := self._gave_way_to.get(row, 0)) > split:
+                    problem, fault = f"shares an image or group with a {SPLITS[later]} row", False
                 else:
                     self.fixed.setdefault(query, []).append(row)
                     continue
-                self._drop(query, "bad demonstration", f"its demonstration '{name}' {problem}")
+                reason = f"its demonstration '{name}' {problem}"
+                self._drop(query, "bad demonstration", reason, fault=fault)
 
 
 def near_duplicates(hashes: np.ndarray, banned: np.ndarray, distance: int) -> np.ndarray:
     """Which perceptual hashes differ from a banned one in at most `distance` bits."""
-    found, banned = np.zeros(len(hashes), dtype=bool), np.unique(banned)
+    near, banned = np.zeros(len(hashes), dtype=bool), np.unique(banned)
     step = max(1, (1 << 18) // max(len(banned), 1))
     for start in range(0, len(hashes), step):
         bits = np.bitwise_count(hashes[start : start + step, None] ^ banned)
-        found[start : start + step] = (bits <= distance).any(axis=1)
-    return found
+        near[start : start + step] = (bits <= distance).any(axis=1)
+    return near
 
 
 def examine_excluded(entries: Sequence[str | SourceConfig], executor: Executor) -> Findings | None:
@@ -159,40 +231,24 @@ def examine_excluded(entries: Sequence[str | SourceConfig], executor: Executor) 
     with closing(ImageList()) as images:
         for entry in entries:
             last = None
-            for image in _images_in(entry):
-                last = images.add(image)
+            try:
+                for image in _images_in(entry):
+                    last = images.add(image)
+            except UserError as error:
+                raise UserError(f"exclude: {error}") from None
             if last is None:
                 path = entry if isinstance(entry, str) else entry.layout.path
                 raise UserError(f"exclude: {path} has no images.")
-        found = examine(images, executor, perceptual=True)
-    for problem in found.problems.values():
+        findings = examine(images, executor, perceptual=True)
+    for problem in findings.problems.values():
         raise UserError(f"exclude: {problem}.")
-    return found
-
-
-def _holds_image_files(folder: str) -> bool:
-    """Then every image in it is excluded, whether or not an annotation names it."""
-    kind = recognise(folder).kind
-    if kind in ("datasets", "webdataset"):
-        return False
-    return kind in ("class_folders", "coco") or bool(find_images(Path(folder)))
+    return findings
 
 
 def _images_in(entry: str | SourceConfig) -> Iterator[ImageSource]:
-    if isinstance(entry, str) and ("://" in entry or (Path(entry) / MANIFEST).exists()):
-        dataset = Dataset(entry)
-        for shard in dataset.manifest.media:
-            yield from (ImageSource(data=data) for _, _, data in dataset.members(shard))
-    elif isinstance(entry, str) and Path(entry).is_dir() and _holds_image_files(entry):
-        yield from (ImageSource(str(path)) for path in find_images(Path(entry)))
-    else:
-        layout = (
-            find_layout(recognise(entry).kind)(path=entry)
-            if isinstance(entry, str)
-            else entry.layout
-        )
-        for row in layout.model_copy(update={"unanswered": True}).rows():
-            if isinstance(row, Row):
-                yield from row.pictures
-            elif row.fault:
-                raise UserError(f"exclude: {row.where}: {row.reason}.")
+    if not isinstance(entry, str):
+        settings = entry.layout.model_dump(exclude={"path"}, exclude_unset=True)
+        return Source(entry.layout.path, entry.kind, settings).images()
+    if "://" in entry or is_built(entry):
+        return (ImageSource(data=data) for data in Dataset(entry).all_image_bytes())
+    return Source.resolve(entry).images()

@@ -1,15 +1,14 @@
 """Writing the planned episodes and their images. A shard that is already whole is kept."""
 
 import hashlib
-import io
 import json
 import math
 import random
 import tarfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import PurePath
 
 import numpy as np
@@ -19,6 +18,7 @@ from mmicl.episodes.templates import Templates
 from mmicl.errors import UserError
 from mmicl.io.bank import ImageReader
 from mmicl.io.files import Folder, NewerFormatError, derive_seed
+from mmicl.io.image_sets import ImageSet
 from mmicl.io.images import content_hash
 from mmicl.io.progress import track
 from mmicl.io.sources import ImageSource
@@ -61,7 +61,9 @@ class _Episodes:
     def _planned(self, plan: Plan, samples: dict[int, Sample]) -> Episode:
         query, shown = samples[plan.query], tuple(samples[row] for row in plan.demonstrations)
         template, source = pick_template(plan, query, self.templates), self.rows[plan.query][0]
-        return Episode(query, shown, template, plan.labels, self.declarations, source)
+        return Episode(
+            query, shown, template, plan.labels, self.declarations, source, fixed=plan.fixed
+        )
 
     def _ablated(self, episode: Episode) -> Episode:
         """An episode that its source gave whole, after the build's ablations."""
@@ -78,11 +80,7 @@ def _store_episodes(
         folder.exists(file.name) and writer.describe(folder, file.name, file.count) == file
         for file in recorded
     ):
-        # The first release would record a file that was cut short before the manifest was written.
-        with suppress(ValueError, EOFError):
-            index = np.load(io.BytesIO(folder.read(recorded[1].name)), allow_pickle=False)
-            if writer.tar_size(index["size"]) == recorded[0].bytes:
-                return recorded
+        return recorded
     return writer.write_episodes(folder, name, episodes)
 
 
@@ -91,9 +89,9 @@ def _store_media(
 ) -> list[StoredFile]:
     """Keep a shard if it holds exactly these images. Otherwise write it."""
     if folder.exists(name):
-        found = writer.describe(folder, name, len(images))
-        if found.sha256 == _digest_if_whole(folder, name, [digest for _, digest in images]):
-            return [found]
+        stored = writer.describe(folder, name, len(images))
+        if stored.sha256 == _digest_if_whole(folder, name, [digest for _, digest in images]):
+            return [stored]
         writer.note_rewriting(folder, name)
     reader = ImageReader()
 
@@ -149,7 +147,10 @@ class Store:
         self._folder, self._config, self._executor = folder, config, executor
         self._catalog, self._findings = catalog, findings
         self._used = np.zeros(len(catalog), dtype=bool)
-        self._expected = _earlier_files(folder)
+        self._trained = np.zeros(len(catalog), dtype=bool)
+        self._earlier = _earlier_build(folder)
+        files = self._earlier.manifest.files() if self._earlier else []
+        self._expected = {file.name: file for file in files}
         self.indexes: list[StoredFile] = []
 
     def write(
@@ -158,6 +159,9 @@ class Store:
         """The episode shards of each split, and the media shards. Both kinds share the workers."""
         size = self._config.shard_episodes
         owners = [split for split, rows in queries.items() for _ in range(0, len(rows), size)]
+
+        if self._earlier and fmt.TRAINING_IMAGES not in self._expected:
+            self._check_same_draws(self._earlier, planner, queries)
 
         def tasks() -> Iterator[_Task]:
             for split, rows in queries.items():
@@ -172,7 +176,32 @@ class Store:
         numbers, groups = self._media_groups
         media = [shard for (shard,) in track(results, "Writing media shards", len(groups))]
         self._write_media_index(numbers, groups)
+        self._write_training_images()
         return episodes, media
+
+    def _plans(self, planner: Planner, split: int, queries: np.ndarray, shard: int) -> list[Plan]:
+        size = self._config.shard_episodes
+        rng = random.Random(derive_seed(self._config.seed, "episodes", split, shard))
+        return planner.plan(queries[shard * size : (shard + 1) * size], split, rng)
+
+    def _check_same_draws(
+        self, earlier: Dataset, planner: Planner, queries: dict[str, np.ndarray]
+    ) -> None:
+        """A release that listed no training images may have drawn other demonstrations."""
+        for name, shards in earlier.manifest.episodes.items():
+            for number, shard in enumerate(shards):
+                try:
+                    stored = [e.demonstrations for e in earlier.episodes_in(shard)]
+                except UserError:  # It is damaged, and will be written again.
+                    continue
+                plans = self._plans(planner, fmt.SPLITS.index(name), queries[name], number)
+                for plan, shown in zip(plans, stored, strict=False):
+                    drawn = [self._catalog.sample(row).id for row in plan.demonstrations]
+                    if drawn and drawn != [sample.id for sample in shown]:
+                        raise UserError(
+                            f"{self._folder} holds an earlier release's draw of demonstrations. "
+                            "Nothing was changed. Use it as it is, or choose another output folder."
+                        )
 
     def _episode_tasks(
         self, planner: Planner, split: int, queries: np.ndarray, templates: Templates
@@ -182,10 +211,10 @@ class Store:
         switches = self._config.declarations, self._config.in_context
 
         def task(number: int, first: int) -> _Task:
-            rng = random.Random(derive_seed(self._config.seed, "episodes", split, number))
-            plans = planner.plan(queries[first : first + size], split, rng)
+            plans = self._plans(planner, split, queries, number)
             rows = sorted({row for plan in plans for row in (plan.query, *plan.demonstrations)})
             self._used[rows] = True
+            self._trained[rows] |= split_name == "train"
             episodes = _Episodes(split_name, first, plans, self._rows(rows), templates, *switches)
             name = fmt.episode_shard_name(split_name, number)
             known = (self._expected.get(file) for file in (name, fmt.index_name(name)))
@@ -194,13 +223,13 @@ class Store:
         return (task(number, first) for number, first in enumerate(starts))
 
     def _rows(self, rows: list[int]) -> dict[int, tuple[str, bytes, list[str | ImageRef]]]:
-        catalog, found = self._catalog, {}
+        catalog, records = self._catalog, {}
         for row, source in zip(rows, catalog.rows["source"][rows].tolist(), strict=True):
             images = [
                 catalog.images.reference(n, self._findings.hash(n)) for n in catalog.images_of(row)
             ]
-            found[row] = catalog.sources[source], catalog.texts[row], images
-        return found
+            records[row] = catalog.sources[source], catalog.texts[row], images
+        return records
 
     @cached_property
     def _media_groups(self) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -233,11 +262,18 @@ class Store:
         data = fmt.encode_index(index)
         self.indexes.append(writer.store(self._folder, fmt.MEDIA_INDEX, data, len(index)))
 
+    def _write_training_images(self) -> None:
+        catalog, findings = self._catalog, self._findings
+        numbers = np.unique(catalog.image_numbers[self._trained[catalog.owners]])
+        images = ImageSet.of(chain(findings.hashes[numbers], findings.pixel_hashes[numbers]))
+        data, count = images.to_bytes(), len(images.keys)
+        self.indexes.append(writer.store(self._folder, fmt.TRAINING_IMAGES, data, count))
 
-def _earlier_files(folder: Folder) -> dict[str, StoredFile]:
+
+def _earlier_build(folder: Folder) -> Dataset | None:
     try:
-        return {file.name: file for file in Dataset(folder.url).manifest.files()}
+        return Dataset(folder.url)
     except NewerFormatError:
         raise
     except UserError:
-        return {}
+        return None

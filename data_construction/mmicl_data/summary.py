@@ -25,9 +25,9 @@ class Report:
 def summary(dataset: Dataset, reports: dict[str, Report], remarks: list[str]) -> str:
     manifest = dataset.manifest
     counts = {split: dataset.count(split) for split in manifest.episodes}
-    dropped = f" {manifest.dropped:,} rows were dropped: see dropped.jsonl." * bool(
-        manifest.dropped
-    )
+    dropped = ""
+    if manifest.dropped:
+        dropped = f" {manifest.dropped:,} rows were dropped: see dropped.jsonl."
     lines = [
         *_episode(dataset),
         *(_source(name, source) for name, source in manifest.sources.items()),
@@ -43,7 +43,7 @@ def summary(dataset: Dataset, reports: dict[str, Report], remarks: list[str]) ->
         if report.labels:
             lines.append(
                 f"The answers of '{name}' look like {len(report.labels):,} classes: "
-                f"{_some(report.labels)}. ways=5 makes N-way episodes of them."
+                f"{_some(report.labels)}. classes=true makes N-way episodes of them."
             )
         if report.unread:
             lines.append(f"Not read in '{name}': {listed(report.unread)}.")

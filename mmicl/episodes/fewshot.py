@@ -4,12 +4,15 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import chain, islice
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import BeforeValidator, Field
 
 from mmicl.config import PRESETS, as_list, read_yaml
 from mmicl.episodes.records import Template
+from mmicl.episodes.selection import Guard, Pool
 from mmicl.errors import UserError, note
 
 Labels = Literal["names", "made_up"]
@@ -72,7 +75,16 @@ class Classes(dict[str, Sequence[int]]):
     def others(self, name: str, count: int, rng: random.Random) -> list[str]:
         names, places = self._order
         drawn = rng.sample(range(len(names) - 1), count)
-        return [names[place + (place >= places[name])] for place in drawn]
+        return [names[place if place < places[name] else place + 1] for place in drawn]
+
+    @cached_property
+    def _pools(self) -> dict[str, Pool]:
+        return {}
+
+    def pool(self, name: str, guard: Guard) -> Pool:
+        if name not in self._pools:
+            self._pools[name] = Pool(np.asarray(self[name]), guard)
+        return self._pools[name]
 
 
 def draw_episode(
@@ -81,10 +93,12 @@ def draw_episode(
     query_class: str,
     shape: tuple[int, int],
     rng: random.Random,
+    guard: Guard | None = None,
 ) -> Draw:
     """Draw `shape` = (ways, shots) for a query. Every class needs more than `shots` members.
 
-    For many episodes, give `members` as `Classes`.
+    For many episodes, give `members` as `Classes`. With a `guard`, no demonstration shares the
+    query's group.
     """
     ways, shots = shape
     members = members if isinstance(members, Classes) else Classes(members)
@@ -93,6 +107,17 @@ def draw_episode(
     demonstrations = []
     for name in classes:
         drawn = [members[name][i] for i in rng.sample(range(len(members[name])), shots + 1)]
-        demonstrations += [index for index in drawn if index != query][:shots]
+        allowed = (index for index in drawn if index != query)
+        if guard:
+            more = members.pool(name, guard).allowed(query, shots, rng)
+            shown = list(islice(guard.filter(query, chain(allowed, more)), shots))
+        else:
+            shown = list(islice(allowed, shots))
+        if len(shown) < shots:
+            raise UserError(
+                f"The class '{name}' has {len(shown)} images outside the group of a query, and "
+                f"needs {shots}. Lower the shots."
+            )
+        demonstrations += shown
     rng.shuffle(demonstrations)
     return Draw(classes, demonstrations)

@@ -3,12 +3,12 @@
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Protocol
 
 import numpy as np
-from pydantic import Field, TypeAdapter, field_validator
+from pydantic import Field, TypeAdapter, field_validator, model_validator
 
 from mmicl.config import Section, suggest
 from mmicl.errors import UserError
@@ -52,10 +52,30 @@ class SelectionConfig(Section):
             )
         return method
 
+    @model_validator(mode="after")
+    def _all_have_an_effect(self) -> "SelectionConfig":
+        users = {
+            "image_encoder": ("rices", "mmices"),
+            "text_encoder": ("mmices",),
+            "shortlist": ("mmices",),
+        }
+        for name, methods in users.items():
+            changed = getattr(self, name) != type(self).model_fields[name].default
+            if changed and self.method not in methods:
+                raise ValueError(
+                    f"{name} has no effect on {self.method}. Set selection.method={methods[0]}"
+                )
+        return self
+
     @property
     def is_own(self) -> bool:
         """Whether it names the user's own code."""
         return self.method not in METHODS
+
+    @property
+    def compares_samples(self) -> bool:
+        """Whether the choice depends on the query."""
+        return self.method not in ("random", "balanced")
 
     @property
     def encoders(self) -> list[str]:
@@ -75,8 +95,8 @@ class Guard:
     keys: np.ndarray
 
     def keys_of(self, sample: int) -> list[int]:
-        found: list[int] = self.keys[self.starts[sample] : self.starts[sample + 1]].tolist()
-        return found
+        keys: list[int] = self.keys[self.starts[sample] : self.starts[sample + 1]].tolist()
+        return keys
 
     def filter(self, query: int, candidates: Iterator[int]) -> Iterator[int]:
         """The candidates that may be shown with a query, each once."""
@@ -106,59 +126,68 @@ def _take(candidates: Iterator[int], count: int) -> list[int]:
 
 
 def _in_random_order(
-    pool: np.ndarray,
+    members: np.ndarray,
     rng: random.Random,
     expected: int,
     wanted: Callable[[], np.ndarray] | None = None,
 ) -> Iterator[int]:
-    """Cheap random draws first. If they do not suffice, the `wanted` places' members, shuffled."""
-    for _ in range(_RANDOM_TRIES + 4 * expected if len(pool) else 0):
-        yield int(pool[rng.randrange(len(pool))])
-    seed, places = rng.getrandbits(64), wanted() if wanted else np.arange(len(pool))
-    if len(places) > 1:  # Their order is the one that they have in the whole pool's shuffle.
-        order = np.random.default_rng(seed).permutation(len(pool))
-        places = order if len(places) == len(pool) else order[np.isin(order, places, kind="table")]
-    yield from map(int, pool[places])
+    """Cheap random draws first. If they do not suffice, the `wanted` ones or else all, shuffled."""
+    for _ in range(_RANDOM_TRIES + 4 * expected if len(members) else 0):
+        yield int(members[rng.randrange(len(members))])
+    yield from _shuffled(wanted() if wanted else members, random.Random(rng.getrandbits(64)))
 
 
-class _Pool:
+def _shuffled(members: np.ndarray, rng: random.Random) -> Iterator[int]:
+    """A Fisher-Yates shuffle that costs only as much as is taken from it."""
+    swapped: dict[int, int] = {}
+    for first in range(len(members)):
+        drawn = rng.randrange(first, len(members))
+        yield int(members[swapped.get(drawn, drawn)])
+        swapped[drawn] = swapped.get(first, first)
+
+
+class Pool:
     """Samples to draw from. A group that fills much of it is passed over whole, not one by one."""
 
     def __init__(self, members: np.ndarray, guard: Guard) -> None:
         self.members, self._guard = members, guard
-        self._outside: dict[frozenset[int], np.ndarray] = {}
+        self.without = lru_cache(_COMMON)(self._without)
 
     def allowed(self, query: int, expected: int, rng: random.Random) -> Iterator[int]:
         """The members that may be shown with a query, in random order."""
-        drawn = _in_random_order(self.members, rng, expected, partial(self.open_places, query))
+        drawn = _in_random_order(
+            self.members, rng, expected, lambda: self.without(self.common_keys(query))
+        )
         return self._guard.filter(query, drawn)
 
-    def open_places(self, query: int) -> np.ndarray:
-        """The places of the members that share none of the common keys with a query."""
-        keys = frozenset(key for key in self._guard.keys_of(query) if key in self._common)
-        if keys not in self._outside:
-            if len(self._outside) >= _COMMON:
-                self._outside.clear()
-            free = np.ones(len(self.members), dtype=bool)
-            for key in keys:
-                free[self._common[key]] = False
-            self._outside[keys] = np.flatnonzero(free)
-        return self._outside[keys]
+    def common_keys(self, query: int) -> tuple[int, ...]:
+        """The query's keys that many members have, the commonest first."""
+        keys = {key for key in self._guard.keys_of(query) if key in self._holders}
+        return tuple(sorted(keys, key=lambda key: (-len(self._holders[key]), key)))
+
+    def _without(self, keys: tuple[int, ...]) -> np.ndarray:
+        """The members that have none of these common keys. Queries share the first steps."""
+        if not keys:
+            return self.members
+        members, holders = self.without(keys[:-1]), self._holders[keys[-1]]
+        nearest = np.minimum(np.searchsorted(holders, members), len(holders) - 1)
+        others: np.ndarray = members[holders[nearest] != members]
+        return others
 
     @cached_property
-    def _common(self) -> dict[int, list[int]]:
-        """The places of the members that have each common key."""
-        places: dict[int, list[int]] = {}
-        for place, member in enumerate(self.members.tolist()):
+    def _holders(self) -> dict[int, np.ndarray]:
+        """The members that have each common key, sorted."""
+        holders: dict[int, list[int]] = {}
+        for member in self.members.tolist():
             for key in self._guard.keys_of(member):
-                places.setdefault(key, []).append(place)
+                holders.setdefault(key, []).append(member)
         least = max(len(self.members) // _COMMON, 2)
-        return {key: found for key, found in places.items() if len(found) >= least}
+        return {key: np.sort(some) for key, some in holders.items() if len(some) >= least}
 
 
 class RandomSelector:
     def __init__(self, pool: np.ndarray, guard: Guard) -> None:
-        self._pool = _Pool(pool, guard)
+        self._pool = Pool(pool, guard)
 
     def choose(
         self, queries: Sequence[int], shots: Sequence[int], rng: random.Random
@@ -176,8 +205,10 @@ class BalancedSelector:
         members = pool[np.argsort(labels[pool], kind="stable")]
         _, starts = np.unique(labels[members], return_index=True)
         self._guard, self._members, self._bounds = guard, members, np.append(starts, len(pool))
-        self._large: dict[int, _Pool] = {}
-        self._label_numbers = np.arange(len(starts))
+        self._large: dict[int, Pool] = {}
+        self._labels, self._label_numbers = labels, np.arange(len(starts))
+        self._label_codes, self._pool = labels[members[starts]], Pool(pool, guard)
+        self._labels_without = lru_cache(_COMMON)(self._find_labels_without)
 
     def choose(
         self, queries: Sequence[int], shots: Sequence[int], rng: random.Random
@@ -195,10 +226,13 @@ class BalancedSelector:
             if len(pool) <= _RANDOM_TRIES:
                 return self._guard.filter(query, _in_random_order(pool, rng, count))
             if label not in self._large:
-                self._large[label] = _Pool(pool, self._guard)
+                self._large[label] = Pool(pool, self._guard)
             return self._large[label].allowed(query, count, rng)
 
-        labels = _distinct(_in_random_order(self._label_numbers, rng, count))
+        def open_labels() -> np.ndarray:
+            return self._labels_without(self._pool.common_keys(query))
+
+        labels = _distinct(_in_random_order(self._label_numbers, rng, count, open_labels))
         turn: Iterator[Iterator[int]] = map(members, labels)
         while True:
             alive = []
@@ -209,6 +243,10 @@ class BalancedSelector:
             if not alive:
                 return
             turn = iter(alive)
+
+    def _find_labels_without(self, keys: tuple[int, ...]) -> np.ndarray:
+        """The numbers of the labels that have a member with none of these common keys."""
+        return np.searchsorted(self._label_codes, np.unique(self._labels[self._pool.without(keys)]))
 
 
 class Vectors(Protocol):
@@ -246,7 +284,7 @@ class SimilarSelector:
         shortlist: int = 200,
         shown: Mapping[int, Sequence[int]] | None = None,
     ) -> None:
-        self._pool, self._guard, self._shown = _Pool(pool, guard), guard, shown or {}
+        self._pool, self._guard, self._shown = Pool(pool, guard), guard, shown or {}
         self._images, self._texts = images, texts
         self._shortlist = shortlist if texts is not None else 0
         self._index = NearestNeighbours(images[pool])
@@ -292,9 +330,11 @@ class SimilarSelector:
         """The pool by similarity. The search widens when the guard turns many away."""
         members = self._pool.members
         yield from members[nearest].tolist()
-        while len(nearest) < len(members) and len(places := self._pool.open_places(query)):
+        possible = self._pool.without(self._pool.common_keys(query))
+        while len(nearest) < len(members) and len(possible):
             nearest = self._index.search(vector[None], 8 * len(nearest))[0]
-            yield from members[nearest[np.isin(nearest, places, kind="table")]].tolist()
+            ranked = members[nearest]
+            yield from ranked[np.isin(ranked, possible, kind="table")].tolist()
 
 
 class NearestNeighbours:
@@ -316,11 +356,11 @@ class NearestNeighbours:
         count, queries = min(count, len(self._vectors)), np.ascontiguousarray(queries, np.float32)
         if self._faiss:
             metric = self._faiss.METRIC_INNER_PRODUCT
-            scores, found = self._faiss.knn(queries, self._vectors, count, metric=metric)
+            scores, nearest = self._faiss.knn(queries, self._vectors, count, metric=metric)
         elif count:
             everything = queries @ self._vectors.T
-            found = np.argpartition(-everything, count - 1, axis=1)[:, :count]
-            scores = np.take_along_axis(everything, found, axis=1)
+            nearest = np.argpartition(-everything, count - 1, axis=1)[:, :count]
+            scores = np.take_along_axis(everything, nearest, axis=1)
         else:
             return np.zeros((len(queries), 0), dtype=np.int64)
-        return np.take_along_axis(found, np.lexsort((found, -scores)), axis=1)
+        return np.take_along_axis(nearest, np.lexsort((nearest, -scores)), axis=1)

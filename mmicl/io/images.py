@@ -15,6 +15,7 @@ import pi_heif
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from mmicl.errors import UserError
+from mmicl.io.deep_images import to_eight_bits
 from mmicl.moved import keep_earlier_names
 
 MAX_IMAGE_BYTES = 128 << 20
@@ -75,17 +76,11 @@ def _opened(data: bytes, name: object) -> Iterator[Image.Image]:
         raise UserError(f"image {name} is damaged: {error}") from None
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image, name: object = "given in memory") -> Image.Image:
     """The image as a viewer shows it: upright, 8-bit RGB, transparency on white."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
-        # Deep images seldom use their whole range, and a plain conversion clips them to white.
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        low, high = float(values.min()), float(values.max())
-        if high == low:
-            low, high = 0.0, 1.0 if image.mode == "F" else 65535.0
-        scaled = ((values - low) / (high - low) * 255).round().clip(0, 255)
-        image = Image.fromarray(scaled.astype(np.uint8))
+        image = to_eight_bits(image, name)
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(ImageCms.PyCMSError):
             srgb = ImageCms.createProfile("sRGB")
@@ -110,10 +105,10 @@ def from_array(array: np.ndarray) -> Image.Image:
         )
     most = {"b": 1, "f": 1, "u": 255, "i": 255}.get(array.dtype.kind)
     if not most or not 0 <= array.min() <= array.max() <= most:
-        found = f" from {array.min():g} to {array.max():g}" if most else ""
+        span = f" from {array.min():g} to {array.max():g}" if most else ""
         raise UserError(
             "An image's array must hold whole numbers from 0 to 255, or fractions from 0 to 1, "
-            f"but got {array.dtype}{found}."
+            f"but got {array.dtype}{span}."
         )
     levels = (array * (255 / most)).round().astype(np.uint8)
     return Image.fromarray(levels[..., 0] if array.shape[2:] == (1,) else levels)
@@ -126,7 +121,7 @@ def load_image(source: ImageInput, name: object = "given as bytes") -> Image.Ima
     if isinstance(source, Path):
         source, name = read_image_file(source), source
     with _opened(source, name) as image:
-        return to_rgb(image)
+        return to_rgb(image, name)
 
 
 def encode_image(image: Image.Image, *, lossless: bool) -> tuple[bytes, str]:
@@ -147,7 +142,7 @@ def stored_form(data: bytes, name: object, *, check: bool = True) -> tuple[bytes
     """
     with _opened(data, name) as image:
         if not _is_plain(image):
-            return encode_image(to_rgb(image), lossless=not _is_photograph(image))
+            return encode_image(to_rgb(image, name), lossless=not _is_photograph(image))
         if check:
             image.draft("L", (1, 1))  # A JPEG is then read to its end at an eighth of the size.
             image.load()
@@ -160,7 +155,7 @@ def stored_and_shown(data: bytes, name: object) -> tuple[bytes, Image.Image]:
         if _is_plain(image):
             image.load()
             return data, image if image.mode == "RGB" else image.convert("RGB")
-        shown = to_rgb(image)
+        shown = to_rgb(image, name)
         return encode_image(shown, lossless=not _is_photograph(image))[0], shown
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from mmicl.config import merge, validate
-from mmicl.errors import UserError, note
+from mmicl.errors import UserError
 from mmicl.identity import counted, later_settings
 from mmicl.io.files import OWNER_FILE, Folder, write_bytes
 from mmicl.io.image_sets import ImageSet
@@ -95,8 +95,8 @@ def checkpoint_folder(run: Path, step: int) -> Path:
 
 def list_checkpoints(run: Path) -> list[Path]:
     """A run's whole checkpoints, oldest first."""
-    found = sorted((run / CHECKPOINTS).glob("step-" + "[0-9]" * 8))
-    return [path for path in found if (path / INFO).is_file() and (path / WEIGHTS).is_file()]
+    paths = sorted((run / CHECKPOINTS).glob("step-" + "[0-9]" * 8))
+    return [path for path in paths if (path / INFO).is_file() and (path / WEIGHTS).is_file()]
 
 
 def best_checkpoint(checkpoints: list[Path]) -> Path | None:
@@ -169,7 +169,7 @@ def _last_stage(path: Path) -> Path:
 def find_checkpoint(path: Path) -> Path:
     """The checkpoint that a path stands for: itself, a run's last, or a recipe's last stage's.
 
-    `RUN/best` is the one with the lowest validation loss.
+    `RUN/best` is the one with the lowest validation loss. An unfinished run stands for none.
     """
     if path.name == BEST and not path.exists():
         if best := best_checkpoint(list_checkpoints(_last_stage(path.parent))):
@@ -177,11 +177,14 @@ def find_checkpoint(path: Path) -> Path:
         raise UserError(f"{path.parent} has no validated checkpoint. Set validation.every=N.")
     if ((path := _last_stage(path)) / INFO).is_file():
         return path
-    if not (found := list_checkpoints(path)):
+    if not (checkpoints := list_checkpoints(path)):
         problem = "holds no checkpoint" if path.exists() else "does not exist"
         raise UserError(
             f"{path} {problem}. Give a training run, a checkpoint or a recipe's output."
         )
-    if (info := read_info(found[-1])).step < info.total_steps:
-        note(f"The run {path} is unfinished: using step {info.step} of {info.total_steps}.")
-    return found[-1]
+    if (info := read_info(last := checkpoints[-1])).step < info.total_steps:
+        raise UserError(
+            f"The run {path} is unfinished: step {info.step:,} of {info.total_steps:,}. Finish it "
+            f"with the same command, or name the checkpoint: {last}"
+        )
+    return last

@@ -1,9 +1,13 @@
 """Reading a stored data set, by position or in order."""
 
+import hashlib
 import io
 import json
 import re
 import tarfile
+import threading
+import zlib
+from array import array
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -53,6 +57,8 @@ class Dataset:
             raise UserError(f"{url} is not a data set: it has no {fmt.MANIFEST}. {advice}.")
         self.manifest = read_manifest(self.folder, fmt.MANIFEST, fmt.FORMAT, fmt.Manifest)
         self.episode_index = lru_cache(INDEXES_KEPT)(self._episode_index)
+        self._checksums: dict[str, array[int]] = {}
+        self._lock = threading.Lock()
 
     def shards(self, split: str) -> list[fmt.StoredFile]:
         if not self.manifest.episodes.get(split):
@@ -69,12 +75,22 @@ class Dataset:
     def episode(self, shard: str, position: int) -> Episode:
         entry = self.episode_index(shard)[position]
         data = self._read(shard, int(entry["offset"]), int(entry["size"]))
-        return self.parse(data, shard, f"episode {position}")
+        return self._checked_episode(data, shard, position)
 
     def episodes(self, split: str) -> Iterator[Episode]:
         for shard in self.shards(split):
+            yield from self.episodes_in(shard)
+
+    def episodes_in(self, shard: fmt.StoredFile) -> Iterator[Episode]:
+        for position, (_, _, data) in enumerate(self.members(shard)):
+            yield self._checked_episode(data, shard.name, position)
+
+    def all_image_bytes(self) -> Iterator[bytes]:
+        for shard in self.manifest.media:
             for name, _, data in self.members(shard):
-                yield self.parse(data, shard.name, name)
+                if content_hash(data) != name.partition(".")[0]:
+                    raise self.damaged(shard.name, f"image {name} does not match its hash")
+                yield data
 
     def members(self, shard: fmt.StoredFile) -> Iterator[tuple[str, int, bytes]]:
         """The name, offset and bytes of each member of a shard."""
@@ -120,9 +136,8 @@ class Dataset:
 
     def training_images(self) -> ImageSet:
         """The images of the training episodes. Where no index lists them, they are decoded once."""
-        for file in self.manifest.indexes:
-            if file.name == fmt.TRAINING_IMAGES:
-                return ImageSet.from_bytes(self._read_whole(file))
+        if fmt.TRAINING_IMAGES in self._files:
+            return ImageSet.from_bytes(self._read_whole(fmt.TRAINING_IMAGES))
         path = cache_root() / "training-images" / fingerprint(self.manifest.fingerprint)
         digest, _, data = (read_cache(path) or b"").partition(b"\n")
         if digest != content_hash(data).encode():
@@ -149,11 +164,46 @@ class Dataset:
         except FileNotFoundError:
             raise self.damaged(name, "it is missing") from None
 
-    def _read_whole(self, file: fmt.StoredFile) -> bytes:
-        data = self._read(file.name)
-        if content_hash(data) != file.sha256:
-            raise self.damaged(file.name, "its bytes were altered")
+    @cached_property
+    def _files(self) -> dict[str, fmt.StoredFile]:
+        return {file.name: file for file in self.manifest.files()}
+
+    def _read_whole(self, name: str) -> bytes:
+        """A file's bytes, checked if the manifest has its digest."""
+        data = self._read(name)
+        if name in self._files and content_hash(data) != self._files[name].sha256:
+            raise self.damaged(name, "its bytes were altered")
         return data
+
+    def _checked_episode(self, data: bytes, shard: str, position: int) -> Episode:
+        """A shard is checked whole when it is first read. After that a checksum will do."""
+        with self._lock:
+            if shard not in self._checksums:
+                self._checksums[shard] = self._check_shard(shard)
+        checksums = self._checksums[shard]
+        if position >= len(checksums) or zlib.crc32(data) != checksums[position]:
+            raise self.damaged(shard, f"episode {position} was altered")
+        return self.parse(data, shard, f"episode {position}")
+
+    def _check_shard(self, shard: str) -> "array[int]":
+        """Compare a shard with its digest in the manifest. Returns each episode's checksum."""
+        digest, checksums, place = hashlib.sha256(), array("I"), 0
+        index = self.episode_index(shard)
+        try:
+            with self.folder.open(shard) as stream:
+                for offset, size in index[["offset", "size"]].tolist():
+                    member = stream.read(offset + size - place)
+                    digest.update(member)
+                    checksums.append(zlib.crc32(member[-size:]))
+                    place = offset + size
+                digest.update(stream.read())
+        except FileNotFoundError:
+            raise self.damaged(shard, "it is missing") from None
+        if digest.hexdigest() != self._files[shard].sha256:
+            raise self.damaged(shard, "its bytes were altered")
+        if len(checksums) != self._files[shard].count:
+            raise self.damaged(fmt.MANIFEST, f"its count of {shard} was altered")
+        return checksums
 
     def _episode_index(self, shard: str) -> np.ndarray:
         return self._load_index(fmt.index_name(shard), fmt.EPISODE_INDEX_TYPE, mapped=False)
@@ -164,7 +214,7 @@ class Dataset:
 
     def _load_index(self, name: str, dtype: np.dtype, *, mapped: bool) -> np.ndarray:
         try:
-            source = self.folder.locate(name) if mapped else io.BytesIO(self._read(name))
+            source = self.folder.locate(name) if mapped else io.BytesIO(self._read_whole(name))
             index = np.load(source, mmap_mode="r" if mapped else None, allow_pickle=False)
         except (ValueError, EOFError, FileNotFoundError) as error:
             raise self.damaged(name, str(error)) from None

@@ -41,8 +41,8 @@ def open_dataset(url: str | Path) -> Dataset:
     if folder.exists(LISTING):
         return StreamedDataset.listed(folder)
     # An output folder of ours with neither file is unfinished, which `Dataset` says.
-    found = [] if folder.exists(OWNER_FILE) else find_tars(str(url))
-    if tars := [name for name in found if name.endswith(".tar")]:
+    names = [] if folder.exists(OWNER_FILE) else find_tars(str(url))
+    if tars := [name for name in names if name.endswith(".tar")]:
         return StreamedDataset.scanned(tars)
     return Dataset(url)
 
@@ -67,7 +67,7 @@ class StreamedDataset(Dataset):
         dataset = cls(folder, manifest, {})
         entries = folder.fs.ls(folder.path, detail=True)
         sizes = {entry["name"].rsplit("/", 1)[-1]: entry["size"] for entry in entries}
-        for file in manifest.files():
+        for file in (shard for shards in manifest.episodes.values() for shard in shards):
             if (size := sizes.pop(file.name, None)) != file.bytes:
                 cut = f"it has {size} bytes, not {file.bytes}"
                 raise dataset.damaged(file.name, "it is missing" if size is None else cut)
@@ -104,9 +104,8 @@ class StreamedDataset(Dataset):
                 self._places.popitem(last=False)
         return episode
 
-    def episodes(self, split: str) -> Iterator[Episode]:
-        for shard in self.shards(split):
-            yield from (self.episode(shard.name, position) for position in range(shard.count))
+    def episodes_in(self, shard: fmt.StoredFile) -> Iterator[Episode]:
+        return (self.episode(shard.name, position) for position in range(shard.count))
 
     def image_bytes(self, digest: str) -> bytes:
         """An image of an episode that was read lately."""

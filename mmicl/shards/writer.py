@@ -35,11 +35,6 @@ def tar_blocks(members: Iterable[tuple[str, bytes]]) -> Iterator[bytes]:
     yield bytes(2 * BLOCK)
 
 
-def tar_size(sizes: np.ndarray) -> int:
-    """The size of the tar that holds members of these sizes."""
-    return int(member_bytes(sizes).sum()) + 2 * BLOCK
-
-
 def write_tar(folder: Folder, name: str, members: Iterable[tuple[str, bytes]]) -> None:
     with folder.create(name) as stream:
         for block in tar_blocks(members):

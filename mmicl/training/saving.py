@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -18,13 +18,13 @@ from mmicl.errors import TrainingError, UserError, note
 from mmicl.io.files import (
     PARTIAL,
     append_bytes,
-    partial_folder,
     to_json,
     to_json_lines,
     write_bytes,
     writing,
 )
 from mmicl.io.image_sets import ImageSet
+from mmicl.io.outputs import new_folder
 from mmicl.models import checkpoint as stored
 from mmicl.models.hub import fetch_bases
 from mmicl.models.loading import LoadedModel
@@ -40,14 +40,22 @@ def last_resumable(run: Path) -> Path | None:
     """The newest checkpoint that is whole."""
     for checkpoint in sorted((run / stored.CHECKPOINTS).glob("step-" + "[0-9]" * 8), reverse=True):
         if not (damage := checkpoint_damage(checkpoint)):
-            try:
-                load_file(checkpoint / OPTIMIZER)
-            except (OSError, SafetensorError) as error:
-                damage = f"{checkpoint / OPTIMIZER} cannot be read: {error}"
-            else:
-                return checkpoint
+            damage = _optimizer_damage(checkpoint / OPTIMIZER)
+        if not damage:
+            return checkpoint
         note(f"Passing over {checkpoint}: {damage}")
     return None
+
+
+def _optimizer_damage(path: Path) -> str | None:
+    """Earlier releases recorded no fingerprint of the optimizer's state."""
+    try:
+        with safe_open(path, "pt") as file:
+            recorded = (file.metadata() or {}).get("fingerprint")
+        actual = tensor_fingerprint(load_file(path))
+    except (OSError, SafetensorError) as error:
+        return f"{path} cannot be read: {error}"
+    return None if recorded in (None, actual) else f"{path} was altered after it was saved."
 
 
 class RunWriter:
@@ -112,14 +120,16 @@ class RunWriter:
                 raise TrainingError(f"{name} is incomplete or not finite, so nothing was saved")
         tensors = self._model.own_weights | trained
         info = self._info(step, tensors).record() | {"validation_loss": validation_loss}
+        # One that is there already is damaged, and resuming passed over it.
         target = stored.checkpoint_folder(self._out, step)
-        with partial_folder(target) as partial:
+        with new_folder(target, replace=True) as partial:
             _save_tensors(tensors, partial / stored.WEIGHTS)
             if optimizer is not None:
-                _save_tensors(optimizer, partial / OPTIMIZER)
+                _save_tensors(
+                    optimizer, partial / OPTIMIZER, {"fingerprint": tensor_fingerprint(optimizer)}
+                )
             info["training_images"] = stored.write_training_images(partial, self._training_images)
             write_bytes(partial / stored.INFO, to_json(info))
-            shutil.rmtree(target, ignore_errors=True)  # A damaged one that resuming passed over.
         earlier = [path for path in stored.list_checkpoints(self._out) if path <= target]
         best = stored.best_checkpoint([path for path in earlier if _has_record(path)])
         kept = {*earlier[-self._job.config.keep_checkpoints :], best}
@@ -160,8 +170,10 @@ def _has_record(checkpoint: Path) -> bool:
     return True
 
 
-def _save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+def _save_tensors(
+    tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None
+) -> None:
     with writing(path):
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata)
         with path.open("rb") as stream:
             os.fsync(stream.fileno())

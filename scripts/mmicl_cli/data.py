@@ -39,11 +39,15 @@ def inspect(
     ] = None,
 ) -> None:
     """Show a data set's counts, check it, preview it, or print it as a model reads it."""
-    from mmicl.io.files import write_bytes
+    from mmicl.io.outputs import OutputFile, publish_file
     from mmicl.shards import Dataset
     from mmicl.shards.verify import verify as find_problems
     from mmicl_data import inspection
 
+    if html:
+        if html.suffix.lower() not in (".html", ".htm"):
+            raise UserError(f"--html needs a file name that ends in .html, not {html}.")
+        OutputFile(html).check()
     dataset = Dataset(folder)
     counts = inspection.counts(dataset)
     if verify:
@@ -60,9 +64,7 @@ def inspect(
     if counts.get("problems"):
         raise UserError("\n".join(counts["problems"]))
     if html:
-        if html.suffix.lower() not in (".html", ".htm"):
-            raise UserError(f"--html needs a file name that ends in .html, not {html}.")
-        write_bytes(html, inspection.preview(dataset))
+        publish_file(html, inspection.preview(dataset))
         note(f"Preview: {html}")
 
 

@@ -7,6 +7,7 @@ from PIL import Image
 
 from helpers import image, image_bytes
 from mmicl.errors import UserError
+from mmicl.io.bank import ImageBank
 from mmicl.io.images import load_image, perceptual_hash, stored_extension, stored_form
 from mmicl.layouts.class_folders import ClassFolders
 
@@ -38,9 +39,44 @@ def test_transparency_lies_on_white():
     assert (as_stored(encoded(Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "PNG")) == 255).all()
 
 
-def test_sixteen_bits_are_scaled_not_clipped():
-    deep = Image.fromarray(np.array([[1000, 3000, 5000]], dtype=np.uint16))
-    assert as_stored(encoded(deep, "PNG"))[0, :, 0].tolist() == [0, 128, 255]
+def deep_png(*values):
+    return encoded(Image.fromarray(np.array([values], dtype=np.uint16)), "PNG")
+
+
+def test_all_deep_images_have_one_scale():
+    assert as_stored(deep_png(0, 2570, 5140))[0, :, 0].tolist() == [0, 10, 20]
+    assert as_stored(deep_png(51400, 65535))[0, :, 0].tolist() == [200, 255]
+    assert as_stored(deep_png(257, 514))[0, :, 0].tolist() == [1, 2]
+    fractions = Image.fromarray(np.array([[0.2, 0.4]], dtype=np.float32))
+    assert as_stored(encoded(fractions, "TIFF"))[0, :, 0].tolist() == [51, 102]
+
+
+def test_a_deep_image_that_the_scale_would_lose_is_refused_with_advice_that_works(monkeypatch):
+    with pytest.raises(UserError, match=r"nearly blank.*MMICL_IMAGE_RANGE=0:4095"):
+        as_stored(deep_png(819, 4095))
+    with pytest.raises(UserError, match=r"clip it.*MMICL_IMAGE_RANGE=-1000:3000"):
+        load_image(Image.fromarray(np.array([[-1000, 3000]], dtype=np.float32)))
+    monkeypatch.setenv("MMICL_IMAGE_RANGE", "0:4095")
+    assert as_stored(deep_png(819, 4095))[0, :, 0].tolist() == [51, 255]
+    monkeypatch.setenv("MMICL_IMAGE_RANGE", "4095")
+    with pytest.raises(UserError, match="must be BLACK:WHITE"):
+        as_stored(deep_png(819, 4095))
+
+
+def test_an_image_is_known_by_its_pixels_whatever_holds_it(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    (tmp_path / "turned.jpg").write_bytes(encoded(image(1), "JPEG", exif=exif))
+    upright = Image.open(tmp_path / "turned.jpg").rotate(-90, expand=True).convert("RGB")
+    upright.info = {}
+    copies = [tmp_path / "turned.jpg", upright, np.asarray(upright), upright.convert("RGBA")]
+    copies += [encoded(upright, kind) for kind in ("PNG", "BMP", "TIFF")]
+    bank = ImageBank()
+    assert len({bank.pixel_hash(bank.add(copy)) for copy in copies}) == 1
+    changed = np.array(upright)
+    changed[0, 0, 0] ^= 1
+    others = [upright, changed, np.asarray(upright).reshape(32, 48, 3)]
+    assert len({bank.pixel_hash(bank.add(other)) for other in others}) == 3
 
 
 @pytest.mark.parametrize(
@@ -65,7 +101,8 @@ def test_the_perceptual_hash_survives_rescaling_but_tells_images_apart():
     assert min((original ^ perceptual_hash(image(n))).bit_count() for n in range(2, 40)) > 6
 
 
-def test_every_awkward_image_is_stored_as_it_is_shown(samples):
+def test_every_awkward_image_is_stored_as_it_is_shown(samples, monkeypatch):
+    monkeypatch.setenv("MMICL_IMAGE_RANGE", "0:1023")
     paths = sorted((samples / "awkward_images").iterdir())
     assert len(paths) == 27
     for path in paths:

@@ -65,35 +65,36 @@ def test_faiss_finds_what_numpy_finds(monkeypatch):
     assert (NearestNeighbours(vectors).search(vectors[:20], 7) == plain).all()
 
 
-@pytest.mark.parametrize(
-    ("balanced", "size", "expected", "after"),
-    [
-        (False, 200, [[199, 197, 198], [199, 197, 198], [98, 81, 147]], 253867),
-        (True, 200, [[198, 197, 199], [197, 198, 199], [102, 68, 81]], 827979),
-        (False, 197, [[], [], [98, 81, 147]], 253867),
-        (True, 197, [[], [], [150, 184, 173]], 145182),
-    ],
-)
-def test_a_seed_keeps_its_draws_where_one_group_fills_the_pool(balanced, size, expected, after):
-    """Stored data sets depend on these, and on the generator's state after them."""
-    pool, guard, rng = np.arange(size), guard_of([0] * 197 + [1, 2, 3]), random.Random(0)
-    labels = np.arange(200) % 2
-    selector = BalancedSelector(pool, guard, labels) if balanced else RandomSelector(pool, guard)
-    assert (selector.choose([0, 1, 199], [3] * 3, rng), rng.randrange(10**6)) == (expected, after)
+def test_retrieval_shows_each_image_once_while_there_are_others():
+    pool, images = np.arange(7), [0, 1, 1, 1, 2, 2, 3]
+    shown = {row: [number] for row, number in enumerate(images)}
+    vectors = on_circle([0, 10, 11, 12, 20, 21, 30])
+    selector = SimilarSelector(pool, guard_of(images), vectors, shown=shown)
+    assert selector.choose([0, 0], [3, 4], random.Random()) == [[6, 4, 1], [2, 6, 4, 1]]
+
+
+def test_the_few_rows_outside_a_group_are_all_drawn_equally():
+    selector = RandomSelector(np.arange(5000), guard_of([0] * 4995 + [1, 2, 3, 4, 5]))
+    drawn = Counter(row for (row,) in selector.choose(range(1000), [1] * 1000, random.Random(0)))
+    assert sorted(drawn) == [4995, 4996, 4997, 4998, 4999] and min(drawn.values()) > 150
 
 
 @pytest.mark.parametrize("kind", [dict, Classes])
 def test_a_seed_keeps_its_classes(kind):
     members = kind({f"c{n}": [2 * n, 2 * n + 1] for n in range(100)})
-    found = draw_episode(members, 80, "c40", (4, 1), random.Random(0))
-    assert found == Draw(["c54", "c98", "c50", "c40"], [81, 197, 100, 109])
+    draw = draw_episode(members, 80, "c40", (4, 1), random.Random(0))
+    assert draw == Draw(["c54", "c98", "c50", "c40"], [81, 197, 100, 109])
 
 
-@pytest.mark.parametrize("balanced", [False, True])
-def test_a_query_does_not_look_at_each_member_of_its_group(monkeypatch, balanced):
+@pytest.mark.parametrize("labels", [None, 2, 2000], ids=["random", "two labels", "distinct labels"])
+@pytest.mark.parametrize("outside", [0, 3])
+def test_a_query_does_not_look_at_each_member_of_its_group(monkeypatch, labels, outside):
     looks, keys_of = [], Guard.keys_of
     monkeypatch.setattr(Guard, "keys_of", lambda self, n: looks.append(n) or keys_of(self, n))
-    pool, guard = np.arange(2000), guard_of([0] * 2000)
-    selector = BalancedSelector(pool, guard, pool % 2) if balanced else RandomSelector(pool, guard)
-    assert selector.choose(range(50), [2] * 50, random.Random(0)) == [[]] * 50
-    assert len(looks) < 2000 + 50 * 100
+    pool, guard = np.arange(2000), guard_of([0] * (2000 - outside) + [1] * outside)
+    selector = (
+        BalancedSelector(pool, guard, pool % labels) if labels else RandomSelector(pool, guard)
+    )
+    chosen = selector.choose(range(50), [4] * 50, random.Random(0))
+    assert [sorted(shown) for shown in chosen] == [list(range(2000 - outside, 2000))] * 50
+    assert len(looks) < 2 * 2000 + 50 * 200

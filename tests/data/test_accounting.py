@@ -22,7 +22,7 @@ from mmicl.io.ledger import Ledger
 from mmicl.layouts import find_layout
 from mmicl.layouts.chats import FIELDS
 from mmicl.layouts.columns import COLUMNS, IMAGE_NAMES, LABEL_NAMES
-from mmicl.layouts.recognition import recognise
+from mmicl.layouts.source import Source
 from mmicl.shards.writer import tar_blocks
 from mmicl_data.inputs import load_data_config
 
@@ -157,7 +157,7 @@ def test_recognising_says_what_else_it_could_be(tmp_path):
         tmp_path,
         SOURCES["class_folders"] | {"metadata.csv": [{"file_name": "a/1.png", "text": "x"}]},
     )
-    assert str(recognise(tmp_path)) == (
+    assert str(Source.resolve(tmp_path)) == (
         "class folders (kind=class_folders). "
         "It could also be images with tables of labels (kind=imagefolder)"
     )
@@ -174,31 +174,46 @@ def test_a_build_shows_its_sources_classes_splits_and_one_episode(cli, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("name", "change", "warning"),
+    ("change", "warning"),
     [
-        ("t.csv", lambda n: {"question": "<image> What?"}, "hold a marker like <image>"),
-        ("t.csv", lambda n: {"question": "", "answer": ("train", "val")[n % 2]}, "like splits"),
-        ("t.csv", lambda n: {"group": "one"}, "No demonstrations were found for its train"),
-        ("t.csv", lambda n: {"answer": "猫 café"}, "cannot represent 1 of its characters: '猫'"),
-        ("t.csv", lambda n: {"image": f"test/{n}.png"}, "image in a test folder"),
-        ("test.csv", lambda n: {}, "Its name says test, but it is trained on"),
+        ({"question": "<image> What?"}, "hold a marker like <image>"),
+        ({"group": "one"}, "No demonstrations were found for its train"),
     ],
 )
-def test_a_senseless_result_is_warned_of(tmp_path, capfd, name, change, warning):
-    rows = [row | change(n) for n, row in enumerate(question_rows(6))]
-    built(save_table(tmp_path / "in" / name, rows), tmp_path / "out")
-    told = capfd.readouterr().err
-    assert warning in told
+def test_a_surprising_result_is_pointed_out(tmp_path, capfd, change, warning):
+    rows = [row | change for row in question_rows(6)]
+    built(save_table(tmp_path / "in" / "t.csv", rows), tmp_path / "out")
+    assert warning in capfd.readouterr().err
     assert "Warning for 'table'" in (tmp_path / "out/README.md").read_text()
 
 
-def test_the_text_is_checked_against_a_named_tokenizer(tmp_path, capfd):
+def test_a_row_that_the_named_tokenizer_cannot_spell_is_refused(tmp_path):
     vocabulary = {"<unk>": 0, " ": 1, "猫": 2, "Q": 3}
     Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>")).save(str(tmp_path / "tokenizer.json"))
-    table = save_table(tmp_path / "t.csv", [{"question": "Q", "answer": "猫犬"}])
-    built(table, tmp_path / "out", "shots=0", f"tokenizer={tmp_path}")
-    assert "cannot represent 1 of its characters: '犬'" in capfd.readouterr().err
-    built(table, tmp_path / "out", "shots=0")  # The check is no part of a build's identity.
+    table = save_table(tmp_path / "t.csv", [{"question": "Q", "answer": a} for a in ("猫", "猫犬")])
+    settings = "shots=0", f"tokenizer={tmp_path}"
+    with pytest.raises(UserError, match=r"row 3: .* cannot represent '犬'"):
+        built(table, tmp_path / "out", *settings)
+    assert built(table, tmp_path / "out", *settings, "on_error=skip").count("train") == 1
+    assert built(table, tmp_path / "bytes", "shots=0", "tokenizer=tiny").count("train") == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "problem"),
+    [
+        ({"group": "one"}, ["shots=0,2"], "No demonstrations were found"),
+        ({}, ["shots=0", "selection=rices"], "has no effect without shots"),
+        ({}, ["selection.shortlist=3"], "shortlist has no effect on random"),
+        ({}, ["weight=2"], "no effect without mix=weight"),
+        ({}, ["exclude_distance=2"], "no effect without exclude"),
+        ({"question": ""}, ["ways=5"], "has 3 training classes, too few for 5 ways"),
+    ],
+)
+def test_a_setting_that_cannot_be_met_is_refused(tmp_path, change, settings, problem):
+    table = save_table(tmp_path / "t.csv", [row | change for row in question_rows(6)])
+    with pytest.raises(UserError, match=problem):
+        built(table, tmp_path / "out", *settings)
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("key", ["episodes", "quota", "limit", "workers", "shard_megabytes"])

@@ -233,16 +233,6 @@ def test_retrieval_with_real_encoders_finds_the_same_class(samples, tmp_path):
         assert sum(e.demonstrations[-1].answers == e.query.answers for e in episodes) >= 20
 
 
-def test_a_leak_between_splits_is_counted_and_told(tmp_path, capfd):
-    rows = [row | {"split": "train"} for row in question_rows(6, pictures=4)]
-    for row in rows[3:]:
-        row["split"] = "test"
-    dataset = built(save_table(tmp_path / "t.csv", rows), tmp_path / "out", "shots=0")
-    assert dataset.manifest.sources["table"]["leaked"] == 2
-    for text in (capfd.readouterr().err, (tmp_path / "out" / "README.md").read_text()):
-        assert "Leak: 2 held-out rows of 'table'" in text
-
-
 def test_columns_that_are_not_read_are_named(tmp_path, capfd):
     rows = [row | {"Second image": "1.png"} for row in question_rows(3)]
     built(save_table(tmp_path / "t.csv", rows), tmp_path / "out")

@@ -145,7 +145,7 @@ def test_a_webdataset_export_builds_the_same_episodes(data, tmp_path, made_of):
     assert episodes(again) == episodes(source)
     for fact in ("pictures", "classes", "made_up_labels"):
         assert getattr(again.manifest, fact) == getattr(source.manifest, fact)
-    assert again.manifest.sources["episodes"]["leaked"] == 0
+    assert again.manifest.dropped == 0
 
 
 @pytest.mark.parametrize("form", ["messages", "sharegpt"])
@@ -196,7 +196,9 @@ def test_an_export_that_failed_is_not_trained_on(pair, tmp_path):
     failure = r"train-000000\.tar cannot be written"
     with pytest.raises(OSError, match=failure), file_size_limit(3000):
         export_data(open_dataset(pair / "set"), tmp_path, "webdataset")
-    assert [path.name for path in tmp_path.iterdir()] == [".mmicl.json"]
+    assert not any(tmp_path.iterdir())
+    export_data(open_dataset(pair / "set"), tmp_path, "webdataset")
+    remove(tmp_path / "shards.json")
     with pytest.raises(UserError, match="interrupted, run it again"):
         open_dataset(tmp_path)
 

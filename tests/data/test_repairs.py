@@ -8,6 +8,7 @@ from damage import alter, cut, cut_padding, remove
 from helpers import built, digests, question_rows, save_json, save_table
 from mmicl.errors import UserError
 from mmicl.io.files import Folder
+from mmicl.shards import Dataset
 from mmicl.shards.writer import describe
 
 SHARDS = ["media-000000.tar", "episodes-train-000001.tar"]
@@ -41,12 +42,11 @@ def test_damage_is_found_without_the_manifest(rebuild, tmp_path, capsys, name, d
     assert f"{name} is damaged" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", SHARDS)
-def test_a_manifest_that_recorded_a_cut_shard_is_not_believed(rebuild, tmp_path, name):
+def test_a_manifest_that_recorded_a_cut_media_shard_is_not_believed(rebuild, tmp_path):
     whole = digests(out := tmp_path / "out")
-    cut(out / name)
+    cut(out / SHARDS[0])
     manifest = json.loads((out / "manifest.json").read_text())
-    for entry in [*manifest["media"], *manifest["episodes"]["train"]]:
+    for entry in manifest["media"]:
         entry |= describe(Folder(out), entry["name"], entry["count"]).model_dump()
     save_json(out / "manifest.json", manifest)
     rebuild()
@@ -65,3 +65,28 @@ def test_a_generated_image_that_was_cut_is_drawn_again(cli, tmp_path):
     cut(min(tmp_path.glob("*/*.jpg")))
     cli(*words)
     assert digests(tmp_path) == whole
+
+
+def change_an_answer(path):
+    path.write_bytes(path.read_bytes().replace(b'"a1"', b'"a2"'))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [("episodes-train-000000.tar", damage) for damage in (change_an_answer, cut, remove)]
+    + [(INDEXES[1], alter)],
+)
+def test_damage_is_found_when_episodes_are_read(rebuild, tmp_path, name, damage):
+    damage(tmp_path / "out" / name)
+    with pytest.raises(UserError, match=f"{name} is damaged"):
+        Dataset(tmp_path / "out").episode("episodes-train-000000.tar", 0)
+    with pytest.raises(UserError, match=f"{name} is damaged"):
+        next(Dataset(tmp_path / "out").episodes("train"))
+
+
+def test_damage_after_a_shards_first_read_is_found_too(rebuild, tmp_path):
+    dataset, name = Dataset(tmp_path / "out"), "episodes-train-000000.tar"
+    dataset.episode(name, 0)
+    change_an_answer(tmp_path / "out" / name)
+    with pytest.raises(UserError, match=r"episode \d was altered"):
+        [dataset.episode(name, position) for position in range(4)]

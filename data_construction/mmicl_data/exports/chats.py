@@ -8,7 +8,8 @@ from typing import Any
 from mmicl.episodes.formats import TURNS
 from mmicl.episodes.prompt import Image, Message, render
 from mmicl.episodes.records import Episode
-from mmicl.io.files import Folder, to_json
+from mmicl.io.files import to_json
+from mmicl.io.outputs import OutputFolder
 from mmicl.shards import Dataset
 from mmicl_data.exports.lines import ImageFiles, Inexpressible, write_splits
 
@@ -17,13 +18,13 @@ _SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
 _MARKERS = re.compile("<(image|video|audio)>")
 
 
-def write_messages(dataset: Dataset, folder: Folder) -> dict[str, int]:
+def write_messages(dataset: Dataset, folder: OutputFolder) -> dict[str, int]:
     """Write `SPLIT.jsonl` with `messages` and `images`. Returns each split's number of records."""
     record = partial(as_messages, name=ImageFiles(dataset, folder).path)
     return write_splits(dataset, folder, record, skip=False)
 
 
-def write_sharegpt(dataset: Dataset, folder: Folder, *, skip: bool = False) -> dict[str, int]:
+def write_sharegpt(dataset: Dataset, folder: OutputFolder, *, skip: bool = False) -> dict[str, int]:
     """Write `SPLIT.jsonl` with `conversations` and `images`, and the file that lists them."""
     record = partial(as_sharegpt, name=ImageFiles(dataset, folder).path)
     counts = write_splits(dataset, folder, record, skip=skip)
@@ -32,7 +33,7 @@ def write_sharegpt(dataset: Dataset, folder: Folder, *, skip: bool = False) -> d
         "columns": {"messages": "conversations", "images": "images"},
     }
     listed = {split: {"file_name": f"{split}.jsonl"} | layout for split in counts if counts[split]}
-    folder.write(DATASET_INFO, to_json(listed))
+    folder.publish(DATASET_INFO, to_json(listed))
     return counts
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mmicl.errors import UserError, note
-from mmicl.io.files import Folder
+from mmicl.io.outputs import OutputFolder
 from mmicl.shards import Dataset
 from mmicl_data.exports.chats import write_messages, write_sharegpt
 from mmicl_data.exports.shards import write_shards
@@ -27,7 +27,7 @@ def export_data(
         raise UserError("--shard-megabytes goes with --format webdataset.")
     if shard_megabytes is not None and not 0 < shard_megabytes <= 1e6:
         raise UserError("--shard-megabytes must be above 0, and at most 1,000,000.")
-    folder, size = Folder(out), shard_megabytes or SHARD_MEGABYTES
+    folder, size = OutputFolder(out), shard_megabytes or SHARD_MEGABYTES
     identity: dict[str, Any] = {"data": dataset.manifest.fingerprint, "format": form}
     if size != SHARD_MEGABYTES:
         identity["shard_megabytes"] = size

@@ -8,6 +8,7 @@ from mmicl.episodes.records import Episode
 from mmicl.errors import UserError, note, shorten
 from mmicl.io.files import Folder
 from mmicl.io.images import content_hash, stored_form
+from mmicl.io.outputs import OutputFolder
 from mmicl.io.progress import track
 from mmicl.shards import Dataset
 
@@ -39,12 +40,12 @@ class ImageFiles:
 
 
 def write_splits(
-    dataset: Dataset, folder: Folder, record: Callable[[Episode], Any], *, skip: bool
+    dataset: Dataset, folder: OutputFolder, record: Callable[[Episode], Any], *, skip: bool
 ) -> dict[str, int]:
     """Write `SPLIT.jsonl`. Returns each split's number of records."""
     counts, left_out = dict.fromkeys(dataset.manifest.episodes, 0), 0
     for split in counts:
-        with folder.create(f"{split}.jsonl") as stream:
+        with folder.publishing(f"{split}.jsonl") as stream:
             for episode in track(dataset.episodes(split), split, dataset.count(split)):
                 try:
                     line = json.dumps(record(episode), ensure_ascii=False)

@@ -7,7 +7,7 @@ from typing import Any
 
 from mmicl.episodes.prompt import SLOT_TEXT, render
 from mmicl.episodes.records import Episode
-from mmicl.io.files import Folder
+from mmicl.io.outputs import OutputFolder
 from mmicl.shards import Dataset
 from mmicl_data.exports.lines import ImageFiles, Inexpressible, write_splits
 
@@ -17,7 +17,7 @@ _MARKERS = re.compile(rf"{SLOT_TEXT}|<image\d+>")
 
 def export_mic(dataset: Dataset, out: Path, *, embed: bool = False, skip: bool = False) -> None:
     """Write one file for each split. Images go to `images/`, or with `embed` into the records."""
-    folder = Folder(out)
+    folder = OutputFolder(out)
     files = ImageFiles(dataset, folder)
 
     def image(digest: str) -> str:

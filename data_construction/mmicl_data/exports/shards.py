@@ -25,6 +25,7 @@ def write_shards(dataset: Dataset, folder: Folder, megabytes: float) -> dict[str
     """
     if folder.exists(LISTING):  # It marks the export as finished.
         folder.fs.rm_file(folder.locate(LISTING))
+    indexes: list[fmt.StoredFile] = []
     scans: dict[str, list[listing.Scan]] = {}
     for split in dataset.manifest.episodes:
         episodes = track(dataset.episodes(split), split, dataset.count(split))
@@ -36,11 +37,15 @@ def write_shards(dataset: Dataset, folder: Folder, megabytes: float) -> dict[str
                 name = f"{split}-{len(shards):06}.tar"
                 writer.write_tar(folder, name, _fill(chain([first], part), megabytes * (1 << 20)))
                 shards.append(scan := listing.scan(folder, name))
-                folder.write(fmt.index_name(name), fmt.encode_index(scan.entries))
+                index = fmt.encode_index(scan.entries)
+                indexes.append(writer.store(folder, fmt.index_name(name), index, len(scan.entries)))
         next(samples, None)  # Reading to the end checks the last shard's count.
+    trained = dataset.training_images()
+    indexes.append(writer.store(folder, fmt.TRAINING_IMAGES, trained.to_bytes(), len(trained.keys)))
     source_facts = {"sources", "settings", "classes", "made_up_labels"}
     facts = dataset.manifest.model_dump(include=source_facts) | {
-        "images": dataset.manifest.pictures
+        "images": dataset.manifest.pictures,
+        "indexes": [file.model_dump() for file in indexes],
     }
     folder.write(LISTING, to_json(listing.of_scans(scans).model_dump() | facts))
     return {split: dataset.count(split) for split in scans}

@@ -7,8 +7,9 @@ from pathlib import Path
 from pydantic import Field
 
 from mmicl.config import Section
-from mmicl.io.files import Folder, derive_seed
+from mmicl.io.files import derive_seed
 from mmicl.io.images import is_whole
+from mmicl.io.outputs import OutputFolder
 from mmicl_data.tasks.drawing import COLOURS, PATTERNS, SHAPES, Figure, draw
 
 
@@ -24,7 +25,7 @@ class ScenesConfig(Section):
 def write_scenes(config: ScenesConfig, out: Path) -> None:
     kinds = list(product(PATTERNS, COLOURS, SHAPES))
     random.Random(0).shuffle(kinds)
-    folder, lines = Folder(out), ["image,question,answer,options,category"]
+    folder, lines = OutputFolder(out), ["image,question,answer,options,category"]
     with folder.claim("folder of scenes", config.model_dump()):
         for kind, number in product(kinds[: config.classes], range(config.pictures)):
             name = f"{'_'.join(kind)}/{number:04}.jpg"
@@ -36,4 +37,4 @@ def write_scenes(config: ScenesConfig, out: Path) -> None:
                 f"{name},What colour is the shape?,{colour},{'|'.join(COLOURS)},colour",
                 f"{name},Which shape is it?,{shape},{'|'.join(SHAPES)},shape",
             ]
-        folder.write("questions.csv", "\n".join([*lines, ""]).encode())
+        folder.publish("questions.csv", "\n".join([*lines, ""]).encode())

@@ -8,8 +8,9 @@ from pydantic import Field
 
 from mmicl.config import Section
 from mmicl.errors import UserError
-from mmicl.io.files import Folder, derive_seed, fingerprint, to_json_lines, write_bytes
+from mmicl.io.files import derive_seed, fingerprint, to_json_lines, write_bytes
 from mmicl.io.images import encode_image, is_whole, load_image
+from mmicl.io.outputs import OutputFolder
 from mmicl.layouts.class_folders import ClassSplit, class_names, read_class_folders
 from mmicl.shards.format import SPLITS
 from mmicl_data.tasks import photographs
@@ -47,7 +48,8 @@ def write_tasks(config: TasksConfig, data: Path, out: Path) -> None:
     if config.coco and not (data / config.coco / "annotations").is_dir():
         raise UserError(f"{data / config.coco} has no annotations folder. coco=null leaves it out.")
     by_split = {split: _of_split(config, classes, split) for split in SPLITS}
-    with Folder(out).claim("folder of tasks", config.model_dump() | {"data": fingerprint(classes)}):
+    identity = config.model_dump() | {"data": fingerprint(classes)}
+    with OutputFolder(out).claim("folder of tasks", identity):
         if config.coco:
             _link(out / "train" / "coco", data / config.coco)
         taught = by_split["train"]["photographs"]
@@ -159,7 +161,9 @@ class _Writer:
         self._table(name, (make() for _ in range(self._count)))
 
     def _table(self, name: str, rows: Iterable[Record]) -> None:
-        write_bytes(self._folder / f"{name}.jsonl", to_json_lines(rows))
+        OutputFolder(self._folder.parent).publish(
+            f"{self._split}/{name}.jsonl", to_json_lines(rows)
+        )
 
     def _paint(self, figures: Sequence[Figure], variant: int) -> str:
         seed = derive_seed(self._seed, self._split, figures, variant)

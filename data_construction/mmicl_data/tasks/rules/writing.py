@@ -8,8 +8,9 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from mmicl.config import Section, as_list
-from mmicl.io.files import Folder, derive_seed, to_json_lines, write_bytes
+from mmicl.io.files import derive_seed, to_json_lines, write_bytes
 from mmicl.io.images import is_whole
+from mmicl.io.outputs import OutputFolder
 from mmicl.io.progress import track
 from mmicl.shards.format import SPLITS
 from mmicl_data.tasks.rules import arithmetic, comparing, counting
@@ -51,13 +52,14 @@ class RulesConfig(Section):
 def write_rules(config: RulesConfig, out: Path) -> None:
     """Write the tables and their images. The same command finishes an interrupted folder."""
     tables, drawings = plan_rules(config)
-    with Folder(out).claim("folder of rule tasks", config.model_dump(exclude_defaults=True)):
+    folder = OutputFolder(out)
+    with folder.claim("folder of rule tasks", config.model_dump(exclude_defaults=True)):
         for name, drawing in track(drawings.items(), "Drawing", len(drawings)):
             if not is_whole(out / name):
                 drawing.scene.paint(canvas := Canvas(drawing.seed))
                 write_bytes(out / name, canvas.jpeg(), durable=False)
         for name, rows in tables.items():
-            write_bytes(out / name, to_json_lines(rows))
+            folder.publish(name, to_json_lines(rows))
 
 
 def plan_rules(config: RulesConfig) -> tuple[dict[str, list[Record]], dict[str, Drawing]]:
