@@ -1,6 +1,7 @@
 """A receipt: the digest of each file as it was written, by which an edit or damage is noticed."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -66,12 +67,20 @@ class Receipt:
         return None
 
 
+def write_receipt(path: Path, names: Iterable[str]) -> None:
+    """List some files of a folder that is written only once."""
+    folder = Folder(path)
+    Receipt(folder, files={name: file_digest(folder, name) for name in names}).save()
+
+
 def check_unaltered(path: Path, advice: str = "") -> None:
     """Refuse a file that has changed since its receipt. One that is on no receipt passes."""
-    whole = path.resolve()
+    whole = path.parent.resolve() / path.name  # The hub's cache keeps links to its files.
     for parent in whole.parents[:_DEEPEST]:
+        if not (parent / RECEIPT).is_file():
+            continue
         folder, name = Folder(parent), whole.relative_to(parent).as_posix()
-        receipt = Receipt.read(folder) if (parent / RECEIPT).is_file() else Receipt(folder)
+        receipt = Receipt.read(folder)
         if name in receipt.files and not receipt.vouches_for(name, file_digest(folder, name)):
             advice = advice or "Delete it, and run the command that wrote it again."
             raise UserError(f"{path} is damaged, or was altered after it was written. {advice}")

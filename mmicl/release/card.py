@@ -1,7 +1,7 @@
 """The model card, written from the run and its results."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,17 +13,16 @@ from mmicl.episodes.prompt import Prompt, render
 from mmicl.episodes.records import Episode, ImageRef, Sample
 from mmicl.episodes.templates import builtin_templates
 from mmicl.errors import UserError
-from mmicl.io.files import Folder
 from mmicl.io.pages import markdown_text
-from mmicl.io.results import RESULTS, read_results, subject
-from mmicl.models import checkpoint as stored
 from mmicl.models import quantization
 from mmicl.models.backbone import Backbone
 from mmicl.models.blip.instructblip import InstructBlip
 from mmicl.models.chat.backbone import Chat
-from mmicl.models.config import ModelConfig
 from mmicl.models.hub import fetch_folder
-from mmicl.training.job import RUN_FORMAT, RUN_INFO
+from mmicl.release.provenance import Provenance
+
+_ASKING = ("answer_by", "max_new_tokens", "letters", "calibrate", "abstain", "limit", "seed")
+_ANSWERING = ("precision", "quantization", "format", "think", "image_size", "max_pixels")
 
 
 def public_name(name: str) -> str:
@@ -31,34 +30,25 @@ def public_name(name: str) -> str:
     return Path(name).resolve().name if Path(name).is_dir() else name
 
 
-def model_card(
-    backbone: Backbone, source: Path | ModelConfig, form: str, results: Sequence[Path]
-) -> str:
-    config, tokens = backbone.config, backbone.tokens
-    checkpoint = stored.find_checkpoint(source) if isinstance(source, Path) else None
-    weights = stored.read_info(checkpoint).fingerprint if checkpoint else ""
-    made_up = bool(checkpoint and stored.read_info(checkpoint).made_up_labels)
-    if isinstance(source, Path) and (source / stored.RECIPE_INFO).is_file():
-        own = [source / name for name in stored.read_recipe(source)["results"]]
-        results = [*(folder for folder in own if (folder / RESULTS).is_file()), *results]
-    causal, around = (
-        not backbone.language_model.config.is_encoder_decoder,
-        tokens.prompt_ids(Prompt(())),
-    )
+def model_card(backbone: Backbone, provenance: Provenance, form: str) -> str:
+    config, tokens, trainings = backbone.config, backbone.tokens, provenance.trainings
+    made_up = bool(trainings) and trainings[-1].info.made_up_labels
+    causal = not backbone.language_model.config.is_encoder_decoder
+    around = tokens.prompt_ids(Prompt(()))
     values = {
         "form": form,
-        "bases": [(public_name(name), _licence(name)) for name in config.sources() if checkpoint],
+        "bases": [(public_name(name), _licence(name)) for name in config.sources() if trainings],
         "hub_bases": [name for name in config.sources() if not Path(name).is_dir()],
-        "stages": list(_stages(checkpoint))[::-1] if checkpoint else [],
-        "results": [found for folder in results for found in _results(folder, weights)],
+        "trainings": trainings,
+        "results": [each | {"asked_with": _asked_with(each)} for each in provenance.results],
         "config": config,
         "slots": tokens.slots,
         "blip": isinstance(backbone, InstructBlip) and backbone.stock_class,
         "chat": isinstance(backbone, Chat) and _chat_example(backbone, made_up=made_up),
         "causal": causal,
-        "start": around * causal,
-        "end": around * (not causal),
-        "space": tokens.tokenizer.convert_tokens_to_ids(["▁"] * config.space_before_proxy),
+        "start": around if causal else [],
+        "end": [] if causal else around,
+        "space": tokens.tokenizer.convert_tokens_to_ids(["▁"] if config.space_before_proxy else []),
         "stop_ids": sorted(tokens.stop_ids),
     }
     environment = Environment(
@@ -79,14 +69,14 @@ def _chat_example(backbone: Chat, *, made_up: bool) -> dict[str, Any]:
     prompt = render(Episode(query, (cat, dog), wording), backbone.config.prompt_format)
     bits = backbone.config.quantization and quantization.settings(processor.stock_config)
     options = [f", {key}={value!r}" for key, value in processor.model_changes.items()]
+    if bits:
+        options.append(", quantization_config=bits")
     return {
         "turns": [ascii(turn).replace("`", "\\x60") for turn in template.messages(prompt)],
         "thinking": "".join(f", {key}={value}" for key, value in template.options.items()),
-        "ending": f" + {template.ending!r}" * bool(template.ending),
+        "ending": f" + {template.ending!r}" if template.ending else "",
         "quantization": bits,
-        "options": "".join(
-            [", dtype=torch.float32", *options, ", quantization_config=bits" * bool(bits)]
-        ),
+        "options": "".join([", dtype=torch.float32", *options]),
         "varies": backbone.tokens.varies,
     }
 
@@ -102,27 +92,10 @@ def _licence(name: str) -> str:
     return "see its own card"
 
 
-def _stages(checkpoint: Path) -> Iterator[dict[str, Any]]:
-    """A run's record, and then those of the runs that it started from, where they still are."""
-    seen = set()
-    while (run := checkpoint.resolve().parent.parent) not in seen and (run / RUN_INFO).is_file():
-        seen.add(run)
-        record = Folder(run).read_record(RUN_INFO, RUN_FORMAT)
-        yield record | {"step": stored.read_info(checkpoint).step}
-        try:
-            checkpoint = stored.find_checkpoint(Path(record["config"]["init"] or checkpoint))
-        except UserError:
-            return
-
-
-def _results(folder: Path, weights: str) -> list[dict[str, Any]]:
-    """Of an evaluation or an audit, or of each run of a suite."""
-    found = read_results(folder)
-    if found["kind"] == "suite":
-        return [_results(folder / run, weights)[0] | {"subject": run} for run in found["runs"]]
-    if "benchmark" not in found:
-        raise UserError(f"{folder} holds no evaluation, suite or audit of one model.")
-    if weights not in found.get("trained_weights", [weights]):
-        raise UserError(f"{folder} holds the results of another model, so not of this card's.")
-    trials = found.get("trials") or [found | {"name": found["trial"]}]
-    return [{"verdict_text": ""} | found | {"trials": trials, "subject": subject(found)}]
+def _asked_with(results: Mapping[str, Any]) -> str:
+    """The settings that decided some figures, as `key=value`. No path is among them."""
+    settings = {key: results["settings"].get(key) for key in _ASKING}
+    model = results.get("model_settings") or {}
+    settings |= {f"model.{key}": model.get(key) for key in _ANSWERING}
+    shown = {key: value for key, value in settings.items() if value}
+    return " ".join(f"{key}={'true' if value is True else value}" for key, value in shown.items())

@@ -12,8 +12,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from mmicl.episodes.prompt import declare, frame
-from mmicl.errors import TrainingError, UserError, first_line
-from mmicl.io.files import partial_folder, to_json, write_bytes, writing
+from mmicl.errors import TrainingError, UserError
+from mmicl.io.files import to_json, write_bytes, writing
+from mmicl.io.image_sets import ImageSet
+from mmicl.io.outputs import check_new_folder, new_folder
+from mmicl.io.receipts import write_receipt
 from mmicl.models import checkpoint as stored
 from mmicl.models import memory, weights
 from mmicl.models.chat.processor import probe_image
@@ -24,6 +27,7 @@ from mmicl.models.hub import fetch_base
 from mmicl.models.loading import LoadedModel, build_model, load_model
 from mmicl.models.lora import merge_lora, peft_config
 from mmicl.release.card import model_card, public_name
+from mmicl.release.provenance import Provenance, figures_of, find_provenance
 
 Form = Literal["full", "small", "adapter"]
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
@@ -32,11 +36,9 @@ _LARGEST_SETTINGS_FILE = 1 << 20
 
 
 @contextmanager
-def new_folder(out: Path) -> Iterator[Path]:
+def export_folder(out: Path) -> Iterator[Path]:
     """A folder that gets its name only once it is whole."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists. Nothing was changed. Choose another folder.")
-    with partial_folder(out) as folder:
+    with new_folder(out) as folder:
         try:
             yield folder
         except SafetensorError:  # It does not say which file, and transformers chooses the names.
@@ -52,38 +54,49 @@ def export(
     results: Sequence[Path] = (),
 ) -> float:
     """Export a run, or a pretrained model. Returns how far the reloaded model's scores are off."""
-    checkpoint = stored.find_checkpoint(source) if isinstance(source, Path) else None
-    info = stored.read_info(checkpoint) if checkpoint else None
-    config = (
-        source if isinstance(source, ModelConfig) else stored.read_info(checkpoint or source).model
-    )
-    base = fetch_base(config.pretrained) if config.pretrained and not checkpoint else None
+    check_new_folder(out)
+    trained: stored.CheckpointInfo | stored.ExportInfo | None
+    if isinstance(source, Path):
+        provenance, base = find_provenance(source, results), None
+        trained = provenance.trainings[-1].info
+        config = trained.model
+    else:
+        config, base = source, fetch_base(source.pretrained) if source.pretrained else None
+        trained = stored.read_export(base.folder) if base else None
+        provenance = Provenance(
+            None, [], figures_of(results, trained.fingerprint if trained else "")
+        )
+    checkpoint = provenance.checkpoint
+    if form != "full" and not checkpoint:
+        raise UserError(f"The {form} form is for a training run.")
+    if form != "full" and precision == "bf16":
+        raise UserError(f"The {form} form keeps its weights in fp32. Leave out --precision.")
+    origin = checkpoint or (base.folder if base else None)
+    images = stored.read_training_images(origin) if origin else ImageSet()
     if precision == "auto":  # Trained weights are saved in fp32, and this loses none of them.
         precision = "bf16" if base and "bfloat16" in base.read().values() else "fp32"
     dtype = choose_dtype(precision, torch.device("cpu"))
-    if form != "full" and not checkpoint:
-        raise UserError(f"The {form} form is for a training run.")
 
-    with new_folder(out) as folder:
+    with export_folder(out) as folder:
         model = _loaded(checkpoint, config, dtype)
-        trained = info or (base and stored.read_export(base.folder))
-        card = model_card(model.backbone, source, form, results)
-        write_bytes(folder / "README.md", card.encode())
-        if checkpoint and info and form != "full":
-            _write_small(checkpoint, info, folder)
+        write_bytes(folder / "README.md", model_card(model.backbone, provenance, form).encode())
+        stored.write_training_images(folder, images)
+        if checkpoint and form != "full":
+            _write_small(checkpoint, folder)
             if form == "adapter":
                 _write_adapter(model, folder)
         else:
-            _write_full(model, trained or None, folder, dtype)
+            _write_full(model, trained, folder, dtype)
         _drop_local_paths(folder)
         del model
         expected = _scores(_loaded(checkpoint, config, dtype), dtype)
         if form == "full":
-            found = _scores(_loaded(None, ModelConfig(pretrained=str(folder)), dtype), dtype)
+            reloaded = _scores(_loaded(None, ModelConfig(pretrained=str(folder)), dtype), dtype)
         else:
-            found = _scores(_loaded(folder, config, dtype), dtype)
-        if not (gap := float((found - expected).abs().max())) <= TOLERANCE[dtype]:
+            reloaded = _scores(_loaded(folder, config, dtype), dtype)
+        if not (gap := float((reloaded - expected).abs().max())) <= TOLERANCE[dtype]:
             raise TrainingError(f"The export's scores are off by {gap:.3g}, so it was not kept.")
+        write_receipt(folder, [path.name for path in folder.glob("*.safetensors")])
     return gap
 
 
@@ -105,9 +118,9 @@ def _write_full(
 ) -> None:
     merge_lora(model.backbone)
     weights.cast(model.backbone, torch.device("cpu"), dtype).save_stock(folder)
-    origin = {"pretrained", "assemble", "lora", "quantization"}
+    origin = {"pretrained", "assemble", "lora", "quantization", "max_target_tokens"}
     settings = model.backbone.config.model_dump(mode="json", exclude=origin, exclude_defaults=True)
-    kept = {"fingerprint", "trained_classes", "made_up_labels"}
+    kept = {"fingerprint", "trained_classes", "made_up_labels", "training_images"}
     facts = trained.model_dump(include=kept) if trained else {}
     record = stored.ExportInfo(
         version=stored.version_for(model.backbone.config), settings=settings, **facts
@@ -115,11 +128,12 @@ def _write_full(
     write_bytes(folder / stored.EXPORT_INFO, to_json(record.model_dump()))
 
 
-def _write_small(checkpoint: Path, info: stored.CheckpointInfo, folder: Path) -> None:
+def _write_small(checkpoint: Path, folder: Path) -> None:
+    info = stored.read_info(checkpoint)
     with writing(folder / stored.WEIGHTS):
         shutil.copyfile(checkpoint / stored.WEIGHTS, folder / stored.WEIGHTS)
     record = info.record()
-    record["revisions"] = {public_name(name): found for name, found in info.revisions.items()}
+    record["revisions"] = {public_name(name): commit for name, commit in info.revisions.items()}
     for section in (record["model"], record["model"]["assemble"] or {}):
         for key in section.keys() & {"pretrained", "vision", "language"}:
             section[key] = section[key] and public_name(section[key])
@@ -178,24 +192,5 @@ def _scores(model: LoadedModel, dtype: torch.dtype) -> torch.Tensor:
     segments = [*declare(0, "90"), " is a fig. ", *declare(1, "60"), " is a"]
     prompt, tokens = frame(segments, backbone.config.prompt_format), backbone.tokens
     inputs = features.inputs([prompt], tokens, lambda width: probe_image(int(width), 70))
-    answers = [[token] for token in range(100, 164)] + [tokens.answer_ids("red fig")]
+    answers = [[token] for token in range(100, 164)] + [tokens.target_ids("red fig")]
     return torch.as_tensor(backbone(inputs, [answers]).cpu())
-
-
-def push(folder: Path, repository: str, *, public: bool = False) -> str:
-    """Upload an export with the user's own Hugging Face login. Returns its address."""
-    from huggingface_hub import HfApi
-
-    try:
-        api = HfApi()
-        address = api.create_repo(repository, private=not public, exist_ok=True)
-        api.upload_folder(
-            repo_id=address.repo_id, folder_path=folder, commit_message="Add the model"
-        )
-    except Exception as error:  # The hub's client raises the errors of several HTTP libraries.
-        cause = first_line(error)
-        raise UserError(
-            f"{folder} is whole, but could not be pushed: {cause} Log in with `hf auth login`, "
-            f"and then run `hf upload {repository} {folder}`."
-        ) from None
-    return str(address)

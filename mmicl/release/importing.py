@@ -15,12 +15,14 @@ from safetensors.torch import load_file, save_file
 from mmicl.config import validate
 from mmicl.errors import UserError, note
 from mmicl.io.files import PARTIAL, to_json
+from mmicl.io.outputs import check_new_folder
+from mmicl.io.receipts import RECEIPT, check_unaltered
 from mmicl.models.blip.instructblip import published_qformer_text
 from mmicl.models.blip.processor import READER_FOLDERS
-from mmicl.models.checkpoint import EXPORT_INFO
+from mmicl.models.checkpoint import EXPORT_INFO, TRAINING_IMAGES
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import SETTINGS, Base, fetch_folder
-from mmicl.release.export import export, new_folder
+from mmicl.release.export import export, export_folder
 
 _WORDS = "qformer.embeddings.word_embeddings.weight"
 _REDUNDANT = re.compile(
@@ -32,7 +34,8 @@ def import_model(
     source: str, out: Path, tokenizer: str | None, settings: Mapping[str, Any]
 ) -> float:
     """`tokenizer` names the model whose tokenizer and image settings `source` lacks."""
-    folder = fetch_folder(source, patterns=[*SETTINGS, "*.safetensors"])
+    check_new_folder(out)
+    folder = fetch_folder(source, patterns=[*SETTINGS, TRAINING_IMAGES, "*.safetensors"])
     if not any(folder.glob("*.safetensors")):
         folder = fetch_folder(source, patterns=[*SETTINGS, "*.bin"])
     config = Base(folder, "").read()
@@ -40,13 +43,17 @@ def import_model(
         raise UserError(
             f"{source} is not an InstructBLIP or BLIP-2 checkpoint, by its config.json."
         )
-    with new_folder(out) as target, tempfile.TemporaryDirectory(PARTIAL, dir=target.parent) as name:
+    with (
+        export_folder(out) as target,
+        tempfile.TemporaryDirectory(PARTIAL, dir=target.parent) as name,
+    ):
         work = Path(name)
-        for origin in [
-            folder,
-            *([fetch_folder(tokenizer, patterns=SETTINGS)] if tokenizer else []),
-        ]:
-            _copy_settings(origin, work)
+        _copy_settings(folder, work)
+        if tokenizer:
+            _copy_settings(fetch_folder(tokenizer, patterns=SETTINGS), work)
+        for own in (EXPORT_INFO, TRAINING_IMAGES):
+            if (folder / own).is_file():
+                shutil.copyfile(folder / own, work / own)
         rows = _convert_weights(folder, work).get(_WORDS, [0])[0]
         qformer = config.setdefault("qformer_config", {})
         grown = rows > qformer.get("vocab_size", rows)
@@ -67,7 +74,8 @@ def import_model(
 def _copy_settings(origin: Path, work: Path) -> None:
     for pattern in (*SETTINGS, *(f"{name}/*" for name in READER_FOLDERS)):
         for path in origin.glob(pattern):
-            if path.is_file() and not path.name.endswith(".index.json"):
+            of_weights = path.name in (EXPORT_INFO, RECEIPT) or path.name.endswith(".index.json")
+            if path.is_file() and not of_weights:
                 (work / path.relative_to(origin)).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, work / path.relative_to(origin))
 
@@ -80,6 +88,7 @@ def _convert_weights(folder: Path, work: Path) -> dict[str, torch.Size]:
     for shard in shards:
         if Path(shard).name != shard or not (folder / shard).is_file():
             raise UserError(f"{folder} lacks its shard {shard}.")
+        check_unaltered(folder / shard, "Copy the model's folder again, whole.")
     for number, shard in enumerate(shards):
         tensors = {n: t for n, t in _read(folder / shard).items() if not _REDUNDANT.fullmatch(n)}
         save_file(
@@ -97,11 +106,11 @@ def _read(path: Path) -> dict[str, torch.Tensor]:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        found = torch.load(path, map_location="cpu", weights_only=True)
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise UserError(f"{path} holds more than tensors, so it is not loaded.") from None
     except (OSError, RuntimeError, EOFError, SafetensorError) as error:
         raise UserError(f"{path} is damaged: {error!s:.200}") from None
-    if not isinstance(found, dict) or not all(map(torch.is_tensor, found.values())):
+    if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
         raise UserError(f"{path} is not a table of named tensors.")
-    return found
+    return tensors

@@ -36,14 +36,26 @@ def export(
         list[Path] | None, typer.Option(help="An evaluation or audit, for the card.")
     ] = None,
     push: Annotated[str | None, typer.Option(help="Upload to this hub repository.")] = None,
-    public: Annotated[bool, typer.Option("--public", help="Make a new repository public.")] = False,
+    public: Annotated[
+        bool, typer.Option("--public", help="Publish it: push to a public repository.")
+    ] = False,
 ) -> None:
     """Write a model that stock transformers loads, with its card."""
-    mmicl.export(run, out, form=form.value, precision=precision, results=results or [])
-    if push:
-        from mmicl.release import export as release
+    if public and not push:
+        raise UserError("--public goes with --push USER/NAME.")
+    if not push:
+        mmicl.export(run, out, form=form.value, precision=precision, results=results or [])
+        return
+    from mmicl.release import pushing
 
-        note(f"Pushed to {release.push(out, push, public=public)}")
+    pushing.check_repository(push, public=public)
+    if run.resolve() != out.resolve():
+        mmicl.export(run, out, form=form.value, precision=precision, results=results or [])
+    elif results or form != Form.full or precision != "auto":
+        raise UserError(f"{out} is pushed as it is. Leave out --form, --precision and --results.")
+    else:
+        pushing.check_export(out)
+    note(f"Pushed to {pushing.push(out, push, public=public)}")
 
 
 def import_model(

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Literal
 
 from mmicl.errors import note
-from mmicl.models.checkpoint import EXPORT_INFO, find_checkpoint
+from mmicl.io.outputs import check_new_folder
+from mmicl.models.checkpoint import EXPORT_INFO
 from mmicl.models.config import ModelConfig
+from mmicl.release.provenance import find_provenance
 from mmicl_workflows.arguments import PathLike, as_text, workflow, wrong_type
 from mmicl_workflows.models import freeing_models
 from mmicl_workflows.results import Export
@@ -34,8 +36,9 @@ def export(
     listed = results if isinstance(results, list | tuple) else [results]
     shown = [Path(as_text("results", each, "evaluations or audits")) for each in listed]
     exported = (path / EXPORT_INFO).is_file()
+    check_new_folder(folder)
     if not exported:
-        find_checkpoint(path)  # A wrong path is named before torch loads.
+        find_provenance(path, shown)  # What is wrong with them is named before torch loads.
     from mmicl.release import export as release
 
     source = ModelConfig(pretrained=str(path)) if exported else path

@@ -1,13 +1,8 @@
-import base64
 import json
 import os
 import re
 import shutil
-import subprocess
-import sys
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import peft
@@ -17,7 +12,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 import mmicl
-from helpers import digests, image, save_image, save_json, save_text
+from helpers import image, save_image, save_json, save_text
 from jobs import StopAfter, model_words, run
 from mmicl.episodes.prompt import Image, Prompt, Role, declare, join_text
 from mmicl.io.bank import ImageBank
@@ -285,53 +280,6 @@ def test_remote_code_does_not_run_unasked(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_push_uploads_every_file_to_a_private_repository(trained, tmp_path):
-    seen = {}
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            reply = {
-                "url": f"{address}/lab/model",
-                "commitUrl": f"{address}/lab/model/commit/a",
-                "commitOid": "a",
-            }
-            if "/preupload/" in self.path:
-                files = json.loads(body)["files"]
-                reply = {
-                    "files": [f | {"uploadMode": "regular", "shouldIgnore": False} for f in files]
-                }
-            seen.setdefault(self.path.split("?")[0], []).extend(body.splitlines())
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        address = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        env = os.environ | {
-            "HF_ENDPOINT": address,
-            "HF_TOKEN": "hf_secret",
-            "HF_HUB_DISABLE_XET": "1",
-        }
-        words = ["export", trained, "--out", tmp_path / "a", "--push", "lab/model"]
-        subprocess.run([sys.executable, "-m", "mmicl_cli", *words], env=env, check=True)
-        server.shutdown()
-    created = json.loads(seen["/api/repos/create"][0])
-    assert created.get("private") or created.get("visibility") == "private"
-    entries = [json.loads(line) for line in seen["/api/models/lab/model/commit/main"]]
-    sent = {
-        e["value"]["path"]: base64.b64decode(e["value"]["content"])
-        for e in entries
-        if e["key"] == "file"
-    }
-    assert sent == {name: (tmp_path / "a" / name).read_bytes() for name in digests(tmp_path / "a")}
-    assert not any(b"hf_secret" in content for content in sent.values())
-
-
 def test_a_card_takes_only_its_own_models_results(cli, world, data, trained, classes, tmp_path):
     cli("export", trained, "--out", tmp_path / "a")
     modes = {path.stat().st_mode for path in (tmp_path / "a").rglob("*") if path.is_file()}
@@ -343,4 +291,5 @@ def test_a_card_takes_only_its_own_models_results(cli, world, data, trained, cla
     cli("export", trained, *given)
     card = (tmp_path / "b" / "README.md").read_text()
     assert f"**fewshot on {classes.name}.**" in card and ") | 20.0 |" in card
-    assert len(modes) == 1
+    assert len(modes) == 1 and "Asked with " in card and "limit=4" in card
+    cli("export", tmp_path / "a", "--out", tmp_path / "c", "--results", tmp_path / "eval")

@@ -1,0 +1,125 @@
+"""What a card may claim of some weights: the runs that made them, and the figures measured."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmicl.errors import UserError
+from mmicl.io.files import OWNER_FILE, Folder
+from mmicl.io.outputs import OutputFolder
+from mmicl.io.results import RESULTS, read_results, subject
+from mmicl.models import checkpoint as stored
+from mmicl.training.damage import read_log
+from mmicl.training.job import METRICS, RUN_FORMAT, RUN_INFO
+
+
+@dataclass(frozen=True)
+class Training:
+    """One run, as far as the checkpoint that was taken from it."""
+
+    info: stored.CheckpointInfo
+    record: dict[str, Any] | None
+    """Its `run.json`, unless the checkpoint lies apart from its run."""
+    skipped: int = 0
+    """Updates that were not applied, as their gradients were not finite."""
+
+
+@dataclass(frozen=True)
+class Provenance:
+    checkpoint: Path | None
+    trainings: list[Training]
+    """The earliest first."""
+    results: list[dict[str, Any]]
+
+
+def find_provenance(source: Path, results: Sequence[Path]) -> Provenance:
+    """`source` is a run, a checkpoint or a recipe's output. Refuses what is not trained."""
+    checkpoint = stored.find_checkpoint(source)
+    trainings = list(_trainings(checkpoint))[::-1]
+    info = trainings[-1].info
+    was_named = checkpoint == source or source.name == stored.BEST
+    if info.step < info.total_steps and not was_named:
+        raise UserError(
+            f"{source} is unfinished: it stopped after step {info.step:,} of "
+            f"{info.total_steps:,}. Its training command carries on. To export it as it is, name "
+            f"its checkpoint: {checkpoint}"
+        )
+    if trainings[-1].skipped >= info.step > 0:
+        raise UserError(
+            f"{source} is not trained: all {info.step:,} of its updates were skipped, as their "
+            "gradients were not finite. Train it again in a new folder, with precision=fp32."
+        )
+    figures = []
+    if (source / stored.RECIPE_INFO).is_file():
+        for name in stored.read_recipe(source)["results"]:
+            if (source / name / RESULTS).is_file():
+                figures += _figures(source / name, info.fingerprint, of_own_recipe=True)
+    return Provenance(checkpoint, trainings, figures + figures_of(results, info.fingerprint))
+
+
+def figures_of(folders: Sequence[Path], weights: str) -> list[dict[str, Any]]:
+    """The results in some folders, which must be of the weights with this fingerprint alone."""
+    return [each for folder in folders for each in _figures(folder, weights, of_own_recipe=False)]
+
+
+def _figures(folder: Path, weights: str, *, of_own_recipe: bool) -> list[dict[str, Any]]:
+    """Of an evaluation or an audit, or of each run of a suite."""
+    results = read_results(folder)
+    if results["kind"] == "suite":
+        return [
+            _figures(folder / run, weights, of_own_recipe=of_own_recipe)[0] | {"subject": run}
+            for run in results["runs"]
+        ]
+    if "benchmark" not in results:
+        raise UserError(f"{folder} holds no evaluation, suite or audit of one model.")
+    measured = results.get("trained_weights", [weights] if of_own_recipe else None)
+    trials = results.get("trials") or [results | {"name": results["trial"]}]
+    if not weights:
+        problem = "cannot be tied to this model, as mmicl did not train it. Leave it out"
+    elif measured is None:
+        problem = "does not say which weights it measured. Evaluate again, into a new folder"
+    elif len(measured) > 1:
+        problem = "holds the vote of several models. Audit this one alone"
+    elif measured != [weights]:
+        problem = "holds the results of another model, so not of this card's"
+    elif any("chosen" in trial for trial in trials):
+        problem = "holds the figures of the classifier, not of the weights. Evaluate again"
+    else:
+        return [{"verdict_text": ""} | results | {"trials": trials, "subject": subject(results)}]
+    raise UserError(f"{folder} {problem}.")
+
+
+def _trainings(checkpoint: Path | None) -> Iterator[Training]:
+    """A checkpoint's run, and then the runs that it started from, as far as they still are."""
+    seen = set()
+    while checkpoint and (folder := checkpoint.resolve()) not in seen:
+        seen.add(folder)
+        info, run = stored.read_info(folder), folder.parent.parent
+        if folder.parent.name != stored.CHECKPOINTS or not (run / RUN_INFO).is_file():
+            yield Training(info, None)
+            return
+        record = Folder(run).read_record(RUN_INFO, RUN_FORMAT)
+        steps = [step for step in read_log(run / METRICS) if step["step"] <= info.step]
+        yield Training(info, record, sum(bool(step.get("skipped")) for step in steps))
+        checkpoint = _start_of(run, record["config"])
+
+
+def _start_of(run: Path, config: dict[str, Any]) -> Path | None:
+    """The checkpoint that a run began with, by its weights: its path may hold others by now."""
+    if not config["init"] or not (run / OWNER_FILE).is_file():
+        return None
+    weights, init = OutputFolder(run).identity().get("init"), Path(config["init"])
+    # The path was written from another working folder, and the runs may have moved together.
+    for place in (init, *(parent / init for parent in run.parents), run.parent / init.name):
+        with suppress(UserError, OSError):
+            for checkpoint in _checkpoints_of(place):
+                if stored.read_info(checkpoint).fingerprint == weights:
+                    return checkpoint
+    return None
+
+
+def _checkpoints_of(place: Path) -> Iterator[Path]:
+    yield from stored.list_checkpoints(place)
+    yield stored.find_checkpoint(place)
