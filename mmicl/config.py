@@ -148,6 +148,8 @@ def merge(
         old = merged.get(key)
         if isinstance(value, dict) and isinstance(old, dict | str):
             value = merge({"extends": old} if isinstance(old, str) else old, value)
+        elif isinstance(value, str) and isinstance(old, dict) and once:
+            value = {"extends": value} | old
         elif isinstance(value, str) and isinstance(old, dict) and key == "model":
             value = value if MODEL_ORIGINS & old.keys() else {"extends": value} | old
         merged[key] = value
@@ -157,9 +159,11 @@ def merge(
 def _refuse_repeats(base: Mapping[str, Any], changes: Mapping[str, Any], prefix: str = "") -> None:
     for key in (key for key in changes if key in base):
         old, new = base[key], changes[key]
+        if isinstance(old, dict) or isinstance(new, dict):
+            old, new = ({"extends": v} if isinstance(v, str) else v for v in (old, new))
         if isinstance(old, dict) and isinstance(new, dict):
             _refuse_repeats(old, new, f"{prefix}{key}.")
-        elif old != new and not isinstance(old, dict) and not isinstance(new, dict):
+        elif old != new:
             raise UserError(
                 f"{prefix}{key} is given twice: as {shorten(old)} and as {shorten(new)}. Keep one."
             )
@@ -195,7 +199,7 @@ def parse_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> dict[str, A
         value: Any = parse_yaml(text, f"The value of {key}") if structured else text
         for part in reversed(key.split(".")):
             value = {part: value}
-        values = merge(values, value)
+        values = merge(values, value, once=True)
     return values
 
 

@@ -93,8 +93,13 @@ def class_folders(root, classes, pictures):
     return root
 
 
+def last_of_each(*words):
+    """Settings in which a later `key=value` replaces an earlier one, as a test's do the usual."""
+    return list({str(word).partition("=")[0]: word for word in words}.values())
+
+
 def built(source, out, *settings):
-    build(load_data_config(str(source), ["workers=1", *settings]), out)
+    build(load_data_config(str(source), last_of_each("workers=1", *settings)), out)
     return Dataset(out)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from helpers import last_of_each
 from mmicl.models.checkpoint import find_checkpoint
 from mmicl.models.loading import read_weights
 from mmicl.training.job import prepare_job
@@ -17,7 +18,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def settings(data, out, *more):
-    return [f"data={data}", f"out={out}", "log_to=[]", "steps=4", "precision=fp32", *more]
+    return last_of_each(
+        f"data={data}", f"out={out}", "log_to=[]", "steps=4", "precision=fp32", *more
+    )
 
 
 def run(world, data, out, *more, config="tiny-stage2", stop=None):

@@ -91,8 +91,9 @@ def read_sources(
     images, texts, places, digest = ImageList(), Spool(), Spool(), hashlib.sha256()
     unread, doubts = {}, {name: Doubts(layouts[name]) for name in names}
     for source, name in enumerate(names):
-        ledger = Ledger()
+        ledger, is_empty = Ledger(), True
         for row in layouts[name].rows(ledger):
+            is_empty = is_empty and isinstance(row, BadRow)
             if isinstance(row, BadRow):
                 cause = "bad row" if row.fault else "left out"
                 drops.add(name, row.where, cause, row.reason, fault=row.fault)
@@ -122,6 +123,8 @@ def read_sources(
             digest.update(
                 text + repr((name, row.split, row.demonstrations, len(row.pictures))).encode()
             )
+        if is_empty and (splits := layouts[name].splits):
+            raise UserError(f"splits={','.join(splits)} matches no row of {layouts[name].path}.")
         unread[name] = ledger.unread()
     images.seal()
     arrays = (
@@ -150,7 +153,9 @@ def _name_digest(name: str) -> int:
 
 def _numbers(row: Row, source: int, task: int) -> tuple[int, ...]:
     clip = next((image.path for image in row.pictures if image.frame), "")
-    group = row.group or clip.rsplit("/", 1)[-1]
+    group = row.group or clip
+    if group.startswith("conversation:"):  # Its number is of one source alone.
+        group = f"{source}/{group}"
     return (
         source,
         SPLITS.index(row.split),

@@ -15,18 +15,15 @@ from mmicl.config import (
 )
 from mmicl.errors import UserError, note
 from mmicl.layouts import find_layout
+from mmicl.layouts.boxes import yolo_settings
 from mmicl.layouts.source import Source
 from mmicl_data.config import DataConfig, SourceConfig, absolute
-
-
-def recognise(given: str) -> Source:
-    return Source.resolve(given)
 
 
 def load_data_config(given: str, overrides: Iterable[str] = ()) -> DataConfig:
     changes, path = parse_overrides(overrides), Path(given)
     is_preset = given in preset_names("data") and not path.exists()
-    if not is_preset and path.suffix.lower() not in YAML_SUFFIXES:
+    if not is_preset and (path.suffix.lower() not in YAML_SUFFIXES or yolo_settings(path)):
         return validate(DataConfig, _single_source(given, changes), "settings")
     values = resolve(given, "data")
     if not is_preset:
@@ -45,6 +42,8 @@ def _single_source(given: str, changes: dict[str, Any]) -> dict[str, Any]:
             f"({', '.join(preset_names('data'))}); for a data set on the hub, add kind=datasets."
         )
     kind = (resolved := Source.resolve(given, changes)).kind
+    if resolved.refusal:
+        raise UserError(resolved.refusal)
     if not changes.get("kind"):
         note(f"Reading {given} as {resolved}.")
     own = SourceConfig.model_fields.keys() - {"layout"} | find_layout(kind).model_fields.keys()

@@ -1,9 +1,10 @@
 """The labelled examples that a classifier is made from."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,24 +13,68 @@ from mmicl.io.bank import ImageBank
 from mmicl.io.files import fingerprint
 from mmicl.io.images import ImageInput
 from mmicl.io.ledger import listed
-from mmicl.io.text import one_form
+from mmicl.io.sources import ImageSource
+from mmicl.io.tables import table_suffix
+from mmicl.io.text import is_missing, one_form, text_of
 from mmicl.layouts.class_folders import is_image, walk
-from mmicl.layouts.classes import labelled_images
+from mmicl.layouts.labelling import usual_spellings
+from mmicl.layouts.rows import BadRow, Row
 from mmicl.layouts.source import Source
 
-Pairs = Sequence[tuple[ImageInput, Any]]
+AnyImage = ImageInput | ImageSource
+"""An `ImageSource` is a crop."""
+Pairs = Sequence[tuple[AnyImage, Any]]
 
 
-def read_examples(path: str | Path, **settings: Any) -> list[tuple[ImageInput, str]]:
+def label_text(label: Any) -> str:
+    """A label in memory as a table would hold it: 1.0 is `1`, and a missing one is empty."""
+    if isinstance(label, bool | np.bool_ | tuple | list | dict | bytes):
+        return str(label)
+    return "" if is_missing(label) else one_form(text_of(label))
+
+
+def image_of(image: ImageSource) -> AnyImage:
+    return image if image.box else image.content
+
+
+def resolve_shared(path: str | Path, reader: Mapping[str, Any]) -> Source:
+    """A source with those of the settings that apply to it. Examples and queries share them."""
+    source = Source.resolve(path, {k: v for k, v in reader.items() if k != "columns"})
+    if (source.kind == "class_folders" and source.other_kinds) or source.kind == "conversations":
+        source = Source.resolve(path, reader)  # Mapped columns speak for a table.
+    unused = {name for name in reader if name == "kind" or not source.takes(name)}
+    if source.kind in ("class_folders", "yolo"):
+        unused.add("images")
+    if table_suffix(Path(path)) != ".xlsx":
+        unused.add("sheet")
+    return replace(source, settings={k: v for k, v in reader.items() if k not in unused})
+
+
+def labelled_images(path: str | Path, **settings: Any) -> list[tuple[AnyImage, str]]:
+    """Each example of any source of classes, with its label as the source spells it.
+
+    Of a source with splits of its own, only the training split gives examples, if it has one.
+    """
+    rows: list[Row] = []
+    for row in resolve_shared(path, settings).labelled().rows():
+        try:
+            if isinstance(row, Row):
+                row.check()
+                rows.append(row)
+        except UserError as error:
+            row = BadRow(row.where, str(error))
+        if isinstance(row, BadRow) and row.fault:
+            raise UserError(f"{row.where}: {row.reason.rstrip('.')}.")
+    if not rows:
+        raise UserError(f"{path} has no labelled images.")
+    shown = [row for row in rows if row.split == "train"] or rows
+    return [(image_of(row.pictures[0]), row.answers[0]) for row in shown]
+
+
+def read_examples(path: str | Path, **settings: Any) -> list[tuple[AnyImage, str]]:
     """The (image, label) pairs of class folders or a table. `settings` are for a table."""
-    if (
-        settings
-        and Path(path).is_dir()
-        and Source.resolve(path) == Source(str(path), "class_folders")
-    ):
-        settings = {}
     try:
-        pairs: list[tuple[ImageInput, str]] = list(labelled_images(path, **settings))
+        pairs = labelled_images(path, **settings)
     except UserError as error:
         more = _describe_folders(Path(path)) if str(error).startswith(f"{Path(path)} has") else ""
         raise UserError(f"{error} {more}".rstrip()) from None
@@ -62,7 +107,13 @@ def _describe_folders(root: Path) -> str:
     empty = _empty_folders(root, [root])
     filled = [f.name for f in walk(root) if f.parent == root and str(f) not in empty]
     alone = f"Its only class is '{filled[0]}'. " if len(filled) == 1 else ""
-    return alone + f"No image is in {listed(empty)}." * bool(empty)
+    return f"{alone}No image is in {listed(empty)}." if empty else alone
+
+
+class _Example(NamedTuple):
+    hash: str
+    label: str
+    name: str
 
 
 @dataclass(frozen=True)
@@ -81,28 +132,33 @@ class Examples:
     @classmethod
     def check(cls, pairs: Pairs, names: Sequence[str] = ()) -> "Examples":
         """Name what is wrong with (image, label) pairs. It needs no model."""
-        images, given = ImageBank(), dict[str, Any]()
-        found: dict[str, tuple[str, str]] = {}
-        for number, (image, label) in enumerate(pairs):
-            name = str(names[number] if names else _name(image, number))
-            if label is None or not (text := str(label)).strip():
-                raise UserError(f"The example {name} has no label.")
-            given[text] = label
-            other, first = found.setdefault(add_image(images, image, name), (text, name))
-            if other != text:
+        names = [str(names[n] if names else _name(image, n)) for n, (image, _) in enumerate(pairs)]
+        texts = [label_text(label) for _, label in pairs]
+        if "" in texts:
+            raise UserError(f"The example {names[texts.index('')]} has no label.")
+        spelt, images = usual_spellings(Counter(texts)), ImageBank()
+        given = {
+            text: pair[1] for text, pair in zip(texts, pairs, strict=True) if spelt[text] == text
+        }
+        by_pixels: dict[str, _Example] = {}
+        for (image, _), text, name in zip(pairs, texts, names, strict=True):
+            example = _Example(add_image(images, image, name), spelt[text], name)
+            pixels = images.pixel_hash(example.hash)
+            if (first := by_pixels.get(pixels, example)).label != example.label:
                 raise UserError(
-                    f"One image has two labels: {first} is {shorten(other)}, and {name} is "
-                    f"{shorten(text)}. Remove one of them."
+                    f"One image has two labels: {first.name} is {shorten(first.label)}, and {name} "
+                    f"is {shorten(example.label)}. Remove one of them."
                 )
+            by_pixels[pixels] = example if example.hash < first.hash else first
         if len(given) < 2:
             only = f"have only one label, {shorten(min(given))}" if given else "are empty"
             raise UserError(f"The examples {only}. Give examples of at least two labels.")
-        if repeats := len(pairs) - len(found):
+        if repeats := len(pairs) - len(by_pixels):
             note(f"{repeats:,} of the examples repeat another's image. Each counts once.")
-        places, hashes = {text: n for n, text in enumerate(sorted(given))}, sorted(found)
-        classes = np.array([places[found[digest][0]] for digest in hashes])
+        places, kept = {text: n for n, text in enumerate(sorted(given))}, sorted(by_pixels.values())
+        classes = np.array([places[example.label] for example in kept])
         labels = [given[text] for text in places]
-        return cls(labels, classes, hashes, [found[digest][1] for digest in hashes], images)
+        return cls(labels, classes, [e.hash for e in kept], [e.name for e in kept], images)
 
     @property
     def fingerprint(self) -> str:
@@ -110,10 +166,12 @@ class Examples:
 
 
 def _name(image: object, number: int) -> object:
+    if isinstance(image, ImageSource):
+        return f"{image.path}, box {[round(side) for side in image.box or ()]}"
     return image if isinstance(image, Path) else f"number {number}"
 
 
-def add_image(images: ImageBank, image: ImageInput, name: str) -> str:
+def add_image(images: ImageBank, image: AnyImage, name: str) -> str:
     """Check an image and return its hash. An error calls an image in memory by `name`."""
     try:
         return images.add(image)

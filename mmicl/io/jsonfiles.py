@@ -6,6 +6,7 @@ import io
 import json
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,28 @@ MAX_WHOLE_BYTES = 512 << 20
 
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
 _BRACKET = re.compile(r"[\[\]{}]")
+
+
+class Number(str):
+    """A JSON number, as it was written."""
+
+    __slots__ = ()
+
+
+def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) < len(pairs):
+        counts = Counter(key for key, _ in pairs)
+        raise ValueError(f"the key '{counts.most_common(1)[0][0]}' is given twice")
+    return record
+
+
+_TYPED = json.JSONDecoder(object_pairs_hook=_each_key_once)
+_AS_TEXT = json.JSONDecoder(
+    object_pairs_hook=_each_key_once,
+    parse_int=Number,
+    parse_float=Number,
+    parse_constant=lambda name: None if name == "NaN" else Number(name),
+)
 
 
 @contextmanager
@@ -47,20 +70,24 @@ def parse_json(text: str, where: object, *, numbers_as_text: bool = False) -> An
             depth += 1 if bracket[0] in "[{" else -1
             if depth > MAX_DEPTH:
                 raise UserError(f"{where} is nested more than {MAX_DEPTH} levels deep.")
-    number = str if numbers_as_text else None
     try:
-        return json.loads(text, parse_int=number, parse_float=number, parse_constant=number)
+        return (_AS_TEXT if numbers_as_text else _TYPED).decode(text)
     except ValueError as error:
         raise UserError(f"{where} is not valid JSON: {error}.") from None
 
 
-def read_json(path: Path, *, numbers_as_text: bool = False, encoding: str | None = None) -> Any:
-    """A whole file. Use `json_items` or `json_lines` for large ones."""
+def read_text(path: Path, encoding: str | None = None) -> str:
     with open_bytes(path) as stream:
         data = stream.read(MAX_WHOLE_BYTES + 1)
     if len(data) > MAX_WHOLE_BYTES:
-        raise UserError(f"{path} is larger than {MAX_WHOLE_BYTES >> 20} MB. Save it as JSON Lines.")
-    return parse_json(decode(data, path, encoding), path, numbers_as_text=numbers_as_text)
+        advice = " Save it as JSON Lines." if ".json" in path.suffixes else ""
+        raise UserError(f"{path} is larger than {MAX_WHOLE_BYTES >> 20} MB.{advice}")
+    return decode(data, path, encoding)
+
+
+def read_json(path: Path, *, numbers_as_text: bool = False, encoding: str | None = None) -> Any:
+    """A whole file. Use `json_items` or `json_lines` for large ones."""
+    return parse_json(read_text(path, encoding), path, numbers_as_text=numbers_as_text)
 
 
 def json_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:

@@ -23,8 +23,13 @@ MAX_FILES_NAMED = 5
 T = TypeVar("T")
 note_once = cache(note)
 
+_SYSTEM_FOLDERS = (
+    r"\..*|__MACOSX.*|__pycache__|@eaDir|@__thumb|@Recycle|@Recently-Snapshot|#recycle|#snapshot"
+    r"|\$RECYCLE\.BIN|RECYCLER|System Volume Information|lost\+found"
+)
 _JUNK = re.compile(
-    r"(\.|~\$).*|__MACOSX|Thumbs\.db|desktop\.ini|Icon\r|(README|LICEN[CS]E)([._-].*)?(?<!png|jpg)",
+    rf"{_SYSTEM_FOLDERS}|~\$.*|Thumbs\.db|desktop\.ini|Icon\r"
+    r"|(README|LICEN[CS]E)([._-].*)?(?<!png|jpg)",
     re.IGNORECASE | re.DOTALL,
 )
 _STORED = re.compile(r".*\.(parquet|arrow)|(state|dataset_dict|dataset_infos?)\.json")
@@ -193,6 +198,11 @@ def peeking() -> Iterator[None]:
 def is_junk(name: str) -> bool:
     """Whether a file of this name is known to hold no data."""
     return bool(_JUNK.fullmatch(name))
+
+
+def is_system_folder(name: str) -> bool:
+    """Whether a folder of this name is hidden, or holds a system's thumbnails or deleted files."""
+    return bool(re.fullmatch(_SYSTEM_FOLDERS, name, re.IGNORECASE | re.DOTALL))
 
 
 def is_accounting() -> bool:

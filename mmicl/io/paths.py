@@ -52,7 +52,7 @@ def _entry(folder: Path, written: str) -> str:
     return found[0] if len(found) == 1 else written
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=1 << 16)
 def _list_folder(folder: Path, _modified: int) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """A folder's names by their lower case, and its images' names by that without the suffix."""
     names: dict[str, list[str]] = {}

@@ -22,6 +22,9 @@ MAX_CELL_CHARACTERS = 16 << 20
 MAX_TITLE_ROWS = 20
 MAX_XLSX_BYTES = 1 << 30
 _SEPARATORS = ",;\t|"
+# `mmicl classify` writes these columns, and a quote before what a spreadsheet would run.
+_CLASSIFIED = {"label", "confidence", "familiarity"}
+_FORMULA_GUARD = re.compile(r"^'(?=[=+@-])")
 
 HeaderTest = Callable[[set[str]], bool]
 Lines = Iterator[tuple[int, list[str]]]
@@ -148,9 +151,12 @@ def _rows_under(written: list[str], lines: Lines, place: str) -> Iterator[TableR
     header = [column_key(name) for name in written]
     headers = {column_key(name): _header_text(name) for name in written}
     _check_distinct([key for key in header if key], place)
+    is_ours = headers.keys() >= _CLASSIFIED
     unnamed = [number for number, key in enumerate(header) if not key]
     for number, cells in lines:
         cells = [cell.strip() for cell in cells]
+        if is_ours:
+            cells = [_FORMULA_GUARD.sub("", cell) for cell in cells]
         where = f"{place}, row {number}"
         if any(cells[len(header) :]):
             problem = f"it has {len(cells)} cells under {len(header)} headers"
@@ -255,7 +261,7 @@ def name_classes(record: dict[str, Any], classes: Mapping[str, Sequence[str]]) -
     def named(value: Any, names: Sequence[str]) -> Any:
         if isinstance(value, list):
             return [named(item, names) for item in value]
-        if not isinstance(value, int):
+        if not isinstance(value, int) or isinstance(value, bool):
             return value
         return names[value] if 0 <= value < len(names) else None
 

@@ -99,7 +99,7 @@ def text_of(value: Any) -> str:
     A whole number has no decimals, since one missing cell turns a column of them into floats.
     """
     if isinstance(value, str):
-        return value.strip()
+        return str(value).strip()
     if isinstance(value, dict | list | bytes):
         raise UserError(f"expected text, got {shorten(value)}")
     if is_missing(value):

@@ -9,6 +9,7 @@ from mmicl.config import suggest
 from mmicl.errors import UserError
 from mmicl.io.sources import ImageSource
 from mmicl.layouts import (
+    boxes,
     captions,
     choices,
     class_folders,
@@ -47,6 +48,8 @@ BUILT_IN: dict[str, type[Layout]] = {
     "imagefolder": labelled.ImageFolder,
     "caption_files": labelled.CaptionFiles,
     "label_studio": labelled.LabelStudio,
+    "voc": boxes.Voc,
+    "yolo": boxes.Yolo,
     "datasets": hugging_face.Datasets,
     "webdataset": captions.CaptionShards,
     "episodes": episode_shards.EpisodeShards,

@@ -1,10 +1,11 @@
 """What every layout has: its settings, and helpers that keep a reader short."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import copy_context
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -13,13 +14,14 @@ from pydantic import BeforeValidator, Field
 
 from mmicl.config import Section, as_list
 from mmicl.errors import UserError
-from mmicl.io.jsonfiles import json_items, json_lines, json_start, parse_json
+from mmicl.io.jsonfiles import json_items, json_lines, json_start, parse_json, read_text
 from mmicl.io.ledger import Ledger, watch
 from mmicl.io.paths import find_file
 from mmicl.io.sources import ImageSource
 from mmicl.io.text import assuming, text_of
 from mmicl.layouts.rows import BadRow, Row, convert
 from mmicl.layouts.splits import Split as Split
+from mmicl.layouts.splits import held_out_folders, most_held_out, source_split
 from mmicl.layouts.splits import split_in_name as split_in_name
 from mmicl.layouts.splits import split_name as split_name
 
@@ -103,14 +105,56 @@ class Layout(Section, ABC):
 
     def _asked_for(self) -> Rows:
         rows = self._in_encoding() if self.encoding else self._all_rows()
-        wanted = (r for r in rows if isinstance(r, BadRow) or self.wants(r.split))
+        if self.named_split != "train":
+            rows = self._held_out(rows)
+        splits = self.splits
+        wanted = (r for r in rows if isinstance(r, BadRow) or splits is None or r.split in splits)
         for row in islice(wanted, self.limit):
             if isinstance(row, Row) and (self.as_split or self.task):
                 row = replace(row, split=self.as_split or row.split, task=self.task or row.task)
             yield row
 
+    def _held_out(self, rows: Rows) -> Rows:
+        """A source that is named as held out has no training rows, unless it has its own splits."""
+
+        @cache
+        def is_divided() -> bool:
+            everything = self.model_copy(update={"splits": None}).read()
+            return any(isinstance(row, Row) and row.split != "train" for row in everything)
+
+        for row in rows:
+            if isinstance(row, Row) and row.split == "train" and not is_divided():
+                row = replace(row, split=self.named_split)
+            yield row
+
     def wants(self, split: str) -> bool:
-        return self.splits is None or split in self.splits
+        """Whether a file of this split may hold rows that the settings ask for."""
+        possible = (split, self.named_split) if split == "train" else (split,)
+        return self.splits is None or any(each in self.splits for each in possible)
+
+    @cached_property
+    def named_split(self) -> str:
+        """The split that its path names, as `test.csv` and `data/val` do."""
+        return source_split(self.path)
+
+    def split_of_images(self, images: Iterable[ImageSource], label: str = "") -> str:
+        """The split that images' folders name. A folder with the name of the label is a class."""
+        return most_held_out(
+            split
+            for image in images
+            if image.path
+            for name, split in self._held_out_folders(image.path.rpartition("/")[0])
+            # COCO's val2014 and val2017 are where many data sets keep their training images.
+            if name != label and (label or not re.fullmatch(r"val20\d\d", name))
+        )
+
+    @cached_property
+    def _held_out_folders(self) -> Callable[[str], list[tuple[str, str]]]:
+        return lru_cache(maxsize=1 << 16)(partial(held_out_folders, root=self.folder))
+
+    def text(self, path: Path, encoding: str | None = None) -> str:
+        """The whole of one of the source's text files."""
+        return read_text(path, encoding or self.encoding)
 
     @cached_property
     def folder(self) -> Path:

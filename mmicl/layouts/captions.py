@@ -22,6 +22,7 @@ from mmicl.layouts.base import Layout, Records, Rows, keyed_records, list_record
 from mmicl.layouts.coco import ImageCaptions, coco_group, coco_image
 from mmicl.layouts.containers import Fields, Part, file_part
 from mmicl.layouts.rows import LeftOut, Row, convert
+from mmicl.layouts.splits import folder_split, most_held_out, split_in_path
 
 
 class Karpathy(ImageCaptions):
@@ -126,7 +127,19 @@ class CaptionShards(Layout):
 
     def read(self) -> Rows:
         for url in self._urls():
-            yield from convert(_tar_samples(url), _shard_rows)
+            yield from convert(
+                _tar_samples(url), partial(self._rows, split_in_path(url.split("/")[-1:]))
+            )
+
+    def _rows(self, split: str, where: str, record: Any) -> list[Row]:
+        name, fields = record
+        if "picture" not in fields:
+            raise UserError(f"it has no image of at most {MAX_IMAGE_BYTES >> 20} MB")
+        if not (caption := decode(fields.get("text", b""), "its caption", self.encoding).strip()):
+            raise LeftOut("it has no caption")
+        split = most_held_out([split, *map(folder_split, name.split("/")[1:-1])])
+        images = (ImageSource(data=fields["picture"]),)
+        return [Row(where, name, "caption", images, (caption,), split=split)]
 
     def _urls(self) -> list[str]:
         if Path(self.path).is_dir():
@@ -170,12 +183,3 @@ def _is_field(member: tarfile.TarInfo) -> bool:
     if not member.isdir() and not is_junk(name):
         leave_unread("the members without a suffix" if member.isfile() else "the links in a tar")
     return False
-
-
-def _shard_rows(where: str, record: Any) -> list[Row]:
-    name, fields = record
-    if "picture" not in fields:
-        raise UserError(f"it has no image of at most {MAX_IMAGE_BYTES >> 20} MB")
-    if not (caption := decode(fields.get("text", b""), "its caption").strip()):
-        raise LeftOut("it has no caption")
-    return [Row(where, name, "caption", (ImageSource(data=fields["picture"]),), (caption,))]

@@ -16,12 +16,16 @@ from mmicl.io.text import one_form, text_of
 LIST_SEPARATORS = "|\n;,"
 NUMBERED_MARKER = re.compile(r"<image[ _]([0-9]{1,4})>")
 """How MMMU and VLMEvalKit refer to an image."""
+BARE_MARKER = "<image>"
+_IMAGE_IN_WORDS = re.compile(r"(?<![<{\w])image ?#?([0-9]{1,2})\b(?![.,][0-9])", re.IGNORECASE)
+_LETTER = re.compile(r"(?:option )?[(\[]?([a-z])(?:[)\].:]+\s*|$)(.*)", re.DOTALL)
 
 
 def among(answers: tuple[str, ...], places: Sequence[str]) -> tuple[str, ...]:
     """Answers as the options spell them. `places` holds an empty text where an option is missing.
 
     A letter names the option in that place, unless the options are such letters themselves.
+    It may be written `(B)`, `B.` or `B) green`.
     """
     options = [option for option in places if option]
     if not answers or not options:
@@ -30,16 +34,68 @@ def among(answers: tuple[str, ...], places: Sequence[str]) -> tuple[str, ...]:
     lettered = dict(zip(string.ascii_lowercase, places, strict=False))
     if lettered.keys().isdisjoint(named):
         named |= lettered
-    found = tuple(a if a in options else named.get(one_form(a).casefold()) or a for a in answers)
-    if found[0] not in options:
+
+    def option_of(answer: str) -> str:
+        if answer in options:
+            return answer
+        key = one_form(answer).casefold()
+        if key not in named and (match := _LETTER.fullmatch(key)):
+            option = named.get(match[1], "")
+            agrees = match[2] in ("", one_form(option).casefold())
+            return option if option and agrees else answer
+        return named.get(key) or answer
+
+    spelt = tuple(map(option_of, answers))
+    if spelt[0] not in options:
         raise UserError(
-            f"its answer {shorten(found[0])} is neither an option nor an option's letter"
+            f"its answer {shorten(spelt[0])} is neither an option nor an option's letter"
         )
-    return found
+    return spelt
+
+
+def names_option(answer: str, places: Sequence[str]) -> bool:
+    try:
+        among((answer,), places)
+    except UserError:
+        return False
+    return True
 
 
 def is_filled(value: Any) -> bool:
     return bool(value) if isinstance(value, dict | list | bytes) else bool(text_of(value))
+
+
+def words_as_markers(texts: Sequence[str], numbers: list[int], *, is_list: bool) -> list[str]:
+    """Texts with `Image 2` as a mention, where a prompt would give that image another number.
+
+    `numbers` are those of the images' columns. A list's images are counted from 1, as are columns
+    that the texts count one beyond, unless the texts speak of image 0.
+    """
+    said = {int(number) for text in texts for number in _IMAGE_IN_WORDS.findall(text)}
+    from_one = 0 not in said and numbers[:1] == [0] and (is_list or len(numbers) in said)
+    if not from_one and numbers == list(range(len(numbers))):
+        return list(texts)
+
+    def mentioned(match: re.Match[str]) -> str:
+        number = int(match[1]) - 1 if from_one else int(match[1])
+        return mention(number) if number in numbers else match[0]
+
+    return [_IMAGE_IN_WORDS.sub(mentioned, text) for text in texts]
+
+
+def bare_markers_in_order(texts: Sequence[str], numbers: list[int]) -> list[str]:
+    """Texts with each `<image>` as a mention, if there is one for each image. Else unchanged.
+
+    The first text is the question. Without a marker there, the options' are the last images.
+    """
+    count = sum(text.count(BARE_MARKER) for text in texts)
+    if not 0 < count <= len(numbers) or (count < len(numbers) and BARE_MARKER in texts[0]):
+        return list(texts)
+    if len(numbers) == 1:  # A lone image at either end of its question needs no name.
+        question = texts[0].removeprefix(BARE_MARKER).removesuffix(BARE_MARKER).strip()
+        texts = [question, *texts[1:]]
+    rest = iter(numbers[-count:])
+    return [re.sub(BARE_MARKER, lambda _: mention(next(rest)), text) for text in texts]
 
 
 def renumber(text: str, numbers: list[int], first_marker: int = 0) -> str:

@@ -1,7 +1,7 @@
 """One chat record as messages, in the forms of OpenAI, TRL, LLaMA-Factory, ms-swift and LLaVA."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -27,6 +27,8 @@ FIELDS = {
     "chosen": ("chosen",),
     "kto_tag": ("kto_tag",),
 }
+ROW_FIELDS = ("id", "group", "split")
+"""These mean what they do in a table."""
 ROLES: dict[str, Speaker] = {
     "human": "user",
     "user": "user",
@@ -101,8 +103,6 @@ class Dialect:
         if system := text_of(self.field(record, "system")):
             own = messages[0].parts if messages and messages[0].role == "system" else ()
             messages[:0] = [] if own == (system,) else [Message("system", (system,))]
-        if isinstance(objects := dict.get(record, "objects"), dict) and objects:
-            return _with_objects(messages, record["objects"])
         return messages
 
     def _all_messages(self, record: Any) -> list[Message]:
@@ -213,9 +213,11 @@ def _part(part: Any) -> str | Media:
     return Media("video" if "video" in kind else "image", source or (0 if source == 0 else None))
 
 
-def _with_objects(messages: list[Message], objects: Any) -> list[Message]:
-    """Fill ms-swift's `<ref-object>` and `<bbox>` from the record's `objects`, in order."""
-    boxes = (f"[{', '.join(map(text_of, box))}]" for box in objects.get("bbox") or ())
+def with_objects(
+    messages: list[Message], objects: Any, numbers: Iterable[list[str]]
+) -> list[Message]:
+    """Fill ms-swift's `<ref-object>` and `<bbox>` in order. `numbers` are those of each box."""
+    boxes = (f"[{', '.join(box)}]" for box in numbers)
     values = {"<ref-object>": map(text_of, objects.get("ref") or ()), "<bbox>": boxes}
 
     def value(match: re.Match[str]) -> str:

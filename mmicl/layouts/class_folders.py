@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -11,13 +11,23 @@ from pydantic import Field
 
 from mmicl.config import suggest
 from mmicl.errors import UserError, note, shorten
+from mmicl.io.files import OWNER_FILE
 from mmicl.io.images import IMAGE_SUFFIXES
-from mmicl.io.ledger import Ledger
+from mmicl.io.jsonfiles import read_text
+from mmicl.io.ledger import Ledger, is_system_folder
 from mmicl.io.sources import ImageSource
 from mmicl.io.text import decode, one_form
 from mmicl.layouts.base import Layout, Rows
+from mmicl.layouts.labelling import placed, usual_spellings
 from mmicl.layouts.rows import BadRow, Row
-from mmicl.layouts.splits import MIN_CLASSES_TO_HOLD_OUT, ClassSplit, folder_split
+from mmicl.layouts.split_lists import SplitLists
+from mmicl.layouts.splits import (
+    MIN_CLASSES_TO_HOLD_OUT,
+    ClassSplit,
+    folder_split,
+    most_held_out,
+    split_affix,
+)
 
 __all__ = [
     "MIN_CLASSES_TO_HOLD_OUT",
@@ -30,7 +40,10 @@ __all__ = [
 
 MAX_FOLDER_DEPTH = 8
 
+_DERIVED = re.compile(r"_*(thumb(nail)?s?|previews?|masks|resized|cache)_*", re.IGNORECASE)
+
 Parts = tuple[str, ...]
+Files = dict[Path, list[str]]
 
 
 class ClassFolder(NamedTuple):
@@ -39,15 +52,20 @@ class ClassFolder(NamedTuple):
     images: list[Path]
 
 
-def walk(root: Path) -> dict[Path, list[str]]:
+def walk(root: Path) -> Files:
     """The files of every folder under `root`, in a fixed order, without the hidden ones."""
     if not root.is_dir():
         raise UserError(f"The folder {root} does not exist.")
     found = {}
     for folder, subfolders, files in os.walk(root, followlinks=True):
+        if OWNER_FILE in files and Path(folder) != root:  # The output of one of our commands.
+            subfolders.clear()
+            continue
         if len(Path(folder).parts) - len(root.parts) > MAX_FOLDER_DEPTH:
             raise UserError(f"{folder} is more than {MAX_FOLDER_DEPTH} folders deep in {root}.")
-        shown = (name for name in subfolders if not name.startswith((".", "__MACOSX")))
+        shown = (name for name in subfolders if not is_system_folder(name))
+        if any(map(is_image, files)) and Path(folder) != root:  # Copies of the images beside them.
+            shown = (name for name in shown if not _DERIVED.fullmatch(name))
         subfolders[:] = sorted(shown, key=one_form)
         found[Path(folder)] = sorted((n for n in files if not n.startswith(".")), key=one_form)
     return found
@@ -57,9 +75,9 @@ def is_image(name: str) -> bool:
     return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
 
 
-def _images_by_folder(root: Path) -> dict[Path, list[Path]]:
+def _images_by_folder(files: Files) -> dict[Path, list[Path]]:
     found = {}
-    for folder, names in walk(root).items():
+    for folder, names in files.items():
         paths = [folder / name for name in names if is_image(name)]
         for path in paths:
             if re.search("[\ud800-\udfff]", str(path)):
@@ -71,19 +89,23 @@ def _images_by_folder(root: Path) -> dict[Path, list[Path]]:
 
 def find_images(root: Path) -> list[Path]:
     """Every image under a folder, in a fixed order. Hidden files and folders are passed over."""
-    return [path for paths in _images_by_folder(root).values() for path in paths]
+    return [path for paths in _images_by_folder(walk(root)).values() for path in paths]
 
 
 def classes_of(root: Path, folders: Collection[Path]) -> dict[Path, tuple[str, str]]:
     """The class and split of each folder of images that has a class."""
     parts = {f: tuple(map(one_form, f.relative_to(root).parts)) for f in folders if f != root}
+    parts = dict(zip(parts, _with_splits_apart([*parts.values()]), strict=True))
     splitting = _split_folders(parts.values())
     found: dict[Path, tuple[Parts, str | None]] = {}
     for folder, path in parts.items():
         levels = [n for n in range(len(path)) if path[: n + 1] in splitting]
         name = tuple(part for n, part in enumerate(path) if n not in levels)
         if name:
-            found[folder] = name, folder_split(path[levels[0]]) if levels else None
+            found[folder] = (
+                name,
+                most_held_out(folder_split(path[n]) for n in levels) if levels else None,
+            )
     if {split for _, split in found.values()} > {"train", None}:
         # Beside train/ and test/, a folder such as unlabelled/ is in neither, and is no class.
         beside = {path[:-1] for path in splitting}
@@ -98,12 +120,41 @@ def classes_of(root: Path, folders: Collection[Path]) -> dict[Path, tuple[str, s
     return {f: ("/".join(name[shared:]), split or "train") for f, (name, split) in found.items()}
 
 
-def _split_folders(paths: Collection[Parts]) -> set[Parts]:
-    """The folders that stand for splits. Among `bus` and `car`, `train` is a class."""
+def _children(paths: Iterable[Parts]) -> dict[Parts, set[str]]:
     children: dict[Parts, set[str]] = {}
     for path in paths:
         for depth, name in enumerate(path):
             children.setdefault(path[:depth], set()).add(name)
+    return children
+
+
+def _with_splits_apart(paths: list[Parts]) -> list[Parts]:
+    """The paths with `pets_test` as `pets/test`, where the folders beside it bear that out.
+
+    They do if one is `pets_train`, or holds the same classes. Alone, `blood_test` is a class.
+    """
+    children, rewritten = _children(paths), dict[Parts, Parts]()
+    for parent, names in children.items():
+        affixes = {name: affix for name in names if (affix := split_affix(name))}
+        twins = Counter(rest for _, rest in set(affixes.values()))
+        beside_plain = {n for n, (own, rest) in affixes.items() if rest in names and own != "train"}
+        inner = Counter(n for name in names for n in children.get((*parent, name), ()))
+        for name, (split, rest) in affixes.items():
+            classes = [n for n in children.get((*parent, name), ()) if not folder_split(n)]
+            is_shared = any(inner[n] > 1 for n in classes)
+            if twins[rest] > 1 or (name in beside_plain and (is_shared or len(beside_plain) > 1)):
+                rewritten[*parent, name] = rest, split
+            elif is_shared:
+                rewritten[*parent, name] = (split,)
+    return [
+        tuple(part for n in range(len(path)) for part in rewritten.get(path[: n + 1], [path[n]]))
+        for path in paths
+    ]
+
+
+def _split_folders(paths: Collection[Parts]) -> set[Parts]:
+    """The folders that stand for splits. Among `bus` and `car`, `train` is a class."""
+    children = _children(paths)
     found: set[Parts] = set()
     lone: set[Parts] = set()
     for parent, names in children.items():
@@ -121,10 +172,21 @@ def _split_folders(paths: Collection[Parts]) -> set[Parts]:
     return found | lone if found or len(lone) > 1 else found
 
 
-def find_class_folders(root: Path) -> list[ClassFolder]:
-    """Each folder that holds images of a class, at any depth. There must be two classes."""
-    images = _images_by_folder(root)
-    found = [ClassFolder(*place, images[f]) for f, place in classes_of(root, images).items()]
+def find_class_folders(root: Path, read: Callable[[Path], str] = read_text) -> list[ClassFolder]:
+    """The images of each class's folder, at any depth, by split. There must be two classes."""
+    images = _images_by_folder(files := walk(root))
+    classes, counts = classes_of(root, images), Counter[str]()
+    for folder, (name, _) in classes.items():
+        counts[name] += len(images[folder])
+    spelt = usual_spellings(counts)
+    others = (f / name for f in files if f not in classes for name in files[f])
+    lists, found = SplitLists(read).add_all(p for p in others if not is_image(p.name)), []
+    for folder, (name, own) in classes.items():
+        by_split: dict[str, list[Path]] = {}
+        for path in images[folder]:
+            listed = lists.of(path)
+            by_split.setdefault(most_held_out([own, listed]) if listed else own, []).append(path)
+        found += [ClassFolder(spelt[name], split, paths) for split, paths in by_split.items()]
     if (count := len({folder.name for folder in found})) < 2:
         splits = sorted({f.name for f in images if f != root and folder_split(f.name)})
         cause = f" The folders {', '.join(splits)} are splits, not classes." if splits else ""
@@ -155,20 +217,12 @@ def class_names(classes: Iterable[str]) -> dict[str, str]:
     return words if distinct else {name: name for name in words}
 
 
-def placed(row: Row, split: str | None) -> Row | BadRow:
-    """The row in the split that `ClassSplit.place` gave it."""
-    if split is None:
-        reason = f"it is in the source's {row.split} split, and its class is a training class"
-        return BadRow(row.where, reason, fault=False)
-    return row if split == row.split else replace(row, split=split)
-
-
-def _listed(path: Path, root: Path, classes: Collection[str]) -> set[str]:
+def _listed(path: Path, root: Path, classes: Collection[str], encoding: str | None) -> set[str]:
     """The classes of `root` that a file lists. A name that is none of them is a mistake."""
     if not path.is_file():
         raise UserError(f"leave_out: {path} does not exist. Give a text file of class names.")
     known, found = {name.casefold(): name for name in classes}, set()
-    for number, line in enumerate(decode(path.read_bytes(), path).splitlines(), 1):
+    for number, line in enumerate(decode(path.read_bytes(), path, encoding).splitlines(), 1):
         cells = [one_form(cell.strip()).casefold() for cell in line.split("\t") if cell.strip()]
         if not cells or cells[0].startswith("#"):
             continue
@@ -202,13 +256,19 @@ class ClassFolders(Layout):
 
     def read(self) -> Rows:
         root = Path(self.path)
-        folders = find_class_folders(root)
+        if self.images:
+            raise UserError(f"images= has no effect on {root}, whose class folders hold them.")
+        folders = find_class_folders(root, self.text)
+        if all(folder.split == "train" for folder in folders):
+            folders = [folder._replace(split=self.named_split) for folder in folders]
         labels = self.labels(dict.fromkeys(folder.name for folder in folders))
         places = self.class_split.place({(folder.name, folder.split) for folder in folders})
         if set(places.values()) == {"train"} and self.class_split.test:
             note(f"{root} has only {len(labels)} classes, so none is held out.")
         order = {name: number for number, name in enumerate(labels)}
-        unwanted = _listed(Path(self.leave_out), root, labels) if self.leave_out else set()
+        unwanted = (
+            _listed(Path(self.leave_out), root, labels, self.encoding) if self.leave_out else set()
+        )
         for name, own, paths in sorted(folders, key=lambda folder: order[folder.name]):
             split, answers = places[name, own], (labels[name],)
             kept = 0 if name in unwanted else self.images_per_class or len(paths)

@@ -17,8 +17,13 @@ from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Rows, list_records, lookup, split_in_name
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part
 from mmicl.layouts.rows import BadRow, LeftOut, Row, convert
+from mmicl.layouts.splits import split_in_path
 
 LICENCE = "annotations CC BY 4.0; photographs under their Flickr owners' terms"
+INSTANCE_FILES = (
+    *("annotations/instances_*.json", "instances_*.json"),
+    *("*/_annotations.coco.json", "_annotations.coco.json"),  # Roboflow's.
+)
 _FOLDERS = ("train2017", "train2014", "val2014", "val2017", "test2015")
 
 
@@ -134,7 +139,10 @@ class Instances(Layout):
     """Objects with a shorter side, in pixels, are left out."""
 
     def read(self) -> Rows:
-        for path, split in self.split_files("annotations/instances_*.json", "instances_*.json"):
+        for path in self.files(*INSTANCE_FILES):
+            inner = path.relative_to(self.folder)
+            if not self.wants(split := split_in_path(inner.parts)):
+                continue
             names = lookup(list_records(path, "categories"), "id", "name")
             records = _photographs(path, "id", "category_id", "bbox", "iscrowd")
             for where, record in records:
@@ -142,9 +150,8 @@ class Instances(Layout):
                     yield BadRow(where, str(record))
                     continue
                 name, places, group, notes = record
-                base = Row(
-                    where, name, "region", (self.picture(*places),), (), group=group, split=split
-                )
+                scene = self.picture(*places, str(inner.parent / name))
+                base = Row(where, name, "region", (scene,), (), group=group, split=split)
                 objects = ((f"{where}, object {note[0]}", note) for note in notes)
                 found = list(convert(objects, partial(self._object, base, names)))
                 yield from found

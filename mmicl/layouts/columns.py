@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from mmicl.errors import UserError
 from mmicl.io.tables import column_key
+from mmicl.layouts.splits import other_split_fields
 
 # Each column, and the other names by which it is found.
 COLUMNS = {
@@ -30,7 +31,7 @@ IMAGE_NAMES = (
 )
 LABEL_NAMES = ("labels", "class", "classes", "class_name", "classname", "target", "choice")
 _NUMBERED = re.compile(r"image_?([0-9]{1,4})")
-_UNUSED_BY_CLASSES = {"question", "options", "group", "demonstrations", "video"}
+_UNUSED_BY_CLASSES = {"question", "options", "demonstrations", "video"}
 
 
 @dataclass
@@ -45,6 +46,8 @@ class Meaning:
     """One for each option, if the answers bear that out."""
     one_hot: list[str] = field(default_factory=list)
     """One for each class, with 0 or 1."""
+    may_be_splits: list[str] = field(default_factory=list)
+    """Those that give a row's split, if their cell names one."""
 
     @property
     def has_images(self) -> bool:
@@ -57,9 +60,17 @@ def find_column(name: str, keys: Collection[str], mapping: Mapping[str, str]) ->
 
 
 def find_meaning(
-    keys: Collection[str], mapping: Mapping[str, str], *, labels: bool, classes: bool
+    keys: Collection[str],
+    mapping: Mapping[str, str],
+    *,
+    labels: bool,
+    classes: bool,
+    unlabelled: bool = False,
 ) -> Meaning:
-    """`mapping` is the user's. With `labels`, the table is known to give images their labels."""
+    """`mapping` is the user's. With `labels`, the table is known to give images their labels.
+
+    With `unlabelled` it may have none, so no column is taken for them just because it is left over.
+    """
     meaning = Meaning({name: key for name in COLUMNS if (key := find_column(name, keys, mapping))})
     named = meaning.named
     mapped = {name: column_key(key) for name, key in mapping.items()}
@@ -69,7 +80,11 @@ def find_meaning(
             named[f"image_{int(match[1])}"] = key
 
     def free() -> list[str]:
-        return [key for key in keys if key and key not in named.values()]
+        used = {*named.values(), *meaning.may_be_splits}
+        return [key for key in keys if key and key not in used]
+
+    if "split" not in named:
+        meaning.may_be_splits = other_split_fields(free())
 
     def guess(name: str, key: str | None) -> None:
         if key and name not in mapping:
@@ -88,7 +103,9 @@ def find_meaning(
             )
         if len(found := [key for key in free() if key in (*LABEL_NAMES, "text")]) > 1:
             raise UserError(f"its answer could be {' or '.join(found)}. Set columns.answer=NAME")
-        if found or ((labels or classes) and len(free()) == 1):
+        if unlabelled and not labels:
+            guess("answer", next((key for key in found if key != "text"), None))
+        elif found or ((labels or classes) and len(free()) == 1):
             guess("answer", (found or free())[0])
         elif len(free()) > 1:
             meaning.one_hot = free()

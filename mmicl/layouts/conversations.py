@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
@@ -18,7 +18,7 @@ from mmicl.io.jsonfiles import json_items, read_json
 from mmicl.io.ledger import leave_unread, peeking, watch_by_shape
 from mmicl.io.paths import find_file
 from mmicl.io.sources import DEFAULT_FRAMES, ImageSource
-from mmicl.io.tables import parquet_records, read_table, table_suffix
+from mmicl.io.tables import column_key, parquet_records, read_table, table_suffix
 from mmicl.io.text import text_of
 from mmicl.layouts import coco, placing
 from mmicl.layouts.base import (
@@ -30,25 +30,46 @@ from mmicl.layouts.base import (
     list_records,
     numbered_records,
 )
+from mmicl.layouts.boxes import upright_size
 from mmicl.layouts.cells import items_of
-from mmicl.layouts.chats import FIELDS, Dialect, Media, Message, is_chat
+from mmicl.layouts.chats import FIELDS, ROW_FIELDS, Dialect, Media, Message, is_chat, with_objects
 from mmicl.layouts.class_folders import walk
 from mmicl.layouts.hugging_face import SAVED_MARKERS, Datasets
 from mmicl.layouts.own_files import RECENT_IMAGES, OwnFiles, is_name
-from mmicl.layouts.rows import MAX_IMAGES, LeftOut, Row, convert
-from mmicl.layouts.splits import folder_split, split_in_name, split_in_path, split_name
+from mmicl.layouts.rows import MAX_IMAGES, LeftOut, Row, UnreadableSource, convert
+from mmicl.layouts.splits import (
+    folder_split,
+    most_held_out,
+    other_split_fields,
+    split_affix,
+    split_in_other_fields,
+    split_in_path,
+    split_in_record,
+)
 
 CHAT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
 MAX_TURNS = 1000
 _DATASET_INFO = "dataset_info.json"
 
 
-def chat_records(path: Path) -> Numbered:
+_other_split_fields = lru_cache(maxsize=256)(other_split_fields)
+
+
+class _Seen(NamedTuple):
+    """What a source's chats have shown so far."""
+
+    ids: set[str]
+    fields: set[str]
+
+
+def chat_records(path: Path, columns: Mapping[str, str] | None = None) -> Numbered:
     """The records of a JSON, JSON Lines or Parquet file, or the rows of another table."""
     if (suffix := table_suffix(path)) == ".parquet":
         return _in_order(parquet_records(path), 1)
     if suffix in (".csv", ".tsv", ".xlsx"):
-        rows = read_table(path, is_chat, "messages, or a prompt and a response")
+        rows = read_table(
+            path, partial(is_chat, columns=columns), "messages, or a prompt and a response"
+        )
         return ((r.where, r.number, UserError(r.problem) if r.problem else r.cells) for r in rows)
     return numbered_records(path)
 
@@ -72,7 +93,10 @@ def chat_files(root: Path, files: dict[Path, list[str]]) -> list[Path]:
     return [
         folder / name
         for folder, names in files.items()
-        if all(part == "data" or folder_split(part) for part in folder.relative_to(root).parts)
+        if all(
+            part == "data" or folder_split(part) or split_affix(part)
+            for part in folder.relative_to(root).parts
+        )
         for name in sorted(names, key=lambda name: table_suffix(Path(name)) != ".json")
         if table_suffix(Path(name)) in CHAT_SUFFIXES and name != _DATASET_INFO
     ]
@@ -89,27 +113,35 @@ class Conversations(OwnFiles):
     """What stands for an image in a text. Empty, nothing does."""
     frames: int = Field(DEFAULT_FRAMES, ge=1, le=MAX_IMAGES)
     """Frames taken from each video."""
+    boxes: Literal["as_written", "thousandths"] | None = None
+    """How ms-swift's `<bbox>` is spelt: with the file's numbers, or in thousandths of the image's
+    sides, as Qwen2-VL, Qwen3-VL and InternVL count. Chats with boxes need it."""
 
     @field_validator("columns")
     @classmethod
     def _known_fields(cls, mapping: dict[str, str]) -> dict[str, str]:
-        for name in mapping.keys() - FIELDS.keys():
-            raise ValueError(f"unknown field of a chat '{name}'. {suggest(name, FIELDS)}")
+        for name in sorted(mapping.keys() - set(known := [*FIELDS, *ROW_FIELDS])):
+            raise ValueError(f"unknown field of a chat '{name}'. {suggest(name, known)}")
         return mapping
 
     def read(self) -> Rows:
-        root, keys = Path(self.path), set[str]()
+        root, seen = Path(self.path), _Seen(set(), set())
         if any((root / name).exists() for name in SAVED_MARKERS):
             for name, split, records in Datasets(path=self.path).parts():
-                chats = _Chats(self, Dialect(self.columns, {}), self.image_folder, name, keys)
+                chats = _Chats(self, Dialect(self.columns, {}), self.image_folder, name, seen)
                 yield from convert_numbered(_in_order(records, 0), partial(chats.rows, split))
-            return
-        for path in self._files():
-            inner = path.relative_to(self.folder)
-            split = split_in_path(inner.parts) if root.is_dir() else split_in_name(path.name)
-            name = inner.with_name(path.name.split(".")[0] or path.name).as_posix()
-            chats = _Chats(self, self._dialect(path), path.parent, name, keys)
-            yield from convert_numbered(chat_records(path), partial(chats.rows, split))
+        else:
+            for path in self._files():
+                inner, dialect = path.relative_to(self.folder), self._dialect(path)
+                split = split_in_path(inner.parts, self.named_split)
+                name = inner.with_name(path.name.split(".")[0] or path.name).as_posix()
+                chats = _Chats(self, dialect, path.parent, name, seen)
+                numbered = chat_records(path, dialect.columns)
+                yield from convert_numbered(numbered, partial(chats.rows, split))
+        for name, key in self.columns.items():
+            if seen.fields and seen.fields.isdisjoint((key, column_key(key))):
+                hint = suggest(key, seen.fields)
+                raise UserError(f"columns.{name}: no chat in {root} has a field '{key}'. {hint}")
 
     def _files(self) -> list[Path]:
         if (root := Path(self.path)).is_file():
@@ -118,7 +150,7 @@ class Conversations(OwnFiles):
             return [llava]
         found = [
             path
-            for path in chat_files(root, walk(root))
+            for path in chat_files(root, walk(root)) or sorted(root.glob("*/*.parquet"))  # Subsets.
             if is_chat(first_record(path), self._dialect(path).columns)
         ]
         if not found:
@@ -130,6 +162,8 @@ class Conversations(OwnFiles):
 
     def _dialect(self, path: Path) -> Dialect:
         """What LLaMA-Factory's `dataset_info.json` says of a file beside it, and the settings."""
+        if table_suffix(path) not in CHAT_SUFFIXES:
+            return Dialect({name: column_key(key) for name, key in self.columns.items()}, {})
         info = path.with_name(_DATASET_INFO)
         entries = read_json(info) if info.is_file() else {}
         for entry in entries.values() if isinstance(entries, dict) else ():
@@ -160,9 +194,10 @@ class _Chats:
     """The chats of one file."""
 
     def __init__(
-        self, layout: Conversations, dialect: Dialect, folder: Path, name: str, keys: set[str]
+        self, layout: Conversations, dialect: Dialect, folder: Path, name: str, seen: _Seen
     ) -> None:
-        self._layout, self._dialect, self._name, self._keys = layout, dialect, name, keys
+        self._layout, self._dialect, self._name = layout, dialect, name
+        self._keys, self._fields = seen
         self._find = partial(layout.find_image, beside=folder)
         self._find_named = lru_cache(RECENT_IMAGES)(self._find)
         markers = f"{re.escape(layout.marker)}|<video>|<img>[^<>]+</img>"
@@ -171,6 +206,9 @@ class _Chats:
     def rows(self, split: str, where: str, position: int, record: Any) -> Iterator[Row]:
         record = watch_by_shape(record)
         messages = self._dialect.messages(record)
+        self._fields.update(record.keys())
+        if isinstance(objects := dict.get(record, "objects"), dict) and objects:
+            messages = with_objects(messages, record["objects"], self._boxes(record))
         if len(messages) > MAX_TURNS:
             raise UserError(f"it has more than {MAX_TURNS} turns")
         answers = [n for n, message in enumerate(messages) if message.role == "assistant"]
@@ -191,8 +229,13 @@ class _Chats:
         if len(images) > MAX_IMAGES:
             raise UserError(f"it has more than {MAX_IMAGES} images")
         key, group = self._key(position, record, media)
-        if isinstance(own := dict.get(record, "split"), str) and folder_split(own):
-            split = split_name(record["split"])
+        split = split_in_record(record, self._key_of("split")) or most_held_out(
+            [
+                split,
+                split_in_other_fields(record, _other_split_fields(tuple(record.keys()))),
+                self._layout.split_of_images(images),
+            ]
+        )
         history, turns = list[str](), list[Turn]()
         for index, (flat, text, shown) in enumerate(placing.texts(written, list(map(len, shots)))):
             role = messages[index].role
@@ -210,11 +253,35 @@ class _Chats:
             history.append(f"{role.capitalize()}: {flat}")
             turns.append(Turn(role, text))
 
+    def _key_of(self, name: str) -> str:
+        return self._dialect.columns.get(name, name)
+
+    def _boxes(self, record: Any) -> Iterator[list[str]]:
+        """The numbers of each of ms-swift's boxes, on the scale that the settings ask for."""
+        objects, scale = record["objects"], self._layout.boxes
+        for number, box in enumerate(objects.get("bbox") or ()):
+            if scale is None:
+                raise UnreadableSource(
+                    f"{self._layout.path} has boxes, and models count them on different scales. "
+                    "Set boxes=thousandths for Qwen2-VL, Qwen3-VL or InternVL, or boxes=as_written "
+                    "to keep the file's numbers."
+                )
+            if scale == "thousandths":
+                size: tuple[int, ...] = (1, 1)
+                if objects.get("bbox_type") != "norm1":
+                    images = items_of(self._dialect.field(record, "images") or [])
+                    index = objects["image_id"][number] if objects.get("image_id") else 0
+                    size = upright_size(self._find(images[index]))
+                box = [round(1000 * float(value) / size[n % 2]) for n, value in enumerate(box)]
+            yield list(map(text_of, box))
+
     def _key(self, position: int, record: Any, media: list[Media]) -> tuple[str, str]:
         """Its id and group. Ids repeat in published files, so the position is part of ours."""
-        key = f"{text_of(record.get('id')) or self._name}@{position}"
+        key = f"{text_of(record.get(self._key_of('id'))) or self._name}@{position}"
         key = f"{self._name}/{key}" if key in self._keys else key
         self._keys.add(key)
+        if group := text_of(record.get(self._key_of("group"))):
+            return key, group
         name = media[0].source if media else None
         number = coco.coco_id(name) if isinstance(name, str) else None
         return key, f"conversation:{key}" if number is None else coco.coco_group(number)

@@ -1,5 +1,6 @@
 """Self-contained webdataset shards of whole episodes, as `mmicl export-data` writes them."""
 
+import hashlib
 import json
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -221,14 +222,18 @@ class EpisodeShards(Layout):
                 raise UserError(f"{folder} is unfinished: it has no {LISTING}. {advice}")
             return
         use_file(folder.locate(LISTING))
+        use_file(folder.locate("index/training-images.npy"))
         try:
             splits = folder.read_record(LISTING, LISTING_FORMAT)["episodes"].values()
-            names = [str(shard["name"]) for shards in splits for shard in shards]
+            digests = {str(s["name"]): s.get("sha256") for shards in splits for s in shards}
         except (KeyError, TypeError, AttributeError):
             raise UserError(f"{folder}/{LISTING} is damaged. {advice}") from None
-        for name in names:
+        for name, digest in digests.items():
             if not folder.exists(name):
                 raise UserError(f"{folder}/{name} is missing. {advice}")
+            with folder.open(name) as stream:
+                if digest and hashlib.file_digest(stream, "sha256").hexdigest() != digest:
+                    raise UserError(f"{folder}/{name} is damaged, or was altered. {advice}")
             use_file(folder.locate(f"index/{Path(name).stem}.npy"))
 
     def _samples(self, url: str) -> Records:

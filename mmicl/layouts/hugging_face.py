@@ -9,11 +9,12 @@ from mmicl.io.ledger import is_accounting, use_file, watch
 from mmicl.io.tables import keyed_rows, name_classes
 from mmicl.layouts.base import Rows
 from mmicl.layouts.class_folders import walk
-from mmicl.layouts.labelled import METADATA, metadata_files, read_tables
+from mmicl.layouts.labelled import METADATA, loose_tables, metadata_files, read_tables
 from mmicl.layouts.splits import split_in_path
 from mmicl.layouts.table import Columns
 
 SAVED_MARKERS = ("dataset_dict.json", "state.json")
+_DESCRIPTIONS = ("dataset_info.json", "dataset_infos.json")
 FOLDER_SIGNS = (*SAVED_MARKERS, "*.parquet", "data/*.parquet")
 
 
@@ -26,19 +27,27 @@ class Datasets(Columns):
     """A branch, tag or commit of the data set on the hub."""
 
     def read(self) -> Rows:
-        if tables := self._metadata():
+        if tables := self._own_tables():
             yield from read_tables(self, tables)
             return
         for name, split, records in self.parts():
             yield from self.read_rows(keyed_rows(records), split, f"{name}-")
 
-    def _metadata(self) -> list[Path]:
-        """An imagefolder's tables. `datasets` would take words in its images' names for splits."""
+    def _own_tables(self) -> list[Path]:
+        """A plain folder's tables, which are read as any table is.
+
+        `datasets` would turn `007` into 7, and take words in images' names for splits.
+        """
         root = Path(self.path)
-        stored = (p for sign in FOLDER_SIGNS for p in root.glob(sign) if p.name not in METADATA)
-        if self.subset or not root.is_dir() or any(stored):
+        if self.subset or not root.is_dir() or any((root / n).exists() for n in SAVED_MARKERS):
             return []
-        return metadata_files(walk(root))
+        files = walk(root)
+        tables = [path for path in loose_tables(root, files) if path.name not in _DESCRIPTIONS]
+        shards = [p for p in tables if p.suffix == ".parquet" and p.name not in METADATA]
+        if not shards:
+            return metadata_files(files) or tables
+        card = root / "README.md"
+        return [] if card.is_file() and b"data_files:" in card.read_bytes() else shards
 
     def parts(self) -> Iterator[tuple[str, str, Iterator[tuple[str, Any]]]]:
         """Each wanted split's own name, ours for it, and its records with their places."""
@@ -61,8 +70,13 @@ class Datasets(Columns):
                             use_file(file)
         except Exception as error:  # It raises the errors of Arrow, HTTP libraries and its own.
             cause = first_line(error)
+            if cause.startswith("Config name is missing"):
+                names = ", ".join(datasets.get_dataset_config_names(self.path, self.revision))
+                cause = f"it has the subsets {names:.300}. Set subset=NAME"
             raise UserError(f"The data set {self.path} cannot be loaded: {cause}") from None
-        return dict(loaded) if isinstance(loaded, dict) else {str(loaded.split or "train"): loaded}
+        if isinstance(loaded, dict):
+            return dict(loaded)
+        return {str(loaded.split or self.named_split): loaded}
 
     def _records(self, name: str, part: Any) -> Iterator[tuple[str, Any]]:
         kinds = {key: getattr(kind, "feature", kind) for key, kind in part.features.items()}

@@ -3,35 +3,34 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
 from mmicl.errors import UserError, shorten
 from mmicl.io.jsonfiles import open_bytes
-from mmicl.io.ledger import ignore, peeking
+from mmicl.io.ledger import ignore
 from mmicl.io.sources import ImageSource
 from mmicl.io.tables import TABLE_SUFFIXES, NoHeader, TableRow, keyed_rows, table_suffix
 from mmicl.io.text import decode, one_form, text_of
 from mmicl.layouts.base import Layout, Rows, any_records
-from mmicl.layouts.class_folders import is_image, walk
+from mmicl.layouts.boxes import is_yolo_text
+from mmicl.layouts.class_folders import Files, is_image, walk
 from mmicl.layouts.columns import find_meaning
 from mmicl.layouts.rows import MAX_TEXT_CHARACTERS, BadRow, LeftOut, Row, convert
-from mmicl.layouts.splits import folder_split, split_in_path
+from mmicl.layouts.splits import folder_split, most_held_out, split_affix, split_in_path
 from mmicl.layouts.table import Columns
 from mmicl.layouts.table_rows import MARKS, ROBOFLOW_TABLE
 
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet", ROBOFLOW_TABLE)
 _SPLIT_ORDER = ("train", "validation", "test")
-_BOXES = re.compile(r"([0-9]+( [0-9.e-]+){4,}\s*)+")
+_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}")
 _BOOKKEEPING = (
     *("id", "inner_id", "unique_id", "import_id", "project", "task", "file_upload", "origin"),
     *("created_at", "updated_at", "draft_created_at", "completed_by", "updated_by", "lead_time"),
     *("total_annotations", "cancelled_annotations", "total_predictions", "result_count"),
     *("comment_count", "unresolved_comment_count", "bulk_created", "from_name", "to_name"),
 )
-
-Files = dict[Path, list[str]]
 
 
 def metadata_files(files: Files) -> list[Path]:
@@ -44,17 +43,23 @@ def loose_tables(root: Path, files: Files) -> list[Path]:
     return [
         folder / name
         for folder, names in files.items()
-        if folder == root or (folder.parent == root and folder_split(folder.name))
+        if folder == root or (folder.parent == root and _may_hold_tables(folder.name))
         for name in names
         if table_suffix(Path(name)) in TABLE_SUFFIXES
         and not re.search(r"submission|\.txt$|^~\$", name, re.IGNORECASE)
     ]
 
 
+def _may_hold_tables(name: str) -> bool:
+    return name.lower() in ("data", "annotations") or bool(folder_split(name) or split_affix(name))
+
+
 def read_tables(layout: Columns, paths: list[Path]) -> Rows:
     """The rows of a folder's tables. Each table's folder or name says its split."""
     root, counts = Path(layout.path), Counter[str]()
-    splits = {path: split_in_path(path.relative_to(root).parts) for path in paths}
+    splits = {
+        path: split_in_path(path.relative_to(root).parts, layout.named_split) for path in paths
+    }
     for path in sorted(paths, key=lambda path: _SPLIT_ORDER.index(splits[path])):
         split = splits[path]
         table = (_without_file_name(row) for row in layout.open_table(path))
@@ -81,13 +86,11 @@ class ImageFolder(Columns):
         files = walk(root)
         paths = metadata_files(files) or self._answered(loose_tables(root, files))
         if not paths:
-            boxes = " For COCO's boxes, give one annotation file, with kind=coco_instances."
-            advice = boxes * any(root.glob("*/_annotations.coco.json"))
-            raise UserError(f"{root} holds no table with {self.expected}.{advice}")
+            raise NoHeader(f"{root} holds no table with {self.expected}.")
         places: dict[tuple[Path, str], Path] = {}
         for path in paths:
             place = path.parent, split_in_path(path.relative_to(root).parts)
-            if (other := places.setdefault(place, path)) != path:
+            if (other := places.setdefault(place, path)) != path and not _SHARD.search(path.name):
                 raise UserError(
                     f"{other} and {path.name} could each be the {place[1]} split. Give one of "
                     "them in place of the folder, or make each a source of a config."
@@ -103,9 +106,7 @@ class ImageFolder(Columns):
     def _answer_columns(self, path: Path) -> tuple[set[str], set[str]]:
         """A table's columns, and those that hold its answers."""
         try:
-            with peeking():
-                table = self.open_table(path)
-                rows = [row.cells for row in islice(table, 100)]
+            rows = self.first_cells(path)
             keys = dict.fromkeys(chain.from_iterable(rows))
             meaning = find_meaning(keys, self.columns, labels=True, classes=self.classes)
         except NoHeader:
@@ -135,6 +136,8 @@ class CaptionFiles(Layout):
     tells_unread: ClassVar[bool] = True
 
     def read(self) -> Rows:
+        if self.images:
+            raise UserError(f"images= has no effect on {self.path}, which holds its own.")
         pairs = caption_files(walk(Path(self.path))).items()
         if not pairs:
             raise UserError(f"{self.path} has no image with a .txt file of the same name.")
@@ -142,14 +145,14 @@ class CaptionFiles(Layout):
 
     def _rows(self, where: str, pair: tuple[Path, Path]) -> list[Row]:
         with open_bytes(pair[1]) as stream:
-            caption = decode(stream.read(4 * MAX_TEXT_CHARACTERS + 4), "it").strip()
+            caption = decode(stream.read(4 * MAX_TEXT_CHARACTERS + 4), "it", self.encoding).strip()
         if not caption:
             raise LeftOut("it has no caption")
-        if _BOXES.fullmatch(caption[:1000].rpartition("\n")[0] or caption[:1000]):
-            raise UserError("it holds YOLO boxes, not a caption. Export classes or COCO instead")
+        if is_yolo_text(caption):
+            raise UserError("it holds YOLO boxes, not a caption. Set kind=yolo")
         name = pair[0].relative_to(self.path)
-        split = next(filter(None, map(folder_split, name.parts[:-1])), "train")
         images = (ImageSource(str(pair[0])),)
+        split = most_held_out([self.named_split, self.split_of_images(images, caption)])
         return [Row(where, one_form(name.as_posix()), "caption", images, (caption,), split=split)]
 
 

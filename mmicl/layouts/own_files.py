@@ -42,6 +42,11 @@ def is_name(value: Any) -> TypeGuard[str]:
     return isinstance(value, str) and len(value) < 4096
 
 
+def is_path(value: Any) -> TypeGuard[str]:
+    """Whether a value names an image's file or address, and is not the image itself."""
+    return is_name(value) and not value.startswith("data:") and not is_base64_image(value)
+
+
 def is_base64_image(value: Any) -> bool:
     return isinstance(value, str) and _BASE64.fullmatch(value) is not None
 

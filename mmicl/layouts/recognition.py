@@ -2,37 +2,50 @@
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
 
 from mmicl.errors import UserError
 from mmicl.io.jsonfiles import json_start
 from mmicl.io.tables import column_key, table_suffix
+from mmicl.layouts import foreign
+from mmicl.layouts.boxes import is_voc, is_yolo_text, yolo_labels, yolo_settings
 from mmicl.layouts.chats import FIELDS, is_chat
-from mmicl.layouts.class_folders import classes_of, is_image, walk
-from mmicl.layouts.columns import COLUMNS
+from mmicl.layouts.class_folders import Files, classes_of, is_image, walk
+from mmicl.layouts.coco import INSTANCE_FILES
+from mmicl.layouts.columns import COLUMNS, find_meaning
 from mmicl.layouts.conversations import CHAT_SUFFIXES, chat_files, first_record
 from mmicl.layouts.episode_shards import tar_kind
 from mmicl.layouts.hugging_face import SAVED_MARKERS
-from mmicl.layouts.labelled import METADATA, Files, caption_files, loose_tables, metadata_files
+from mmicl.layouts.labelled import METADATA, caption_files, loose_tables, metadata_files
+from mmicl.layouts.splits import file_split
+from mmicl.layouts.table import Table
 
 DESCRIPTIONS = {
     "class_folders": "class folders",
     "imagefolder": "images with tables of labels",
     "caption_files": "images with captions in text files",
     "label_studio": "a Label Studio export",
+    "voc": "Pascal VOC's boxes",
+    "yolo": "YOLO's boxes",
     "table": "a table",
     "conversations": "chats",
     "datasets": "a Hugging Face data set",
     "webdataset": "webdataset shards",
     "episodes": "shards of whole episodes",
     "coco": "COCO captions",
+    "coco_instances": "COCO's boxes",
     "mic": "MIC records",
 }
+_FILES_LOOKED_AT = 20
 _COCO = re.compile(
     r'^\W*(info|licenses)"\s*:|"images"\s*:\s*\[\s*\{[^}]*"file_name"|"annotations"\s*:\s*\['
 )
 # Folders of these names sort files by their kind, not by what they show.
-_NOT_CLASSES = re.compile(r"(.*[/_])?(images?|imgs?|masks?|labels?|data|thumbnails?)(_.*)?", re.I)
+_NOT_CLASSES = re.compile(
+    r"(.*[/_])?((jpeg)?images?|imgs?|masks?|labels?|data|thumbnails?|segmentation\w*)(_.*)?", re.I
+)
 
 
 def is_built(path: str | Path) -> bool:
@@ -55,18 +68,27 @@ def _file_kinds(path: Path, columns: Collection[str]) -> Iterator[str]:
     suffix = table_suffix(path)
     if suffix == ".tar":
         yield tar_kind(str(path))
+        return
+    foreign.refuse_file(path)
+    if yolo_settings(path):
+        yield "yolo"
+    elif suffix == ".xml" and is_voc(path):
+        yield "voc"
     elif suffix not in CHAT_SUFFIXES:
         is_listed = any(name in FIELDS and name not in COLUMNS for name in columns)
-        yield "conversations" if is_listed else "table"
+        is_chats = suffix in (".csv", ".tsv") and "messages" in first_record(path)
+        yield "conversations" if is_listed or (is_chats and "answer" not in columns) else "table"
     else:
-        start = json_start(path)
+        start = "" if suffix == ".parquet" else json_start(path)
         is_coco = start.startswith("{") and _COCO.search(start)
         if is_coco and not re.search(
             r'"(answers?|result|messages|conversations)"\s*:', start, re.I
         ):
-            yield "coco"
+            has_boxes = '"bbox"' in start or '"categories"' in start or "instances" in path.name
+            yield "coco_instances" if has_boxes and '"caption"' not in start else "coco"
         else:
-            yield from _record_kinds(first_record(path), columns)
+            foreign.refuse_record(path, record := first_record(path))
+            yield from _record_kinds(record, columns)
 
 
 def _record_kinds(record: dict[str, object], columns: Collection[str]) -> Iterator[str]:
@@ -91,6 +113,9 @@ def _record_kinds(record: dict[str, object], columns: Collection[str]) -> Iterat
 def _folder_kinds(root: Path, columns: Collection[str]) -> Iterator[str]:
     if any(root.glob("annotations/captions_*.json")):
         yield "coco"
+        return
+    if any(any(root.glob(pattern)) for pattern in INSTANCE_FILES):
+        yield "coco_instances"
         return
     if any((root / name).exists() for name in SAVED_MARKERS):
         described = [*root.glob("dataset_info.json"), *root.glob("*/dataset_info.json")]
@@ -121,27 +146,76 @@ def _image_folder_kinds(root: Path, files: Files, columns: Collection[str]) -> I
     classes = classes_of(root, [folder for folder, count in counts.items() if count])
     names = {name for name, _ in classes.values()}
     metadata, tables = metadata_files(files), loose_tables(root, files)
-    others = []
+    others = list(_box_kinds(root, files))
+    if not others:
+        foreign.refuse_folder(root, names)
+    are_classes = len(names) > 1 and not all(map(_NOT_CLASSES.fullmatch, names))
+    if not others and not metadata:
+        _refuse_foreign_files(root, files, are_classes)
     if metadata:
         others.append("imagefolder")
-    for path in chat_files(root, files)[:20]:
-        kind = next(_file_kinds(path, columns))
-        if kind in ("conversations", "mic"):
-            others.append(kind)
-            tables = [table for table in tables if table != path]
-    if 2 * len(caption_files(files)) > sum(counts.values()):
+    for path in chat_files(root, files)[:_FILES_LOOKED_AT]:
+        with suppress(foreign.ForeignLayout):
+            if (kind := next(_file_kinds(path, columns))) in ("conversations", "mic"):
+                others.append(kind)
+                tables = [table for table in tables if table != path]
+    if "yolo" not in others and 2 * len(caption_files(files)) > sum(counts.values()):
         others.append("caption_files")
     if any(not path.with_suffix("").name.isdecimal() for path in tables):  # Not img2dataset's.
         others.append("imagefolder")
-    if not others and not any(counts.values()) and any(root.glob("*/*.parquet")):
-        others.append("datasets")  # One folder for each configuration.
+    if not others and not any(counts.values()):
+        for path in sorted(root.glob("*/*.parquet"))[:1]:  # One folder for each configuration.
+            is_chats = next(_file_kinds(path, columns)) == "conversations"
+            others.append("conversations" if is_chats else "datasets")
+    if not others and not are_classes:
+        for path in islice(_files_but_images(files), _FILES_LOOKED_AT):
+            foreign.refuse_suffix(path)
     batches = any(path.parent in classes for path in metadata) or any(root.glob("*.parquet"))
     one_folder = len({folder.relative_to(root).parts[0] for folder in classes}) == 1
     unlikely = (
         batches
         or bool(columns)
-        or all(map(_NOT_CLASSES.fullmatch, names))
+        or not are_classes
         or (one_folder and "conversations" in others)
+        or any((root / name).exists() for name in ("JPEGImages", "labels", "data.yaml"))
+        or any(map(_outranks_folders, [*metadata, *tables][:_FILES_LOOKED_AT]))
+        or any(
+            file_split(path.name) for path in chat_files(root, files) if "conversations" in others
+        )
     )
-    own = ["class_folders"] * (len(names) > 1)
+    own = ["class_folders"] if len(names) > 1 else []
     yield from [*others, *own] if unlikely else [*own, *others]
+
+
+def _files_but_images(files: Files) -> Iterator[Path]:
+    return (folder / name for folder in files for name in files[folder] if not is_image(name))
+
+
+def _box_kinds(root: Path, files: Files) -> Iterator[str]:
+    xml = (path for path in _files_but_images(files) if path.suffix.lower() == ".xml")
+    if any(map(is_voc, islice(xml, _FILES_LOOKED_AT))):
+        yield "voc"
+    if any(name.lower().endswith(".txt") for names in files.values() for name in names):
+        texts = (path for path in yolo_labels(files, root).values() if path and path.stat().st_size)
+        if any(is_yolo_text(json_start(path)) for path in islice(texts, _FILES_LOOKED_AT)):
+            yield "yolo"
+
+
+def _refuse_foreign_files(root: Path, files: Files, are_classes: bool) -> None:
+    """Beside class folders, only a file at the top can say that they are something else."""
+    paths = _files_but_images({root: files[root]} if are_classes else files)
+    described = (path for path in paths if path.suffix.lower() in (".json", ".jsonl", ".xml"))
+    for path in islice(described, _FILES_LOOKED_AT):
+        foreign.refuse_file(path)
+
+
+def _outranks_folders(path: Path) -> bool:
+    """Whether a table says what folders of images cannot: questions, or which rows are held out."""
+    try:
+        keys = dict.fromkeys(chain.from_iterable(Table(path=str(path)).first_cells(path)))
+        meaning = find_meaning(keys, {}, labels=True, classes=False)
+    except UserError:
+        return False
+    says_more = meaning.named.keys() & {"question", "split", "group"} or meaning.may_be_splits
+    is_whole = meaning.has_images and "answer" in meaning.named
+    return is_whole and bool(says_more or file_split(path.name))

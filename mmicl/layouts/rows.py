@@ -80,6 +80,10 @@ class LeftOut(Exception):
     """Raised by a reader for a sound record that it does not use, with the reason."""
 
 
+class UnreadableSource(UserError):
+    """Raised by a reader for a fault of the whole source, which skipping a row would not mend."""
+
+
 def convert(
     records: Iterable[tuple[str, T]], read: Callable[[str, T], Iterable[Row]]
 ) -> Iterator[Row | BadRow]:
@@ -91,6 +95,8 @@ def convert(
             rows = list(read(where, watch(record) if type(record) is dict else record))
         except LeftOut as reason:
             yield BadRow(where, str(reason), fault=False)
+        except UnreadableSource:
+            raise
         except UserError as error:
             yield BadRow(where, str(error))
         except KeyError as error:

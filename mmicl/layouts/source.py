@@ -12,11 +12,13 @@ from mmicl.io.text import assuming
 from mmicl.layouts import BUILT_IN, Layout, find_layout
 from mmicl.layouts.class_folders import ClassFolders, FoldersAsNamed, find_images
 from mmicl.layouts.episode_shards import tar_kind
+from mmicl.layouts.foreign import ForeignLayout
 from mmicl.layouts.recognition import DESCRIPTIONS, is_built, recognise
 from mmicl.layouts.rows import Row
 
 __all__ = ["Source", "is_built", "nest_reader_settings"]
 
+_HOLD_IMAGES_INSIDE = ("datasets", "webdataset", "episodes")
 _NO_CLASS_HELD_OUT = {"validation": 0, "test": 0}
 
 
@@ -29,6 +31,8 @@ class Source:
     settings: Mapping[str, Any] = field(default_factory=dict)
     other_kinds: tuple[str, ...] = ()
     """What else it could be, where its layout was recognised."""
+    refusal: str = ""
+    """Why only its images can be had, if it is a folder in a layout that is not read."""
 
     @classmethod
     def resolve(cls, path: str | Path, settings: Mapping[str, Any] | None = None) -> "Source":
@@ -39,8 +43,13 @@ class Source:
             return cls(str(path), str(kind), given)
         if Path(path).exists():
             columns = given["columns"] if isinstance(given.get("columns"), dict) else {}
-            with assuming(given.get("encoding")):
-                kind, *others = recognise(Path(path), columns)
+            try:
+                with assuming(given.get("encoding")):
+                    kind, *others = recognise(Path(path), columns)
+            except ForeignLayout as refusal:
+                if Path(path).is_file():
+                    raise
+                return cls(str(path), "class_folders", given, refusal=str(refusal))
             return cls(str(path), kind, given, tuple(others))
         if str(path).endswith(".tar"):  # A URL, or a pattern.
             return cls(str(path), tar_kind(str(path)), given)
@@ -59,7 +68,10 @@ class Source:
 
     def reader(self, **defaults: Any) -> Layout:
         """The reader of its rows, as a build reads them. The user's settings beat `defaults`."""
-        return self._read_as(find_layout(self.kind), defaults)
+        if self.refusal:
+            raise UserError(self.refusal)
+        values = {"path": self.path, **defaults, **self.settings}
+        return validate(find_layout(self.kind), values, f"{self.path}, read as {self.kind}")
 
     def classes(self, **defaults: Any) -> Layout:
         """A reader whose rows are one image and its class, divided by `class_split`."""
@@ -82,11 +94,12 @@ class Source:
         return read(unanswered=True, **defaults)
 
     def images(self) -> Iterator[ImageSource]:
-        """Every image. Of a folder of image files, also those that no annotation names."""
-        if Path(self.path).is_dir() and self.kind not in ("datasets", "webdataset", "episodes"):
+        """Every image. Of a whole folder of image files, also those that no annotation names."""
+        is_whole = self.settings.keys().isdisjoint(("splits", "limit", "images", "parts"))
+        if is_whole and Path(self.path).is_dir() and self.kind not in _HOLD_IMAGES_INSIDE:
             paths = find_images(Path(self.path))
             yield from (ImageSource(str(path)) for path in paths)
-            if self.kind == "class_folders" or (paths and not self.takes("download")):
+            if paths:
                 return
         optional = {"unlabelled": True} if self.takes("unlabelled") else {}
         for row in self.reader(unanswered=True, **optional).rows():
@@ -94,10 +107,6 @@ class Source:
                 yield from row.pictures
             elif row.fault:
                 raise UserError(f"{row.where}: {row.reason.rstrip('.')}.")
-
-    def _read_as(self, layout: type[Layout], defaults: Mapping[str, Any]) -> Layout:
-        values = {"path": self.path, **defaults, **self.settings}
-        return validate(layout, values, f"{self.path}, read as {self.kind}")
 
 
 def nest_reader_settings(values: Any, own: Collection[str]) -> Any:

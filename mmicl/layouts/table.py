@@ -3,33 +3,36 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field, field_validator
 
 from mmicl.config import suggest
+from mmicl.errors import UserError
+from mmicl.io.ledger import peeking
 from mmicl.io.sources import DEFAULT_FRAMES
-from mmicl.io.tables import NoHeader, TableRow, column_key, read_table
+from mmicl.io.tables import NoHeader, TableRow, column_key, read_table, table_suffix
+from mmicl.layouts.answer_places import AnswerIs
 from mmicl.layouts.base import Rows
-from mmicl.layouts.class_folders import placed
 from mmicl.layouts.columns import (
     COLUMNS,
     IMAGE_NAMES,
     find_column,
 )
+from mmicl.layouts.labelling import MayBeClasses
 from mmicl.layouts.own_files import OwnFiles
 from mmicl.layouts.own_files import image_from as image_from
-from mmicl.layouts.rows import MAX_IMAGES, Row, convert
-from mmicl.layouts.splits import ClassSplit, folder_split, mentioned_split
-from mmicl.layouts.table_rows import ROBOFLOW_TABLE, Reading
+from mmicl.layouts.rows import MAX_IMAGES
+from mmicl.layouts.table_rows import Reading
 
-_SHARD = re.compile(r"(.+)-[0-9]{5}-of-[0-9]{5}(-[0-9a-f]+)?\.parquet")
+_PEEKED_ROWS = 100
 _INPUT_NAMES = {"id", "video", "question", "questions", *IMAGE_NAMES}
 
 
-class Columns(OwnFiles):
+class Columns(OwnFiles, MayBeClasses):
     """Rows with named columns, wherever they are stored."""
 
     holds_labels: ClassVar[bool] = False
@@ -39,10 +42,11 @@ class Columns(OwnFiles):
     """Our column names, to the table's where they differ: `columns.answer=label`."""
     frames: int = Field(DEFAULT_FRAMES, ge=1, le=MAX_IMAGES)
     """Frames taken from the clip in a `video` column."""
-    classes: bool = False
-    """The answers are classes, and the rows make N-way episodes. Setting `ways`, `labels` or
-    `class_split` says so too."""
-    class_split: ClassSplit = ClassSplit()
+    answer_is: AnswerIs | None = None
+    """Where a row has options and its answer is a number: the `option` itself, or its
+    `place_from_0` or `place_from_1`. Default: the only one that fits the answers."""
+    unlabelled: bool = False
+    """Read rows without answers too, as `mmicl classify` reads its queries."""
 
     @field_validator("columns")
     @classmethod
@@ -53,15 +57,16 @@ class Columns(OwnFiles):
         return mapping
 
     @property
-    def by_class(self) -> bool:
-        return self.classes
-
-    @property
     def expected(self) -> str:
+        if self.unlabelled:
+            return "a column image (columns.image=NAME maps another name)"
         names = ", ".join(self.columns.get(name, name) for name in ("image", "question", "answer"))
         return f"the columns {names} (columns.answer=NAME and the like map other names)"
 
     def is_header(self, keys: set[str]) -> bool:
+        if self.unlabelled:
+            names = (*IMAGE_NAMES, "images", "video", "id", "image_0", "image_1")
+            return find_column("image", keys, self.columns) is not None or bool(keys & {*names})
         return len(keys) > 1 and find_column("answer", keys, self.columns) is not None
 
     def _names_inputs(self, keys: set[str]) -> bool:
@@ -70,42 +75,34 @@ class Columns(OwnFiles):
         names = {*_INPUT_NAMES, *mapped}
         return len(keys - {""}) > 1 and any(k in names or k.startswith("image") for k in keys)
 
-    def open_table(self, path: Path, **options: str | None) -> Iterator[TableRow]:
+    def open_table(self, path: Path, sheet: str | None = None) -> Iterator[TableRow]:
         """A file's rows. Its header names inputs and answers, or failing that, one of the two."""
-        expected = self.expected
+        read = partial(
+            read_table, path, expected=self.expected, encoding=self.encoding, sheet=sheet
+        )
         for test in (lambda k: self.is_header(k) and self._names_inputs(k), self._names_inputs):
             with suppress(NoHeader):
-                rows = read_table(path, test, expected, **options)
+                rows = read(test)
                 return chain(list(islice(rows, 1)), rows)
-        return read_table(path, self.is_header, expected, **options)
+        return read(self.is_header)
+
+    def first_cells(self, path: Path, sheet: str | None = None) -> list[dict[str, Any]]:
+        """A file's first rows, to see what it holds."""
+        with peeking():
+            return [row.cells for row in islice(self.open_table(path, sheet), _PEEKED_ROWS)]
 
     def read_rows(
         self,
         table: Iterable[TableRow],
-        split: str = "train",
+        split: str | None = None,
         prefix: str = "",
         *,
         file: Path | None = None,
         first: int = 0,
     ) -> Rows:
         """A row without an id is named by its position, counted from `first`."""
-        reading = Reading(self, file or Path(self.path), split)
-        records = ((row.where, (f"{prefix}{n}", row)) for n, row in enumerate(table, first))
-        return convert(records, lambda _, record: [reading.row(*record)])
-
-    def _all_rows(self) -> Rows:
-        """Classes are divided once all are known, so such a source is read twice."""
-        if not self.classes:
-            yield from self.read()
-            return
-        whole = self.model_copy(update={"splits": None})
-        found = {(r.answers[0], r.split) for r in whole.read() if isinstance(r, Row) and r.answers}
-        places = self.class_split.place(found)
-        for row in whole.read():
-            if isinstance(row, Row) and row.answers:
-                yield placed(row, places[row.answers[0], row.split])
-            else:
-                yield row
+        reading = Reading(self, file or Path(self.path), split or self.named_split, table)
+        return reading.rows(prefix, first)
 
 
 class Table(Columns):
@@ -116,9 +113,6 @@ class Table(Columns):
 
     def read(self) -> Rows:
         path = Path(self.path)
-        table = self.open_table(path, encoding=self.encoding, sheet=self.sheet)
-        # Other tools say a file's split in these two ways.
-        if path.name == ROBOFLOW_TABLE:
-            return self.read_rows(table, folder_split(path.absolute().parent.name) or "train")
-        shard = _SHARD.fullmatch(path.name)
-        return self.read_rows(table, (shard and mentioned_split(shard[1])) or "train")
+        if self.sheet and table_suffix(path) != ".xlsx":
+            raise UserError(f"sheet= has no effect on {path}, which is no xlsx file.")
+        return self.read_rows(self.open_table(path, self.sheet))

@@ -64,7 +64,7 @@ def as_text(name: str, value: object, accepted: str = "a path") -> str:
 
 
 def as_integer(name: str, value: object, least: int | None = None) -> int:
-    accepted = "a whole number" + f" of {least} or more" * (least is not None)
+    accepted = "a whole number" if least is None else f"a whole number of {least} or more"
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise wrong_type(name, value, accepted)
     if least is not None and int(value) < least:
@@ -89,7 +89,7 @@ def gather(overrides: Sequence[str], keywords: Mapping[str, Any]) -> Settings:
         value = _spelt(plain(key, given))
         for part in reversed(key.split(".")):
             value = {part: value}
-        values = merge(values, value)
+        values = merge(values, value, once=True)
     return values
 
 

@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
+from decimal import Decimal
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -20,6 +21,7 @@ from PIL import Image
 from mmicl.errors import UserError
 from mmicl.io.images import encode_image, from_array, to_rgb
 from mmicl.io.tables import column_key, name_classes
+from mmicl.io.text import is_missing
 from mmicl.layouts.cells import items_of
 from mmicl.layouts.columns import find_meaning
 from mmicl.layouts.own_files import is_base64_image
@@ -81,7 +83,11 @@ def _write(name: str, data: Any, folder: Path, settings: Settings) -> Path:
         for column in data.columns[data.columns.duplicated()]:
             raise UserError(f"The DataFrame has two columns named '{column}'.")
         named = data.reset_index() if any(data.index.names) else data
-        rows = named.astype(object).where(named.notna(), None).to_dict("records")
+        # A column at a time, since a row of several types would make 0.1 of float32 0.100000001.
+        columns = [list(named[column].array) for column in named.columns]
+        rows = [
+            dict(zip(named.columns, cells, strict=True)) for cells in zip(*columns, strict=True)
+        ]
         return _save_rows(rows, folder / "DataFrame.jsonl", settings)
     if _is_list_of(data, Mapping):
         return _save_rows(data, folder / "list.jsonl", settings)
@@ -152,8 +158,16 @@ def _save_rows(rows: Sequence[Mapping[Any, Any]], path: Path, settings: Settings
 
 def _cell(value: Any, files: Iterator[Path]) -> Any:
     """A value in JSON's types. An image is written to the next of `files`."""
-    if value is None or isinstance(value, str | int | float):
-        return None if value != value else value
+    if isinstance(value, float | np.floating):
+        if is_missing(value):
+            return None
+        return int(value) if float(value).is_integer() else float(str(value))
+    if value is None or isinstance(value, str | int):
+        return value
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if isinstance(value, Decimal):
+        return str(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
@@ -170,8 +184,8 @@ def _cell(value: Any, files: Iterator[Path]) -> Any:
         if array.ndim < 2:
             return _cell(array.tolist(), files)
         return _cell([*array] if array.ndim > 3 else from_array(array), files)
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
+    if hasattr(value, "isoformat"):  # A date stays one, as in a spreadsheet.
+        return value.isoformat().removesuffix("T00:00:00")
     raise wrong_type("a cell", value, "text, a number, a path, an image, or a list of these")
 
 

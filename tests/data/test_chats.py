@@ -159,8 +159,22 @@ def test_only_answers_that_are_meant_to_be_learnt_are_targets(tmp_path, record, 
 
 def test_objects_fill_their_placeholders(tmp_path):
     objects = {"ref": ["dot"], "bbox": [[1, 2, 4, 5], [0, 0, 3, 3]]}
-    (row,) = read(tmp_path, chat("Find the <ref-object>.", "<bbox> and <bbox>", objects=objects))
+    record = chat("Find the <ref-object>.", "<bbox> and <bbox>", objects=objects)
+    (row,) = read(tmp_path, record, boxes="as_written")
     assert said(row) == [("user", "Find the dot."), "[1, 2, 4, 5] and [0, 0, 3, 3]"]
+    with pytest.raises(UserError, match="Set boxes=thousandths"):
+        read(tmp_path, record)
+
+
+@pytest.mark.parametrize(
+    "objects",
+    [{"bbox": [[20, 10, 150, 50]]}, {"bbox": [[0.1, 0.2, 0.75, 1]], "bbox_type": "norm1"}],
+)
+def test_boxes_in_thousandths_of_the_images_sides(tmp_path, objects):
+    save_image(tmp_path / "wide.png", size=(200, 50))
+    record = chat("<image>Where?", "<bbox>", images=["wide.png"], objects=objects)
+    (row,) = read(tmp_path, record, boxes="thousandths")
+    assert row.answers == ("[100, 200, 750, 1000]",)
 
 
 @pytest.mark.parametrize("record", [{"videos": ["v.mp4"]}, {"video": "v.mp4"}])
@@ -193,7 +207,7 @@ def test_a_video_is_its_frames(tmp_path, record):
     ],
 )
 def test_what_cannot_be_read_is_refused_by_name(tmp_path, record, message):
-    (row,) = read(tmp_path, record)
+    (row,) = read(tmp_path, record, boxes="as_written")
     assert row.fault and row.where.endswith("line 1") and message in row.reason
 
 

@@ -10,10 +10,10 @@ import pytest
 
 from fakes import Fake, guess
 from helpers import built, image_bytes, save_image, save_json, save_lines, save_text
+from mmicl.classifier.examples import labelled_images
 from mmicl.errors import UserError
 from mmicl.io.bank import ImageBank
 from mmicl.io.files import Folder
-from mmicl.layouts.classes import labelled_images
 from mmicl.layouts.rows import Row
 from mmicl.layouts.source import Source
 from mmicl.shards.writer import write_tar
@@ -175,7 +175,7 @@ def test_words_in_an_images_name_are_no_splits(tmp_path):
         ({"labels.csv": "id,class,target\nk.png,a,b"}, "could be class or target"),
         ({"a.csv": "id,label\nk.png,a", "b.csv": "id,label\nk.png,b"}, "could each be the train"),
         ({"boxes.csv": "filename,class,xmin\nk.png,a,3"}, "holds boxes"),
-        ({"k.txt": "0 0.5 0.5 0.2 0.1\n1 0.1 0.1 0.1 0.1"}, "YOLO boxes"),
+        ({"k.txt": "0 50 50 20 10"}, "is no box in shares of the image's sides"),
     ],
 )
 def test_what_is_ambiguous_is_refused(tmp_path, files, message):

@@ -28,7 +28,7 @@ RECORDS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
 FORMS = {
     "clean.csv": delimited().encode(),
     "bom-crlf.csv": delimited(end="\r\n").encode("utf-8-sig"),
-    "semicolons.csv": ("sep=;\n" + delimited(";")).encode("cp1252"),
+    "semicolons.csv": ("sep=;\n" + delimited(";")).encode(),
     "unicode.txt": delimited("\t").encode("utf-16"),
     "spaces.csv": delimited(", ").encode(),
     "title.csv": ("My questions,,\n\n" + delimited(end="\n,,\n")).encode(),
