@@ -1,5 +1,5 @@
 # In-context tuning of low-rank adapters alone. Give model, data and out.
 model:
-  lora: {rank: 16, alpha: 32}
+  lora: {}
 trainable: [lora]
 optimizer: {lr: 3.0e-4}

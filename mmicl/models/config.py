@@ -1,17 +1,31 @@
 """What a model is made from. Reading this needs no torch."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from mmicl.config import Section, as_list, resolve
+from mmicl.config import Section, as_list, resolve, typed
 from mmicl.episodes.formats import Format, Wording
-from mmicl.errors import UserError, note
+from mmicl.errors import UserError
 
 FP16_REFUSED = "fp16 is not supported: large T5 models overflow in it. Use bf16 or fp32."
 THINKING_TOKENS = 2048
 LossOn = Literal["last", "repeated", "all"]
 Channels = Annotated[tuple[float, float, float], BeforeValidator(as_list)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(typed)]
+"""Another library's settings, in which a number written as text is a number."""
+_WITHOUT_EFFECT = {
+    "chat": "image_mean image_std slot_id proxies space_before_proxy qformer_text",
+    "instructblip": "processor",
+    "blip2": "processor",
+}
+
+
+def _as_targets(given: Any) -> Any:
+    """Earlier checkpoints spell the default as names."""
+    targets = as_list(given)
+    return ["query_value"] if targets == ["q", "v", "q_proj", "v_proj"] else targets
 
 
 class Assembly(Section):
@@ -21,11 +35,11 @@ class Assembly(Section):
     """A DINOv2 model, by hub name or folder."""
     language: str | None = None
     """A T5 or decoder-only language model, by hub name or folder. Random ones read bytes."""
-    vision_config: dict[str, Any] = {}
+    vision_config: Arguments = {}
     """Arguments of `InstructBlipVisionConfig`, for a random vision model."""
-    language_config: dict[str, Any] = {}
+    language_config: Arguments = {}
     """Changes to the language model's config; for a random one all of it, with `model_type`."""
-    qformer_config: dict[str, Any] = {}
+    qformer_config: Arguments = {}
     """Arguments of `InstructBlipQFormerConfig`."""
     queries: int = Field(32, ge=1)
     """Slots for each image."""
@@ -42,8 +56,11 @@ class Lora(Section):
     """An adapter's output is scaled by `alpha / rank`."""
     dropout: float = Field(0, ge=0, lt=1)
     """On an adapter's input, in training."""
-    targets: Annotated[list[str], BeforeValidator(as_list)] = ["q", "v", "q_proj", "v_proj"]
-    """Names of the linear layers that get one."""
+    targets: Annotated[list[str], BeforeValidator(_as_targets), Field(min_length=1)] = [
+        "query_value"
+    ]
+    """The linear layers that get one, by kind (`query_value`, `attention`, `mlp`) or by name, such
+    as `o_proj`. Recurrent layers count as attention."""
     depth: float = Field(1, gt=0, le=1)
     """The share of the model's layers that get adapters, counted from the last. The backward pass
     stops at the first of them."""
@@ -73,7 +90,8 @@ class ModelConfig(Section):
     instruction: str = ""
     """Text before every prompt's first demonstration."""
     think: bool = False
-    """Let a thinking model reason before it answers. It can then only generate."""
+    """Let a thinking model reason before it answers. It can then only generate. In training, it
+    learns the reasoning that answers start with."""
     max_pixels: int | None = Field(None, ge=64, le=1 << 26)
     """For chat models: the most pixels that the model sees of an image, tiles included. Default:
     589,824 (768²) for Qwen's, and otherwise the model's own."""
@@ -133,14 +151,29 @@ class ModelConfig(Section):
         fields = type(self).model_fields
         return [name for name in names.split() if getattr(self, name) != fields[name].default]
 
-    def note_unused(self, family: str, names: str) -> None:
+    def refuse_changes(self, family: str, names: str) -> None:
         for name in self.changed(names):
-            note(f"model.{name} has no effect on a {family} model.")
+            raise UserError(f"model.{name} has no effect on a {family} model. Remove it.")
+
+    note_unused = refuse_changes
+
+    def refuse_without_effect(self, family: str, stored: Mapping[str, Any] | None = None) -> None:
+        """What a checkpoint or an export holds, `stored`, is let through."""
+        own = self.model_dump(mode="json")
+        names = _WITHOUT_EFFECT.get(family, "").split()
+        given = [name for name in names if not stored or stored.get(name) != own[name]]
+        self.refuse_changes(family, " ".join(given))
+        if not stored and self.assemble and self.assemble.vision and self.assemble.vision_config:
+            raise UserError(
+                "model.assemble.vision_config has no effect on a pretrained model.assemble.vision. "
+                "Remove one of them."
+            )
 
     def refuse_chat_settings(self) -> None:
-        self.note_unused("BLIP", "processor")
         given = self.changed("quantization wording think max_pixels tiling")
-        for name in given + ["format=chat"] * (self.format == "chat"):
+        if self.format == "chat":
+            given.append("format=chat")
+        for name in given:
             raise UserError(f"model.{name} is for chat models, and this is a BLIP model.")
 
     def sources(self) -> list[str]:

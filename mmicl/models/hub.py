@@ -10,11 +10,16 @@ from typing import Any
 from mmicl.errors import UserError, first_line
 from mmicl.io.files import cache_root, fingerprint, read_cache, write_cache
 from mmicl.io.jsonfiles import read_json
+from mmicl.io.receipts import check_unaltered
 from mmicl.models.config import ModelConfig
 
 # No `.bin` and no `.py`: loading a base model never unpickles or runs code.
 SETTINGS = ["*.json", "*.jinja", "*.model", "merges.txt", "*vocab.txt"]
 _PATTERNS = [*SETTINGS, "mmicl-training-images.npy", "*.safetensors"]
+_IF_ALTERED = (
+    "Copy the model's folder again, whole. If the change is your own, delete its "
+    ".mmicl-files.json and mmicl-export.json."
+)
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,8 @@ def _digest(folder: Path) -> str:
         return known.decode()
     digest = hashlib.sha256()
     for path in paths:
+        if path.suffix == ".safetensors":
+            check_unaltered(path, _IF_ALTERED)
         with path.open("rb") as stream:
             digest.update(path.name.encode() + hashlib.file_digest(stream, "sha256").digest())
     write_cache(saved, digest.hexdigest().encode())

@@ -17,7 +17,7 @@ from mmicl.models.backbone import Backbone
 from mmicl.models.checkpoint import WEIGHTS, exported_config, read_export, read_info, trained_config
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import SETTINGS, Base, fetch_bases, fetch_folder
-from mmicl.models.lora import add_lora
+from mmicl.models.lora import adapted_layers, add_lora
 
 FAMILIES = {
     "instructblip": "mmicl.models.blip.instructblip:InstructBlip",
@@ -37,20 +37,23 @@ class LoadedModel:
 
 
 def _build(
-    config: ModelConfig, bases: Mapping[str, Base], dtype: torch.dtype | None, seed: int = 0
+    config: ModelConfig,
+    bases: Mapping[str, Base],
+    dtype: torch.dtype | None,
+    stored: ModelConfig | None = None,
 ) -> Backbone:
-    family = "instructblip"
+    """Without adapters. `stored` has the settings of the checkpoint that is being loaded."""
+    family, saved = "instructblip", stored.model_dump(mode="json") if stored else {}
     if config.pretrained:
         base = bases[config.pretrained]
         family = _BY_MODEL_TYPE.get(str(base.read().get("model_type")), "chat")
         if export := read_export(base.folder):
-            config = exported_config(export, config)
+            config, saved = exported_config(export, config), export.settings | saved
     known = {entry.name: entry.value for entry in entry_points(group="mmicl.families")} | FAMILIES
     if (family := config.family or family) not in known:
         raise UserError(f"Unknown model family '{family}'. {suggest(family, known)}")
+    config.refuse_without_effect(family, saved)
     backbone: Backbone = EntryPoint(family, known[family], "").load().build(config, bases, dtype)
-    if config.lora:
-        add_lora(backbone, config.lora, seed)
     return backbone
 
 
@@ -58,7 +61,10 @@ def build_skeleton(config: ModelConfig) -> Backbone:
     """The model on the meta device. Only configs and tokenizers are downloaded."""
     bases = {name: Base(fetch_folder(name, patterns=SETTINGS), "") for name in config.sources()}
     with torch.device("meta"):
-        return _build(config, bases, None)
+        backbone = _build(config, bases, None)
+        if config.lora:
+            add_lora(backbone, config.lora)
+    return backbone
 
 
 def build_model(
@@ -69,7 +75,13 @@ def build_model(
 ) -> LoadedModel:
     """`seed` decides how LoRA's adapters start."""
     bases = fetch_bases(config, revisions)
-    backbone = _build(config, bases, dtype, seed)
+    backbone = _build(config, bases, dtype)
+    if config.lora:
+        add_lora(backbone, config.lora, seed)
+    return _as_loaded(backbone, bases)
+
+
+def _as_loaded(backbone: Backbone, bases: Mapping[str, Base]) -> LoadedModel:
     own = {
         name: parameter.detach().clone()
         for name, parameter in weights.named_weights(backbone).items()
@@ -97,7 +109,14 @@ def load_model(
 ) -> LoadedModel:
     """The model of a checkpoint. `config` may give it other limits, or its first adapters."""
     info, tensors = read_info(checkpoint), read_weights(checkpoint)
-    model = build_model(trained_config(info, config), dtype, info.revisions, seed)
+    config = trained_config(info, config)
+    bases = fetch_bases(config, info.revisions)
+    backbone = _build(config, bases, dtype, info.model)
+    if lora := config.lora:
+        saved = info.model.lora
+        same_layers = saved and (saved.targets, saved.depth) == (lora.targets, lora.depth)
+        add_lora(backbone, lora, seed, adapted_layers(tensors) if same_layers else None)
+    model = _as_loaded(backbone, bases)
     for name in sorted(set(model.own_weights) - set(tensors)):
         if ".lora_" not in name or info.model.lora:
             raise UserError(f"{checkpoint} lacks {name}, which would be left random.")

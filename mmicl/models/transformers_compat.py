@@ -1,5 +1,8 @@
 """All that we take from below transformers' top level, which a release of it may move."""
 
+import sys
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +45,30 @@ def set_image_argument(processor: Any, key: str, value: Any) -> None:
         processor.tokenizer.init_kwargs[key] = value
 
 
-def processor_without_video(config: Any) -> tuple[Any, dict[str, None]]:
-    """A processor class for images alone, and the arguments that it is to be loaded with."""
-    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
+def process_images(processor: Any, images: list[Any], **arguments: Any) -> tuple[Any, list[str]]:
+    """One prompt's images as pixels, and the text that stands for each. It uses no tokenizer."""
+    pixels, texts = processor._process_images([images], **arguments | {"return_tensors": "pt"})
+    return pixels, texts
 
-    stock = PROCESSOR_MAPPING[type(config)]
-    parts = [name for name in stock.get_attributes() if name != "video_processor"]
-    has_video = len(parts) < len(stock.get_attributes())
+
+def processor_without_video(config: Any, class_name: str = "") -> tuple[Any, dict[str, None]]:
+    """A processor class for images alone, and the arguments that it is to be loaded with.
+
+    `class_name` is the one that the model's files name.
+    """
+    stock = _processor_class(config, class_name)
+    all_parts = stock.get_attributes()
+    parts = [name for name in all_parts if name != "video_processor"]
+    has_video = parts != all_parts
+
+    class WithoutVideo(transformers.ProcessorMixin):
+        """Comes between a stock processor and its base, which would refuse a missing part."""
+
+        def __init__(self, *given: Any, **named: Any) -> None:
+            named = dict(zip(all_parts, given, strict=False)) | named
+            named.pop("video_processor", None)
+            super().__init__(**named)  # type: ignore[no-untyped-call]
+
     members = {
         "get_attributes": classmethod(lambda _: parts),
         "video_processor": None,
@@ -56,4 +76,27 @@ def processor_without_video(config: Any) -> tuple[Any, dict[str, None]]:
     }
     if has_video:  # SmolVLM2's own asks the video processor for its frame rate.
         members["apply_chat_template"] = transformers.ProcessorMixin.apply_chat_template
-    return type(stock.__name__, (stock,), members), {"video_processor": None} if has_video else {}
+    stills = type(stock.__name__, (stock, WithoutVideo), members)
+    return stills, {"video_processor": None} if has_video else {}
+
+
+def _processor_class(config: Any, class_name: str) -> Any:
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+    if not hasattr(transformers, class_name):
+        class_name = str(PROCESSOR_MAPPING_NAMES[config.model_type])
+    if class_name == "PixtralProcessor" and not transformers.utils.is_torchvision_available():
+        return _pixtral_processor()
+    return getattr(transformers, class_name)
+
+
+@cache
+def _pixtral_processor() -> Any:
+    """Mistral's asks for torchvision, but takes only one function that Pillow's side has too."""
+    package = "transformers.models.pixtral"
+    needed = f"{package}.image_processing_pixtral"
+    sys.modules[needed] = import_module(f"{package}.image_processing_pil_pixtral")
+    try:
+        return import_module(f"{package}.processing_pixtral").PixtralProcessor
+    finally:
+        del sys.modules[needed]

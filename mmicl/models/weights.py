@@ -52,9 +52,14 @@ def load_pretrained(
     folder: Path,
     dtype: torch.dtype | None,
     unused: tuple[str, ...] = (),
+    *,
+    whole: bool = True,
     **changes: Any,
 ) -> Any:
-    """Load a stock model. No weight is left random in silence, unless its prefix is `unused`."""
+    """Load a stock model. No weight is left random in silence, unless its prefix is `unused`.
+
+    One that is not `whole` was cut down, and the weights that no longer fit it stay random.
+    """
     # A model's own config may name an attention kernel on the hub.
     changes = {"trust_remote_code": False, "attn_implementation": None} | changes
     forbid_hub_kernels()
@@ -74,6 +79,8 @@ def load_pretrained(
             )
     except (OSError, ValueError, RuntimeError, TypeError, SafetensorError) as error:
         raise UserError(f"Cannot load the model in {folder}: {error!s:.300}") from None
+    if not whole:
+        return model
     for name, stored, needed in sorted(report["mismatched_keys"]):
         raise UserError(f"{folder}: {name} has shape {[*stored]}; the model needs {[*needed]}.")
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):

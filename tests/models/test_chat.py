@@ -218,7 +218,7 @@ def test_a_model_that_we_run_wrongly_is_refused_in_every_precision(
     dtype, models, tmp_path, monkeypatch, capfd
 ):
     monkeypatch.setenv("MMICL_CACHE", str(tmp_path))
-    monkeypatch.setattr(Gemma, "two_way", False)
+    monkeypatch.setattr(Gemma, "two_way", lambda *_: False)
     config = family_config("llava", models, pretrained=str(saved_model("gemma3", models)))
     with pytest.raises(UserError, match=r"can be evaluated, but not trained: .* off by"):
         build_model(config, dtype)

@@ -35,6 +35,7 @@ class Chat(Backbone):
         super().__init__()
         self.language_model, self.tokens, self.config = stock, tokens, tokens.config
         self.abilities, self._family = abilities, tokens.processor.family
+        self._two_way = self._family.two_way(stock.config)
         self._width = stock.get_input_embeddings().embedding_dim
         names = {module: name for name, module in self.named_modules()}
         self.text_prefix = f"{names[stock.get_decoder()]}."
@@ -51,11 +52,12 @@ class Chat(Backbone):
     def build(
         cls, config: ModelConfig, bases: Mapping[str, Base], dtype: torch.dtype | None
     ) -> Self:
-        config.note_unused("chat", "image_mean image_std slot_id space_before_proxy qformer_text")
         try:
             with torch.device("cpu"):  # A dry run has no weights, but it has its processor.
                 tokens = ChatTokenizer(Processor(bases[str(config.pretrained)], config))
-            abilities = probe.Abilities() if weights.on_meta() else probe.remembered(cls, tokens)
+            abilities = (
+                probe.assumed(tokens) if weights.on_meta() else probe.remembered(cls, tokens)
+            )
         except Unsupported as error:
             raise Unsupported(
                 f"{config.pretrained} can be evaluated, but not trained: {error}."
@@ -64,7 +66,7 @@ class Chat(Backbone):
 
     @property
     def decoder(self) -> Decoder:
-        two_way = self.tokens.slot_id if self._family.two_way else None
+        two_way = self.tokens.slot_id if self._two_way else None
         packs, shares = self.abilities.packs, self.abilities.shares
         return replace(super().decoder, packs=packs, shares=shares, two_way=two_way)
 
@@ -81,8 +83,8 @@ class Chat(Backbone):
         if not hasattr(inner, "get_rope_index"):
             return super().positions(ids, layouts)
         grids = torch.tensor([layout.grid for layout in layouts])
-        found = inner.get_rope_index(ids[None], (ids == self.tokens.slot_id)[None].int(), grids)
-        return torch.as_tensor(found[0][:, 0].T)
+        positions, _ = inner.get_rope_index(ids[None], self._slot_types(ids[None]), grids)
+        return torch.as_tensor(positions[:, 0].T)
 
     def embed_images(self, inputs: Inputs) -> list[Tensor]:
         like = self.language_model.get_input_embeddings().weight
@@ -104,8 +106,17 @@ class Chat(Backbone):
     def arguments(self, ids: Tensor, images: Sequence[Tensor]) -> dict[str, Any]:
         if not images:
             return {"input_ids": ids}
-        output = self._family.encoder_output(torch.cat(list(images)), self._width)
-        return {"input_ids": ids, "mm_encoder_outputs": {"image": output}}
+        features, stacked = torch.cat(list(images)), self.abilities.stacked
+        output = self._family.encoder_output(features, self._width, stacked=stacked)
+        arguments = {"input_ids": ids, "mm_encoder_outputs": {"image": output}}
+        if self._two_way and not self.abilities.packs:  # The model then makes its own masks.
+            taken = inspect.signature(self.language_model.forward).parameters
+            name = "mm_token_type_ids" if "mm_token_type_ids" in taken else "token_type_ids"
+            arguments[name] = self._slot_types(ids)
+        return arguments
+
+    def _slot_types(self, ids: Tensor) -> Tensor:
+        return (ids == self.tokens.slot_id).int()
 
     def pool(self, features: Tensor) -> Tensor:
         flat = self.config.squashes and not self.tokens.varies
@@ -176,9 +187,13 @@ def encode(vision: Any, family: Family, projector: str, images: list[Pixels]) ->
         for key in images[0]
         if key in taken
     }
-    pixels["pixel_values"] = pixels["pixel_values"].to(vision.dtype)
+    pixels |= {key: pixels[key].to(vision.dtype) for key in pixels if "pixel_values" in key}
     seen: list[Tensor] = []
-    with vision.get_submodule(projector).register_forward_pre_hook(lambda _, x: seen.append(x[0])):
+
+    def keep(_: nn.Module, given: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
+        seen.append([*given, *named.values()][0])
+
+    with vision.get_submodule(projector).register_forward_pre_hook(keep, with_kwargs=True):
         output = vision.get_image_features(**pixels, return_dict=True)
     if projector:
         return family.before_projector(seen[-1], output, pixels, vision.config).chunk(len(images))

@@ -25,13 +25,25 @@ class Family:
 
     wording = "usual"
     """Its entry in `configs/wordings.yaml`."""
-    projectors: tuple[str, ...] = ("connector", "multi_modal_projector")
-    two_way = False
-    """Whether an image's slots see one another in both directions."""
+    projectors: tuple[str, ...] = (
+        "connector",
+        "multi_modal_projector",
+        "projector",
+        "aligner",
+        "embed_vision",
+    )
+    stacked = False
+    """Whether `forward` is known to take all images' features as one tensor. The probe tries it."""
     lone_form = False
     """Whether a prompt's only image takes another form than one of several does."""
+    fewest_slots = 1
+    """Of an image that the model can take."""
     max_pixels: int | None = None
     """The default budget, for a model that takes images of any size."""
+
+    def two_way(self, stock: Any) -> bool:
+        """Whether an image's slots see one another in both directions."""
+        return getattr(stock.get_text_config(), "use_bidirectional_attention", None) == "vision"
 
     def fit_images(self, processor: Any, stock: Any, config: ModelConfig) -> dict[str, Any]:
         """Put the pixel budget and tiling into the processor, so that it is saved with them.
@@ -50,12 +62,21 @@ class Family:
         raise NotImplementedError
 
     def features(self, output: Any) -> Tensor:
-        """[slots, …]: all that `forward` reads of what `get_image_features` returned."""
-        return torch.cat([part.flatten(0, -2) for part in output.pooler_output])
+        """[slots, …]: all that `forward` reads of what `get_image_features` returned.
 
-    def encoder_output(self, features: Tensor, width: int) -> Any:
+        Features that enter deeper layers, as Qwen3-VL's do, lie beside the first.
+        """
+        layers = [output.pooler_output, *(output.get("deepstack_features") or ())]
+        joined = [torch.cat([part.reshape(-1, part.shape[-1]) for part in own]) for own in layers]
+        return torch.cat(joined, -1)
+
+    def encoder_output(self, features: Tensor, width: int, *, stacked: bool = False) -> Any:
         """`features` as `get_image_features` would have returned them."""
-        return BaseModelOutputWithPooling(pooler_output=[features])
+        first, *deeper = torch.split(features, width, -1)
+        output = BaseModelOutputWithPooling(pooler_output=first[None] if stacked else [first])
+        output["deepstack_features"] = [[layer] for layer in deeper]
+        output["router_logits"] = None  # Granite Docling's passes on those of its vision tower.
+        return output
 
     def before_projector(self, seen: Tensor, output: Any, pixels: Pixels, stock: Any) -> Tensor:
         """What is cached while the projector trains. `seen` was its input."""
@@ -79,6 +100,11 @@ def _tiles(config: ModelConfig, side: int, least: int = 1) -> int:
     return count
 
 
+def _refuse_tiling(config: ModelConfig) -> None:
+    if config.tiling:
+        raise UserError("This model reads images whole, so it has no model.tiling.")
+
+
 class SmolVlm(Family):
     wording = "smolvlm"
 
@@ -95,15 +121,11 @@ class SmolVlm(Family):
         return {}
 
 
-class _Stacked(Family):
-    """Its `forward` takes all images' features as one tensor."""
+class Gemma(Family):
+    wording, stacked = "gemma", True
 
-    def encoder_output(self, features: Tensor, width: int) -> Any:
-        return BaseModelOutputWithPooling(pooler_output=features.unsqueeze(0))
-
-
-class Gemma(_Stacked):
-    wording, two_way = "gemma", True
+    def two_way(self, stock: Any) -> bool:
+        return True
 
     def fit_images(self, processor: Any, stock: Any, config: ModelConfig) -> dict[str, Any]:
         if config.max_pixels:
@@ -114,7 +136,40 @@ class Gemma(_Stacked):
         return {}
 
 
-class InternVl(_Stacked):
+class Gemma4(Family):
+    """Images keep their shape, and are scaled to one of a few numbers of slots."""
+
+    wording = "gemma"
+    _SLOTS = (70, 140, 280, 560, 1120)
+
+    def fit_images(self, processor: Any, stock: Any, config: ModelConfig) -> dict[str, Any]:
+        _refuse_tiling(config)
+        if config.max_pixels:
+            images = processor.image_processor
+            most = _tiles(config, images.patch_size * images.pooling_kernel_size, self._SLOTS[0])
+            slots = max(count for count in self._SLOTS if count <= most)
+            set_image_argument(processor, "max_soft_tokens", slots)
+        return {}
+
+
+class Mistral(Family):
+    """Images keep their shape, with a limit on the longer side."""
+
+    max_pixels, fewest_slots = 768**2, 2
+
+    def fit_images(self, processor: Any, stock: Any, config: ModelConfig) -> dict[str, Any]:
+        _refuse_tiling(config)
+        if config.max_pixels:
+            images, unit = processor.image_processor, processor.patch_size
+            unit *= processor.spatial_merge_size
+            side = min(unit * math.isqrt(_tiles(config, unit, 4)), images.size["longest_edge"])
+            images.size = {"longest_edge": side}
+        return {}
+
+
+class InternVl(Family):
+    stacked = True
+
     def fit_images(self, processor: Any, stock: Any, config: ModelConfig) -> dict[str, Any]:
         images = processor.image_processor
         if config.max_pixels:  # One more tile shows the whole image.
@@ -148,14 +203,13 @@ class OneVision(Family):
         return torch.as_tensor(packed[0][0])
 
 
-class Qwen(Family):
-    """Images keep their shape. Qwen3-VL's also enter deeper layers: those features lie beside."""
+class Gridded(Family):
+    """Images keep their shape, as a grid of patches that are merged into slots."""
 
-    wording, projectors, max_pixels = "qwen", ("visual.merger",), 768**2
+    projectors = ("visual.merger", *Family.projectors)
 
     def fit_images(self, processor: Any, stock: Any, config: ModelConfig) -> dict[str, Any]:
-        if config.tiling:
-            raise UserError("This model reads images whole, so it has no model.tiling.")
+        _refuse_tiling(config)
         if config.max_pixels:
             images = processor.image_processor
             _tiles(config, images.patch_size * images.merge_size)
@@ -165,15 +219,9 @@ class Qwen(Family):
                 vars(images).pop(older, None)
         return {}
 
-    def features(self, output: Any) -> Tensor:
-        layers = [output.pooler_output, *output.get("deepstack_features", ())]
-        return torch.cat([torch.cat(layer) for layer in layers], -1)
 
-    def encoder_output(self, features: Tensor, width: int) -> Any:
-        first, *deeper = torch.split(features, width, -1)
-        output = BaseModelOutputWithPooling(pooler_output=[first])
-        output["deepstack_features"] = [[layer] for layer in deeper]
-        return output
+class Qwen(Gridded):
+    wording, max_pixels = "qwen", 768**2
 
     def before_projector(self, seen: Tensor, output: Any, pixels: Pixels, stock: Any) -> Tensor:
         deeper = self.features(output)[:, output.pooler_output[0].shape[-1] :]
@@ -197,12 +245,18 @@ class WindowedQwen(Qwen):
 _FAMILIES: Mapping[type[Family], Sequence[str]] = {
     SmolVlm: ("idefics3", "smolvlm"),
     Gemma: ("gemma3",),
+    Gemma4: ("gemma4",),
+    Mistral: ("mistral3",),
     InternVl: ("internvl",),
     OneVision: ("llava_onevision",),
-    Qwen: ("qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+    Qwen: ("qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "cosmos3_omni"),
     WindowedQwen: ("qwen2_5_vl",),
 }
 
 
-def family_of(model_type: str) -> Family:
-    return next((kind for kind, types in _FAMILIES.items() if model_type in types), Family)()
+def family_of(model_type: str, image_processor: Any) -> Family:
+    """A model type that is not listed is known by its image processor, and left to the probe."""
+    size = getattr(image_processor, "size", None) or {}
+    has_grid = hasattr(image_processor, "merge_size") and size.get("shortest_edge")
+    listed = (kind for kind, types in _FAMILIES.items() if model_type in types)
+    return next(listed, Gridded if has_grid else Family)()

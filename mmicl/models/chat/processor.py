@@ -1,7 +1,8 @@
 """A chat model's own processor, with our image settings put into it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,9 +19,16 @@ from mmicl.models import weights
 from mmicl.models.chat.families import Pixels, family_of
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import Base
-from mmicl.models.transformers_compat import processor_without_video, set_image_argument
+from mmicl.models.transformers_compat import (
+    process_images,
+    processor_without_video,
+    set_image_argument,
+)
 
 MAX_IMAGES = 4096
+_SAFE_SIDE, _SAFE_RATIO = 32, 8
+"""Every model takes an image with sides this long, one at most so many times the other."""
+_REFUSALS = (ValueError, ArithmeticError, IndexError, RuntimeError)
 ANSWER_ROOM = 128
 """By default a prompt leaves this much of the context free."""
 
@@ -37,10 +45,13 @@ def probe_image(width: int, height: int) -> Image.Image:
 class Processor:
     def __init__(self, base: Base, config: ModelConfig, *, remote_code: bool = False) -> None:
         self.base = base
-        self.stock_config, self.stock = _load(base.folder, remote_code=remote_code)
+        self.stock_config, self.stock = _load(base, remote_code=remote_code)
         self._tokenizer_core = getattr(self.stock.tokenizer, "backend_tokenizer", None)
         self._own_pre_tokenizer = getattr(self._tokenizer_core, "pre_tokenizer", None)
-        self.family = family_of(self.stock_config.model_type)
+        self.slot_id: int | None = getattr(self.stock_config, "image_token_id", None)
+        self.slot = str(self.stock.tokenizer.convert_ids_to_tokens(self.slot_id or 0))
+        """The token of an image's slots, if `slot_id` is known."""
+        self.family = family_of(self.stock_config.model_type, self.stock.image_processor)
         self.config = config = self._with_defaults(config)
         """With the format and its wording filled in."""
         images = self.stock.image_processor
@@ -56,12 +67,13 @@ class Processor:
             set_image_argument(self.stock, key, typed(value))
         defaults, saved = getattr(self.stock, "images_kwargs", {}), self.stock.tokenizer.init_kwargs
         self._arguments = {key: saved.get(key, value) for key, value in defaults.items()}
+        self._usable_size = lru_cache(maxsize=4096)(self._find_usable_size)
 
     def _with_defaults(self, config: ModelConfig) -> ModelConfig:
         max_tokens = self.context and self.context - ANSWER_ROOM
         config = config.with_defaults(format="chat", max_tokens=max_tokens)
         if config.format == "mic":
-            config.note_unused("mic-format", "wording")
+            config.refuse_changes("mic-format", "wording")
             return config
         own: dict[str, Any] = {"wording": family_wording(self.family.wording) | config.wording}
         if "max_images" not in config.model_fields_set:
@@ -81,19 +93,44 @@ class Processor:
         return fingerprint([self.base.revision, settings, transformers.__version__])
 
     def squash(self, image: Image.Image) -> Image.Image:
+        """An image as the model's processor is given it: in `image_size`, or a size it takes."""
         side = self.config.image_size
-        return image.resize((side, side), Image.Resampling.BICUBIC) if side else image
+        size = (side, side) if side else self._usable_size(image.size)
+        return image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
 
     def pixels(self, image: Image.Image, alone: bool = False) -> Pixels:
         """What the image processor makes of an image that is its prompt's only one, or is not."""
-        paired = self.family.lone_form and not alone
-        images = [self.squash(image)] * (1 + paired)
+        return self.process(image, alone)[0]
+
+    def process(self, image: Image.Image, alone: bool = False) -> tuple[Pixels, str]:
+        """`pixels`, and the text that takes the place of the image's marker."""
         try:
-            found = self.stock.image_processor([images], return_tensors="pt", **self._arguments)
-        except ValueError as error:
+            return self._process(self.squash(image), alone)
+        except _REFUSALS as error:
             size = "×".join(map(str, image.size))
             raise UserError(f"The model refuses an image of {size} pixels: {error}") from None
-        return self.family.in_company(found) if paired else dict(found)
+
+    def _process(self, image: Image.Image, alone: bool) -> tuple[Pixels, str]:
+        paired = self.family.lone_form and not alone
+        images = [image, image] if paired else [image]
+        try:
+            pixels, texts = process_images(self.stock, images, **self._arguments)
+        except NotImplementedError:
+            pixels, texts = {}, []
+        if not texts:
+            raise Unsupported("its processor does not say which tokens an image takes")
+        return self.family.in_company(pixels) if paired else dict(pixels), texts[0]
+
+    def _find_usable_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        """A thin or tiny image that the model cannot take is stretched until it can."""
+        width, height = size
+        while min(width, height) < max(_SAFE_SIDE, max(width, height) / _SAFE_RATIO):
+            with suppress(*_REFUSALS, Unsupported):
+                text = self._process(Image.new("RGB", (width, height)), alone=True)[1]
+                if text.count(self.slot) >= self.family.fewest_slots:
+                    break
+            width, height = (2 * n if n == min(width, height) else n for n in (width, height))
+        return width, height
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer, the template and the image settings, for `AutoProcessor`."""
@@ -117,8 +154,13 @@ class Processor:
             core.pre_tokenizer = taught
 
 
-def _load(folder: Path, *, remote_code: bool) -> tuple[Any, Any]:
+def _load(base: Base, *, remote_code: bool) -> tuple[Any, Any]:
     """The model's config, and its processor without the video part, which needs torchvision."""
+    folder = base.folder
+    files = map(base.read, ("processor_config.json", "preprocessor_config.json"))
+    class_name = next(
+        (str(own["processor_class"]) for own in files if "processor_class" in own), ""
+    )
     try:
         with weights.quietly():
             config = transformers.AutoConfig.from_pretrained(
@@ -129,10 +171,13 @@ def _load(folder: Path, *, remote_code: bool) -> tuple[Any, Any]:
                     folder, trust_remote_code=True
                 )
             else:
-                stills, more = processor_without_video(config)
+                stills, more = processor_without_video(config, class_name)
                 processor = stills.from_pretrained(folder, **more)
     except (OSError, ValueError, KeyError, ImportError, TypeError) as error:
-        raise UserError(f"Cannot load the processor in {folder}: {error!s:.300}") from None
+        advice = (
+            " It needs mmicl's extra [torchvision]." if "torchvision" in str(error).lower() else ""
+        )
+        raise UserError(f"Cannot load the processor in {folder}: {error!s:.300}{advice}") from None
     if not getattr(processor, "chat_template", None) or not hasattr(processor, "image_processor"):
         raise UserError(f"The model in {folder} has no chat template, or takes no images.")
     return config, processor

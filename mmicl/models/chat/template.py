@@ -1,6 +1,5 @@
 """Prompts as the text that a model's own chat template writes."""
 
-import os
 import re
 import uuid
 from collections.abc import Sequence
@@ -172,7 +171,8 @@ class ChatTemplate:
         if written(_text(_EDGE), _IMAGE) != first:
             return ""
         twice = written(_IMAGE, _IMAGE, _text(_EDGE))
-        start = len(os.path.commonprefix([written(_text(_EDGE)), first]))
+        pairs = enumerate(zip(written(_text(_EDGE)), first, strict=False))
+        start = next((n for n, (without, beside) in pairs if without != beside), 0)
         return twice[start : start + len(twice) - len(first)]
 
     def _ask(self, turns: list[dict[str, Any]]) -> str:

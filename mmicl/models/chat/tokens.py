@@ -20,6 +20,8 @@ from mmicl.models.tokens import ALONE, ImageLayout, Mapper, PromptTokenizer
 SQUASHED_SIDE = 448
 """In the `mic` format, for a model whose number of slots would otherwise vary."""
 USUAL_SIZE = (640, 480)
+_TRIED_SIZES = ((1600, 600), (90, 130), (32, 32))
+_MARKER_NAMES = ("image_placeholder_token", "image_token")
 _MOST_SIZES = 1 << 18
 _FEWEST_PIXELS_PER_SLOT = 14 * 14
 
@@ -32,15 +34,15 @@ class ChatTokenizer(PromptTokenizer):
         self.template = ChatTemplate(processor.stock, think=processor.config.think)
         self.context = processor.context
         self.eos_id, self.stop_ids = self.template.eos_id, self.template.stop_ids
-        self.slot_id = getattr(processor.stock_config, "image_token_id", -1)
-        self._marker = str(getattr(processor.stock, "image_token", ""))
-        if self.slot_id < 0 or not self._marker:
+        markers = (getattr(processor.stock, name, None) for name in _MARKER_NAMES)
+        self._marker = str(next(filter(None, markers), ""))
+        if processor.slot_id is None or not self._marker:
             raise Unsupported("it has no token for an image's slots")
-        self._slot = str(self.tokenizer.convert_ids_to_tokens(self.slot_id))
+        self.slot_id, self._slot = processor.slot_id, processor.slot
         self._sizes: dict[str, tuple[int, int]] = {}
         self._layout = lru_cache(maxsize=4096)(self._lay_out)
         self._collapsed = lru_cache(maxsize=256)(self._tokenize)
-        shapes = [self._lay_out(size, alone=True) for size in ((1600, 600), (90, 130))]
+        shapes = [self._lay_out(size, alone=True) for size in _TRIED_SIZES]
         self.varies = len({(s.text, s.runs, s.grid) for s in shapes}) > 1 or self._lone_form
         """Whether images differ in their tokens."""
         if self.varies and processor.config.squashes:
@@ -75,7 +77,8 @@ class ChatTokenizer(PromptTokenizer):
             self._sizes.update(zip(new, mapper(lambda h: images(h).size, new), strict=True))
 
     def feature_keys(self, prompt: Prompt) -> list[str]:
-        return [digest + ALONE * self._is_alone(prompt) for digest in prompt.images]
+        ending = ALONE if self._is_alone(prompt) else ""
+        return [digest + ending for digest in prompt.images]
 
     def layouts(self, prompt: Prompt) -> list[ImageLayout]:
         """An image that was never measured counts as one of the usual size."""
@@ -101,8 +104,8 @@ class ChatTokenizer(PromptTokenizer):
         if "".join(pieces) != self.template.escaped_text(prompt):
             raise UserError("This model's template rewrites earlier answers. Use loss_on=last.")
         pieces = self._with_images(pieces, layouts)
-        found = self._encode("".join(pieces), return_offsets_mapping=True)
-        tokens, ends = found["input_ids"], list(accumulate(map(len, pieces)))
+        encoded = self._encode("".join(pieces), return_offsets_mapping=True)
+        tokens, ends = encoded["input_ids"], list(accumulate(map(len, pieces)))
         places = [0, *accumulate(self._counts(tokens, layouts))]
         answers, chosen = pieces[1::2], []
         spans = [
@@ -110,7 +113,7 @@ class ChatTokenizer(PromptTokenizer):
             for number in reversed(range(len(answers)))
             if loss_on == "all" or answers[number] in answers[:number]
         ]
-        for index, (first, last) in enumerate(found["offset_mapping"]):
+        for index, (first, last) in enumerate(encoded["offset_mapping"]):
             if not spans or last <= spans[-1][0]:
                 continue
             if first < spans[-1][1] or tokens[index] == self.eos_id:
@@ -142,13 +145,9 @@ class ChatTokenizer(PromptTokenizer):
         return self._lone_form and len(prompt.images) == 1
 
     def _lay_out(self, size: tuple[int, int], alone: bool) -> ImageLayout:
-        pixels = self.processor.pixels(Pillow.new("RGB", size, "grey"), alone)
-        try:
-            text = self.processor.stock.replace_image_token(pixels, image_idx=0)
-        except (NotImplementedError, AttributeError, KeyError, TypeError):
-            raise Unsupported("its processor does not say which tokens an image takes") from None
+        pixels, text = self.processor.process(Pillow.new("RGB", size, "grey"), alone)
         run = re.compile(f"(?:{re.escape(self._slot)})+")
-        runs = tuple(len(found) // len(self._slot) for found in run.findall(text))
+        runs = tuple(len(slots) // len(self._slot) for slots in run.findall(text))
         grid, own = (_numbers(pixels.get(key)) for key in ("image_grid_thw", "image_sizes"))
         return ImageLayout(runs, run.sub(lambda _: self._slot, text), grid, own)
 

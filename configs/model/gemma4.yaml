@@ -1,0 +1,1 @@
+pretrained: google/gemma-4-E2B-it

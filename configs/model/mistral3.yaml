@@ -1,0 +1,1 @@
+pretrained: mistralai/Mistral-Small-3.1-24B-Instruct-2503
