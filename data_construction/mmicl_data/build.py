@@ -29,7 +29,7 @@ from mmicl_data.config import DataConfig, SettledSource
 from mmicl_data.drops import Drops
 from mmicl_data.executors import open_executor
 from mmicl_data.images import Findings, examine
-from mmicl_data.leaks import make_guard
+from mmicl_data.leaks import make_guard, split_guard
 from mmicl_data.planning import TRIED_QUERIES, Planner
 from mmicl_data.screening import Screening, examine_excluded
 from mmicl_data.storing import Store, Storing
@@ -58,11 +58,12 @@ def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
         excluded = examine_excluded(config.exclude, executor)
         findings = examine(catalog.images, executor, perceptual=excluded is not None)
         guard = make_guard(catalog, findings)
-        screening = Screening(catalog, findings, guard, drops)
+        apart = split_guard(catalog, guard, [source.own.leaks_by_row for source in sources])
+        screening = Screening(catalog, findings, apart, drops)
         screening.run(sources, excluded, config.exclude_distance, alphabet)
         if config.in_context:
-            screening.resolve_fixed_demonstrations()
-        splits = _assign_splits(config, catalog, guard, screening, drops)
+            screening.resolve_fixed_demonstrations(guard)
+        splits = _assign_splits(config, catalog, apart, screening, drops)
         planner = Planner(sources, catalog, findings, guard, splits, screening.fixed)
         queries = {
             name: planner.queries(split, config.mix, config.episodes, config.seed)

@@ -19,6 +19,7 @@ DEFAULT_SHOTS = 4
 DEFAULT_DISTANCE = 6
 MAX_EPISODES = 100_000_000
 MAX_WORKERS = 1024
+_RECURRING_PARTS = ("raven", "iconqa")
 _LOCATIONS = {"path", "images", "leave_out"}
 
 
@@ -36,6 +37,9 @@ class SourceConfig(Section):
     """Its share under `mix=weight`."""
     quota: int | None = Field(None, ge=0, le=MAX_EPISODES)
     """Its number of training episodes, under any mix."""
+    leak_by: Literal["image", "row"] | None = None
+    """What two splits may not share: any `image`, or all the images of a `row`. That is for puzzles
+    whose panels or options recur by design. Default: `row` for RAVEN and IconQA, else `image`."""
     licence: str | None = None
     """For the data card."""
     ways: Ways = [5]
@@ -69,6 +73,10 @@ class SourceConfig(Section):
         theirs = {key: value for key, value in values.items() if key in layout.model_fields}
         ours = {key: value for key, value in values.items() if key not in theirs}
         return ours | {"layout": validate(layout, theirs, f"{values['kind']} source")}
+
+    @property
+    def leaks_by_row(self) -> bool:
+        return self.leak_by == "row" if self.leak_by else self.kind in _RECURRING_PARTS
 
     @property
     def is_n_way(self) -> bool:

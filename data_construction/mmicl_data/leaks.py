@@ -1,10 +1,11 @@
 """What rows share, by pixels or by group, and which rows would carry it from a split to another."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from mmicl.episodes.selection import Guard
+from mmicl.io.files import derive_seed
 from mmicl_data.catalog import Catalog
 from mmicl_data.images import Findings
 
@@ -17,6 +18,15 @@ def make_guard(catalog: Catalog, findings: Findings) -> Guard:
     keys = np.concatenate([images, catalog.rows["group"][grouped]])
     starts = np.concatenate([[0], np.cumsum(np.bincount(owners, minlength=len(catalog)))])
     return Guard(starts, keys[np.argsort(owners, kind="stable")])
+
+
+def split_guard(catalog: Catalog, guard: Guard, by_row: Sequence[bool]) -> Guard:
+    """The keys that keep splits apart. In a source `by_row`, a row's images count as one."""
+    keys, counts = guard.keys.copy(), np.diff(catalog.starts)
+    for row in np.flatnonzero(np.array(by_row)[catalog.rows["source"]] & (counts > 1)):
+        images = keys[guard.starts[row] : guard.starts[row] + counts[row]]
+        images[:] = -1 - derive_seed(sorted(images.tolist()))
+    return Guard(guard.starts, keys)
 
 
 def leaking_rows(

@@ -25,7 +25,7 @@ from mmicl_data.leaks import leaking_rows
 
 
 class Screening:
-    """`usable` says which rows are still in."""
+    """`usable` says which rows are still in. `guard` has the keys that keep splits apart."""
 
     def __init__(self, catalog: Catalog, findings: Findings, guard: Guard, drops: Drops) -> None:
         self._catalog, self._findings, self._guard, self._drops = catalog, findings, guard, drops
@@ -152,7 +152,8 @@ class Screening:
                 raise UserError(
                     f"Every training row of '{catalog.sources[source]}' would leak into a held-out "
                     f"split. For one, {example}. Give the splits images and groups of their own, "
-                    "or train on all rows, with as_split=train for each source."
+                    "or train on all rows, with as_split=train for each source. If only some of a "
+                    "row's images recur, and by design, set leak_by=row."
                 )
 
     def _drop_small_classes(self, source: int, shots: int) -> None:
@@ -187,7 +188,7 @@ class Screening:
                 for row in rows[left].tolist():
                     self._drop(row, "small class", reason, fault=False)
 
-    def resolve_fixed_demonstrations(self) -> None:
+    def resolve_fixed_demonstrations(self, guard: Guard) -> None:
         """A row that was dropped for a split's sake may still demonstrate in that split."""
         catalog = self._catalog
         queries = np.flatnonzero(self.usable & (catalog.rows["fixed"] == 1)).tolist()
@@ -201,7 +202,7 @@ class Screening:
                 position, fault = int(np.searchsorted(ids, key)), True
                 if position == len(ids) or ids[position] != key:
                     problem = "is not the id of a usable row"
-                elif not list(self._guard.filter(query, iter([row := int(rows[position])]))):
+                elif not list(guard.filter(query, iter([row := int(rows[position])]))):
                     problem = "is the row itself, or shares its image or group"
                 elif catalog.rows["split"][row] not in (0, split):
                     problem = f"is in the {SPLITS[catalog.rows['split'][row]]} split"

@@ -23,7 +23,6 @@ from mmicl.io.images import (
     stored_form,
 )
 from mmicl.io.sources import FloatBox, ImageSource
-from mmicl.moved import keep_earlier_names
 
 BOX_TOLERANCE = 2.0
 """Published boxes often pass an edge by a pixel or so. Those are clipped; others are errors."""
@@ -193,6 +192,3 @@ def _spread_frames(container: Any, count: int, name: str) -> list[Image.Image]:
         if len(frames) == count:
             return frames
     raise UserError(f"video {name} is damaged: only part of it can be decoded")
-
-
-keep_earlier_names(__name__)

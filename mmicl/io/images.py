@@ -16,7 +16,6 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from mmicl.errors import UserError
 from mmicl.io.deep_images import to_eight_bits
-from mmicl.moved import keep_earlier_names
 
 MAX_IMAGE_BYTES = 128 << 20
 MAX_IMAGE_PIXELS = 64_000_000
@@ -203,6 +202,3 @@ def thumbnail_uri(image: Image.Image, size: int = 128) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(
         encode_image(small, lossless=False)[0]
     ).decode("ascii")
-
-
-keep_earlier_names(__name__)

@@ -1,6 +1,6 @@
 """Building against pixel arrays in each record, at scale, and with ten times the rows.
 
-python scripts/benchmarks/building.py CLASS_FOLDERS [--scale 100000 1000000]
+python scripts/benchmarks/building.py CLASS_FOLDERS [--cpu-time] [--scale 100000 1000000]
 python scripts/benchmarks/building.py --growth 1000
 """
 
@@ -26,23 +26,28 @@ from PIL import Image
 SHOTS, WORKERS, ROWS_PER_IMAGE = 4, 2, 10
 
 
-def ours(table: Path, out: Path) -> float:
+def cpu_time() -> float:
+    """Of this process and its finished workers. Unlike the clock, it holds on a busy machine."""
+    return sum(os.times()[:4])
+
+
+def ours(table: Path, out: Path, clock: Callable[[], float]) -> float:
     from mmicl_data.build import build
     from mmicl_data.inputs import load_data_config
 
-    began = time.perf_counter()
+    began = clock()
     build(load_data_config(str(table), [f"shots={SHOTS}", f"workers={WORKERS}"]), out)
-    return time.perf_counter() - began
+    return clock() - began
 
 
-def pixel_arrays(table: Path, out: Path) -> float:
+def pixel_arrays(table: Path, out: Path, clock: Callable[[], float]) -> float:
     """As the original: each record's images go through the image processor, and into Arrow."""
     import datasets
     from transformers import BlipImageProcessorPil
 
     processor = BlipImageProcessorPil(size={"height": 224, "width": 224})
     datasets.disable_progress_bars()
-    began = time.perf_counter()
+    began = clock()
     with table.open() as stream:
         rows = list(csv.DictReader(stream))
 
@@ -65,21 +70,24 @@ def pixel_arrays(table: Path, out: Path) -> float:
         writer_batch_size=16,
         num_proc=WORKERS,
     )
-    return time.perf_counter() - began
+    return clock() - began
 
 
 def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def compare(folder: Path, work: Path) -> None:
+def compare(folder: Path, work: Path, options: list[str]) -> None:
     table = naming_table(folder, None, work)
     count, source = len(list(folder.glob("*/*.jpg"))), size_of(folder)
     print(f"{count} episodes; the limit on disk is {(1.1 * source + 4096 * count) / 1e6:.1f} MB")
     for side in ("ours", "pixel_arrays"):
-        found = measure([sys.executable, __file__, table, "--side", side, "--out", work / side])
-        speed, size = count / found["seconds"], size_of(work / side) / 1e6
-        print(f"{side:<14}{speed:>9.1f} episodes/s{size:>10.1f} MB{found['peak_gb']:>6.2f} GB peak")
+        words = [table, "--side", side, "--out", work / side, *options]
+        figures = measure([sys.executable, __file__, *words])
+        speed, size = count / figures["seconds"], size_of(work / side) / 1e6
+        print(
+            f"{side:<14}{speed:>9.1f} episodes/s{size:>10.1f} MB{figures['peak_gb']:>6.2f} GB peak"
+        )
 
 
 def scale(count: int, work: Path) -> None:
@@ -93,17 +101,24 @@ def scale(count: int, work: Path) -> None:
         (f"{n % images}.jpg", f"What is in place {n}?", f"thing {n % 997}") for n in range(count)
     )
     table = write_table(work / "table.csv", rows)
-    found = measure([sys.executable, __file__, table, "--side", "ours", "--out", work / "out"])
+    figures = measure([sys.executable, __file__, table, "--side", "ours", "--out", work / "out"])
     size = size_of(work / "out") / 1e9
     print(
-        f"{count:>10,} episodes{found['seconds']:>8.1f} s{size:>7.2f} GB"
-        f"{found['peak_gb']:>6.2f} GB peak"
+        f"{count:>10,} episodes{figures['seconds']:>8.1f} s{size:>7.2f} GB"
+        f"{figures['peak_gb']:>6.2f} GB peak"
     )
 
 
 def grouped_table(count: int, work: Path, groups: int) -> Path:
     """Questions with five answers. With five groups, each answer lies within one."""
     rows = (f"Is it {n}?,a{n % 5},g{n % groups}\n" for n in range(count))
+    (path := work / "table.csv").write_text("question,answer,group\n" + "".join(rows))
+    return path
+
+
+def nearly_one_group(count: int, work: Path, outside: int, answers: int) -> Path:
+    """All rows but a few are in one group, so they must all be shown those few."""
+    rows = (f"Is it {n}?,a{n % answers},g{min(n, outside)}\n" for n in range(count))
     (path := work / "table.csv").write_text("question,answer,group\n" + "".join(rows))
     return path
 
@@ -120,6 +135,11 @@ GROWTH: dict[str, tuple[Callable[[int, Path], Path], list[str]]] = {
     "no shared groups": (lambda count, work: grouped_table(count, work, count), []),
     "one group": (partial(grouped_table, groups=1), []),
     "balanced, an answer to a group": (partial(grouped_table, groups=5), ["selection=balanced"]),
+    "balanced, one group, all unlike": (
+        partial(nearly_one_group, outside=0, answers=10**9),
+        ["selection=balanced"],
+    ),
+    "a few rows outside one group": (partial(nearly_one_group, outside=5, answers=5), []),
     "many classes": (small_classes, []),
 }
 
@@ -151,12 +171,14 @@ if __name__ == "__main__":
         "--growth", type=int, metavar="ROWS", help="Time these, and ten times them."
     )
     parser.add_argument("--scale", type=int, nargs="*", default=[])
+    parser.add_argument("--cpu-time", action="store_true", help="Count CPU seconds.")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     parser.add_argument("--out", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.side:
         run = ours if given.side == "ours" else pixel_arrays
-        print(json.dumps({"seconds": run(given.data, given.out)}))
+        clock = cpu_time if given.cpu_time else time.perf_counter
+        print(json.dumps({"seconds": run(given.data, given.out, clock)}))
     elif given.growth:
         growth(given.growth)
     elif not given.data:
@@ -164,4 +186,7 @@ if __name__ == "__main__":
     else:
         for episodes in [0, *given.scale]:
             with tempfile.TemporaryDirectory() as name:
-                scale(episodes, Path(name)) if episodes else compare(given.data, Path(name))
+                if episodes:
+                    scale(episodes, Path(name))
+                else:
+                    compare(given.data, Path(name), ["--cpu-time"] if given.cpu_time else [])

@@ -176,7 +176,7 @@ def test_a_build_shows_its_sources_classes_splits_and_one_episode(cli, tmp_path)
 @pytest.mark.parametrize(
     ("change", "warning"),
     [
-        ({"question": "<image> What?"}, "hold a marker like <image>"),
+        ({"question": "<image> or <image>?"}, "hold a marker like <image>"),
         ({"group": "one"}, "No demonstrations were found for its train"),
     ],
 )

@@ -228,7 +228,9 @@ def test_retrieval_with_real_encoders_finds_the_same_class(samples, tmp_path):
     ]
     path = save_table(tmp_path / "t.csv", rows)
     for method in ("rices", "mmices"):
-        settings = f"selection={method}", "selection.shortlist=2", "shots=2"
+        settings = [f"selection={method}", "shots=2"]
+        if method == "mmices":
+            settings.append("selection.shortlist=2")
         episodes = list(built(path, tmp_path / method, *settings).episodes("train"))
         assert sum(e.demonstrations[-1].answers == e.query.answers for e in episodes) >= 20
 
@@ -248,7 +250,7 @@ def test_an_answer_is_one_of_the_options(tmp_path, answer, options, target):
         tmp_path / "t.csv", [question_rows(1)[0] | {"answer": answer, "options": options}]
     )
     if target is None:
-        with pytest.raises(UserError, match="row 2: its answer '1' is neither an option"):
+        with pytest.raises(UserError, match="row 2: .*answer_is=place_from_0"):
             built(table, tmp_path / "out")
     else:
         assert next(built(table, tmp_path / "out").episodes("train")).query.answers == (target,)

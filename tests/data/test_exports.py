@@ -167,7 +167,8 @@ def test_a_build_names_what_an_export_lacks_or_has_besides(cli, pair, tmp_path):
     assert "Not read" not in cli("build", out, "--out", tmp_path / "a", "--workers", "1").err
     with tarfile.open(out / "validation-000000.tar", "a") as tar:
         tar.add(pair / "t.csv", "validation-000000000.notes")
-    assert ".notes" in cli("build", out, "--out", tmp_path / "b", "--workers", "1").err
+    assert "altered" in cli("build", out, "--out", tmp_path / "b", status=2).err
+    assert ".notes" in cli("build", out / "validation-000000.tar", "--out", tmp_path / "b").err
     remove(out / "train-000000.tar")
     with pytest.raises(UserError, match=r"train-000000\.tar is missing"):
         built(out, tmp_path / "c")

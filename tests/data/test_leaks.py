@@ -104,6 +104,19 @@ def test_a_source_that_would_leak_whole_is_refused_with_advice_that_works(tmp_pa
     assert built(table, tmp_path / "out", "as_split=train").count("train") == 4
 
 
+def test_puzzles_may_share_a_panel_if_the_user_says_so_but_never_all(tmp_path):
+    own = {"train": "abc", "test": "cd"}
+    rows = [
+        {"id": split + name, "image_0": "panel.png", "image_1": f"{name}.png", "split": split}
+        | {"question": "Which?", "answer": name}
+        for split, names in own.items()
+        for name in names
+    ]
+    with pytest.raises(UserError, match="leak_by=row"):
+        built(table := save_table(tmp_path / "t.csv", rows), tmp_path / "out")
+    assert ids(built(table, tmp_path / "out", "leak_by=row"), "train") == ["traina", "trainb"]
+
+
 def test_a_test_image_is_not_trained_on_as_a_fixed_demonstration(tmp_path):
     rows = question_rows(6, pictures=5)
     rows[1]["demonstrations"] = rows[4]["demonstrations"] = "r0"
