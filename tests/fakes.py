@@ -46,4 +46,5 @@ def perfect(benchmark):
 
 
 def evaluated(name, data, predictor, out, **settings):
-    return evaluate(name, configured(name, data, **settings), lambda: predictor, out)
+    benchmark, trained = configured(name, data, **settings), (predictor or Fake).training_images
+    return evaluate(name, benchmark, lambda: predictor, out, trained=trained)

@@ -12,9 +12,9 @@ from mmicl.episodes.selection import (
     Selector,
 )
 from mmicl.errors import UserError
+from mmicl.io.bank import ImageBank
 from mmicl.io.files import derive_seed
-from mmicl.io.images import ImageLoader
-from mmicl.models.retrieval import Numbered, make_selector
+from mmicl.models.retrieval import NumberedSamples, make_selector
 
 
 class Chooser:
@@ -29,38 +29,37 @@ class Chooser:
         queries: Sequence[Sample],
         pool: Sequence[Sample],
         fixed: Mapping[str, list[Sample]],
-        images: ImageLoader,
+        images: ImageBank,
         block: int | None = None,
     ) -> None:
         if block and config and config.method not in ("random", "balanced"):
             raise UserError(
                 f"selection.method={config.method} chooses for each query. Remove block."
             )
-        if block and not config:
-            raise UserError(
-                "block holds drawn demonstrations fixed, and none are drawn. Set --shots."
-            )
         self._config, self._block, self._images = config, block, images
         self._queries, self._samples, self._fixed = queries, [*queries, *pool], fixed
         for query in queries:
             for shown in fixed.get(query.id, ()):
-                if _keys(query) & _keys(shown):
+                if self._keys(query) & self._keys(shown):
                     raise UserError(
                         f"The demonstration '{shown.id}' of '{query.id}' is the question itself, "
                         "or shares its image or group."
                     )
-        keys = [_keys(sample) for sample in self._samples]
-        self._selector = config and self._make_selector(config, keys)
+        self._selector = config and self._make_selector(config, [*map(self._keys, self._samples)])
+
+    def _keys(self, sample: Sample) -> set[str]:
+        """What a demonstration may not share with its query."""
+        return {*_content(sample, self._images), *filter(None, [sample.group])}
 
     def _make_selector(self, config: SelectionConfig, keys: Sequence[set[str]]) -> Selector:
         samples, starts = self._samples, np.cumsum([0, *map(len, keys)])
         guard = Guard(starts, np.array([derive_seed(key) for row in keys for key in row]))
-        numbered = Numbered(
+        numbered = NumberedSamples(
             np.arange(len(samples)),
             np.array([derive_seed(sample.answers[:1]) for sample in samples]),
-            lambda row: (image.hash for image in samples[row].images),
-            lambda row: samples[row].question,
+            samples.__getitem__,
             self._images,
+            self._images.pixel_hash,
         )
         return make_selector(config, numbered, np.arange(len(self._queries), len(samples)), guard)
 
@@ -84,12 +83,12 @@ class Chooser:
         self, config: SelectionConfig, shots: int, seed: int, rng: random.Random
     ) -> list[list[int]]:
         """A block's first query draws for it, and keeps apart from all that any of them must."""
-        blocks, keys = self._blocks(seed), [_keys(sample) for sample in self._samples]
+        blocks, keys = self._blocks(seed), [*map(self._keys, self._samples)]
         for rows in blocks:
             keys[rows[0]] = set().union(*(keys[row] for row in rows))
         selector = self._make_selector(config, keys)
-        found = selector.choose([rows[0] for rows in blocks], [shots] * len(blocks), rng)
-        of_query = {row: shown for rows, shown in zip(blocks, found, strict=True) for row in rows}
+        drawn = selector.choose([rows[0] for rows in blocks], [shots] * len(blocks), rng)
+        of_query = {row: shown for rows, shown in zip(blocks, drawn, strict=True) for row in rows}
         return [of_query.get(row, []) for row in range(len(self._queries))]
 
     def __call__(self, shots: int, seed: int) -> list[tuple[Sample, list[Sample], str]]:
@@ -100,21 +99,30 @@ class Chooser:
             drawn = self._draw_blocks(self._config, shots, seed, rng)
         elif self._selector and shots:
             drawn = self._selector.choose(range(count), [shots] * count, rng)
-        for query, found in zip(self._queries, drawn, strict=True):
-            if query.id not in self._fixed and len(found) < shots:
+        for query, rows in zip(self._queries, drawn, strict=True):
+            if query.id not in self._fixed and len(rows) < shots:
                 raise UserError(
-                    f"Only {len(found)} demonstrations share no image with '{query.id}'"
+                    f"Only {len(rows)} demonstrations share no image with '{query.id}'"
                     f"{' and its block. Lower block or' if self._block else '. Lower'} the shots, "
                     "or raise pool."
                 )
         return [
-            (query, self._fixed.get(query.id, [self._samples[number] for number in found]), draw)
-            for query, found, draw in zip(
+            (query, self._fixed.get(query.id, [self._samples[number] for number in rows]), draw)
+            for query, rows, draw in zip(
                 self._queries, drawn, self._draws(shots, seed), strict=True
             )
         ]
 
 
-def _keys(sample: Sample) -> set[str]:
-    """What a demonstration may not share with its query."""
-    return {f"id {sample.id}", *(i.hash for i in sample.images), *filter(None, [sample.group])}
+def apart_from_queries(
+    pool: Sequence[Sample], queries: Sequence[Sample], images: ImageBank
+) -> list[Sample]:
+    """The samples that are no query under another name, and have no query's image."""
+    asked = {key for query in queries for key in _content(query, images)}
+    return [sample for sample in pool if asked.isdisjoint(_content(sample, images))]
+
+
+def _content(sample: Sample, images: ImageBank) -> list[str]:
+    """A sample is known by its images' pixels, or without any by its text."""
+    pixels = [images.pixel_hash(image.hash) for image in sample.images]
+    return pixels or [repr((sample.question, sample.options))]

@@ -3,30 +3,29 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from mmicl.config import Section
-from mmicl.episodes.formats import FLAT, Format
+from mmicl.episodes.formats import FLAT, Format, option_names
 from mmicl.episodes.records import Sample
-from mmicl.errors import UserError
-from mmicl_eval.metrics.parsing import LETTERS
 from mmicl_eval.questions import DONT_KNOW, Question
 
 
-class Manner(Section):
+class AskingSettings(Section):
     scored_only: ClassVar[bool] = False
     """Whether it needs probabilities, so that a reply will not do."""
 
     answer_by: Literal["auto", "scoring", "generation"] = "auto"
     """`auto` scores whole candidates where there are some, and otherwise generates. A benchmark
     whose rule needs probabilities always scores."""
-    max_new_tokens: int = Field(16, ge=1)
-    """The longest reply. With `model.think`, the default is 2,048."""
-    letters: bool = False
-    """Where a prompt lists options, call them A, B, C, and ask for the letter. The `chat` format
-    does unless this is set to false."""
+    max_new_tokens: int | None = Field(None, ge=1)
+    """The longest reply. One that is cut there counts as no answer. Default: twice the room of
+    the longest true answer, and at least 1,024, or 2,048 with `model.think`."""
+    letters: bool | None = None
+    """Where a prompt lists options, call them A, B, C, and ask for the letter. Default: on in the
+    `chat` format's own wording, and otherwise off."""
     calibrate: bool = False
     """Subtract the scores that a grey image and the question "N/A" get."""
     abstain: bool = False
@@ -35,10 +34,23 @@ class Manner(Section):
     """Off, images have no name and no proxy."""
     answers: Path | None = None
     """Where answers are saved as they come. Runs that share it ask nothing twice."""
-    ranks: int = Field(1, ge=1)
-    """Processes that share the run. The last to finish writes the results."""
-    rank: int = Field(0, ge=0)
-    """Which of them this is, from 0."""
+    ranks: int | None = Field(None, ge=1)
+    """Copies of the model that share the questions, each in a process. Default: one for each
+    visible GPU."""
+    rank: int | None = Field(None, ge=0)
+    """Where you start the `ranks` processes yourself, which of them this is, from 0. The last to
+    finish writes the results."""
+
+    @model_validator(mode="after")
+    def _rank_is_one_of_ranks(self) -> Self:
+        if self.rank is not None and self.rank >= (self.ranks or 0):
+            raise ValueError(f"rank={self.rank} needs ranks={self.rank + 1} or more.")
+        return self
+
+    @property
+    def share(self) -> tuple[int, int]:
+        """This process's number, and how many the user has started."""
+        return (0, 1) if self.rank is None else (self.rank, self.ranks or 1)
 
     def parts(self, question: Question) -> list[Question]:
         """What the model is asked for one item. Audits change an item before this."""
@@ -53,9 +65,9 @@ class Manner(Section):
 
     def put_to(self, form: Format, part: Question) -> Question:
         """One part in a model's own wording, where it has one and the user asked for no other."""
-        episode, given = part.episode, self.model_fields_set
-        unlettered = "letters" in given and not self.letters and episode.query.options
-        if "template" in given or unlettered or not form.rewords(episode):
+        episode = part.episode
+        unlettered = self.letters is False and episode.query.options
+        if unlettered or not form.rewords(episode):
             return self._framed(self._with_letters(part))
         said = form.say(episode, part.candidates)
         return self._framed(replace(part, episode=form.word(episode), candidates=said))
@@ -65,27 +77,28 @@ class Manner(Section):
         if not self.letters or not (options := episode.query.options):
             return question
         text = episode.template.text.replace(" {options}", "\nAnswer with the option's letter.")
+        text = text.replace("{options}", "")  # They are now a part of the question.
         episode = replace(
             episode,
             query=_lettered(episode.query),
             demonstrations=tuple(map(_lettered, episode.demonstrations)),
             template=replace(episode.template, text=text),
         )
-        return replace(question, episode=episode, candidates=tuple(LETTERS[: len(options)]))
+        letters = tuple(option_names(question.episode.query))
+        return replace(question, episode=episode, candidates=letters, options=options)
 
     def _framed(self, question: Question) -> Question:
         template, candidates = question.episode.template, question.candidates
         if self.abstain:
             template = replace(template, text=f'If unsure, say "{DONT_KNOW}". {template.text}')
-            candidates += (DONT_KNOW,) * bool(candidates)
+            if candidates:
+                candidates = (*candidates, DONT_KNOW)
         episode = replace(question.episode, template=template, declarations=self.declarations)
         return replace(question, episode=episode, candidates=candidates)
 
 
 def _lettered(sample: Sample) -> Sample:
-    if len(sample.options) > len(LETTERS):
-        raise UserError(f"'{sample.id}' has more options than there are letters.")
-    pairs = list(zip(LETTERS, sample.options, strict=False))
+    pairs = list(zip(option_names(sample), sample.options, strict=True))
     question = "\n".join([sample.question, *(f"{letter}. {text}" for letter, text in pairs)])
     answers = tuple(letter for letter, text in pairs if text in sample.answers)
     return replace(

@@ -5,17 +5,16 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from mmicl.classifier.config import ClassifierConfig
-from mmicl.classifier.examples import Examples
 from mmicl.episodes.prompt import Prompt, render, render_answers
 from mmicl.episodes.records import Episode
+from mmicl.episodes.replies import unwrapped
 from mmicl.io.files import to_json_lines
 from mmicl.predictors.base import probabilities
 from mmicl_eval.metrics.choosing import find_choice, lettered_options
 from mmicl_eval.metrics.replies import without_reasoning
 
 FORMAT = "mmicl-prediction"
-VERSION = 1
+VERSION = 2
 DONT_KNOW = "I don't know"
 
 
@@ -31,6 +30,8 @@ class Question:
     """Which seed drew the demonstrations."""
     draw: str = ""
     """The same for all the questions that share one draw of demonstrations, if some do."""
+    options: tuple[str, ...] = ()
+    """The texts that the candidates stand for, if they are letters."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,6 @@ class Trial:
     name: str
     setting: dict[str, Any]
     questions: list[Question]
-    examples: tuple[Examples, ClassifierConfig] | None = None
-    """With these, the classifier answers, and not the model alone."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,10 @@ class Prediction:
     """The candidates as the model was to say them, such as by letter, where that differs."""
     labels: list[str] = field(default_factory=list)
     """What the candidates stand for, if they are made-up words."""
+    options: list[str] = field(default_factory=list)
+    """The texts that the candidates stand for, if they are letters."""
+    cut: bool = False
+    """Whether the reply reached its limit of tokens. It then gives no answer."""
 
     @classmethod
     def blank(
@@ -76,11 +79,14 @@ class Prediction:
         """A question's record before its answer. `fitted` is what `truncate` left of it."""
         episode, prompt = fitted or (question.episode, render(question.episode))
         query = episode.query
+        # A user's own question may list lettered options.
+        options = question.options or lettered_options(query.question, question.candidates)
         return cls(
             id=query.id,
             truths=render_answers(episode, query.answers),
             candidates=render_answers(episode, question.candidates),
             labels=list(question.candidates) if episode.labels else [],
+            options=render_answers(episode, options),
             part=question.part,
             repeat=question.repeat,
             draw=question.draw,
@@ -97,24 +103,23 @@ class Prediction:
 
     @property
     def said(self) -> str:
-        """The reply without its reasoning."""
-        return without_reasoning(self.reply or "")
-
-    @property
-    def options(self) -> list[str]:
-        """The texts that the candidates stand for, if they are letters."""
-        return lettered_options(self.prompt or self.question, self.candidates)
+        """The reply without its reasoning and wrapping, if it is whole."""
+        return "" if self.cut else unwrapped(without_reasoning(self.reply or ""))
 
     @cached_property
     def answer(self) -> str | None:
         """What was said, or the candidate that it names, or the best scored. A tie is none."""
+        if self.cut:
+            return None
         if self.scores is None and self.worded:
-            said = find_choice((self.reply or "").strip(), self.worded, self.candidates)
+            said = find_choice(
+                (self.reply or "").strip(), self.worded, self.options or self.candidates
+            )
             return said and self.candidates[self.worded.index(said)]
         if self.scores is None and self.candidates:
             return find_choice((self.reply or "").strip(), self.candidates, self.options)
         if self.scores is None:
-            return self.said.strip() or None
+            return self.said or None
         best = max(self.scores)
         tied = {text for text, x in zip(self.candidates, self.scores, strict=True) if x == best}
         return tied.pop() if len(tied) == 1 else None

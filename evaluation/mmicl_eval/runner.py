@@ -1,7 +1,6 @@
 """One evaluation: questions, predictions, `results.json` and `report.html`."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -15,44 +14,29 @@ from mmicl.episodes.views import prompt_view
 from mmicl.errors import UserError, note
 from mmicl.identity import spell
 from mmicl.io.bank import ImageBank
-from mmicl.io.files import Folder, fingerprint, to_json, write_bytes
+from mmicl.io.files import fingerprint, to_json
+from mmicl.io.image_sets import ImageSet
+from mmicl.io.outputs import OutputFolder
+from mmicl.io.receipts import Receipt
 from mmicl.io.results import RESULTS, read_results, results_head
 from mmicl.predictors.base import Predictor
-from mmicl_eval.asking import Asker
+from mmicl_eval.asking import Asker, Plan
 from mmicl_eval.baselines import nearest_neighbour
 from mmicl_eval.benchmarks.base import Benchmark
-from mmicl_eval.benchmarks.published import GIVEN
-from mmicl_eval.classifying import classify
+from mmicl_eval.leaks import leaked_questions, without_trained
 from mmicl_eval.questions import Prediction, Trial, as_items, prediction_lines
-from mmicl_eval.receipts import find_damage, write_receipt
 from mmicl_eval.reports import views
 from mmicl_eval.scoring import groups_of, summarise
 from mmicl_eval.statistics import mean_percent
 
 KIND = "evaluation"
+REUSABLE = ("answers", "states")
+"""What a folder keeps by prompt, so that a corrected command can take it over."""
 RIGHT_EXAMPLES, WRONG_EXAMPLES = 4, 40
+NO_IMAGES = ImageSet()
+_SCORING = 2
+"""Results of an earlier way of scoring are worked out again, from the saved answers."""
 Loader = Callable[[], Predictor]
-
-
-def header(name: str, benchmark: Benchmark, kind: str) -> dict[str, Any]:
-    """What every `results.json` starts with."""
-    return results_head(kind) | {
-        "benchmark": name,
-        "data": Path(benchmark.data).absolute().name,
-        "rule": benchmark.rule,
-        "settings": benchmark.settings(),
-        "versions": {"mmicl": mmicl.__version__}
-        | {package: version(package) for package in ("torch", "transformers")},
-    }
-
-
-@contextmanager
-def claimed(out: Path, kind: str, identity: dict[str, Any], ranks: int) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(Folder(out).claim(kind, identity, shared=ranks > 1))
-        if ranks > 1:  # The ranks share the folder, so none keeps its lock.
-            stack.close()
-        yield
 
 
 @dataclass(frozen=True)
@@ -64,14 +48,14 @@ class Checked:
     trials: list[Trial]
     images: ImageBank
     out: Path
+    trained: ImageSet
+    """The images that the model was trained on."""
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         """What its folder must agree with: the settings, and the questions by content."""
         asked = fingerprint([spell(q) for trial in self.trials for q in trial.questions])
         own = {"benchmark": self.name, "questions": asked}
-        if given := self.trials[0].examples:
-            own["examples"] = given[0].fingerprint
         return self.benchmark.settings(defaults=False) | own
 
     def work(self, weights: Sequence[str], *more: object) -> str:
@@ -80,79 +64,133 @@ class Checked:
             return ""
         how = self.benchmark.model_dump(include={"model", "device", "precision"})
         files = [p.read_bytes() for _, p in self.benchmark if isinstance(p, Path) and p.is_file()]
-        return fingerprint([weights, self.identity, how, files, more, mmicl.__version__])
+        return fingerprint([weights, self.identity, how, files, more, mmicl.__version__, _SCORING])
 
     def finished(self, work: str) -> dict[str, Any] | None:
         """The saved results of that work, if all its files are whole. No model need be loaded."""
         if not work or not (self.out / RESULTS).is_file():
             return None
-        if damage := find_damage(self.out):
+        receipt = Receipt.read(OutputFolder(self.out))
+        if damage := receipt.find_damage():
             note(f"{damage} Writing the results again, from the saved answers.")
+        if damage or RESULTS not in receipt.files:
             return None
         saved = read_results(self.out)
         return saved if (saved.get("work"), saved["rule"]) == (work, self.benchmark.rule) else None
 
+    def without_effect(
+        self, asker: Asker | None = None, plans: Sequence[Plan] = ()
+    ) -> dict[str, str]:
+        """The changed settings that change nothing, and why. Some depend on the model's `asker`."""
+        reasons = self.benchmark.without_effect(self.trials)
+        if asker and asker.predictor.format.turns:
+            reasons["after_image"] = "the chat format has no such text. Set model.format=mic"
+        if plans and not any(plan.settings["max_new_tokens"] for plan in plans):
+            reasons["max_new_tokens"] = "every answer is scored. Set answer_by=generation"
+        changed = self.benchmark.changed_settings()
+        return {name: reason for name, reason in reasons.items() if name in changed}
 
-def check(name: str, benchmark: Benchmark, out: Path) -> Checked:
-    if benchmark.rank >= benchmark.ranks:
-        raise UserError(f"rank={benchmark.rank} needs ranks={benchmark.rank + 1} or more.")
-    Folder(out).check_owner(KIND)
-    images = ImageBank()
-    trials = benchmark.classifier_trials(images) or benchmark.trials(images)
-    return Checked(name, benchmark, trials, images, out)
+    def header(self, kind: str, asker: Asker, plans: Sequence[Plan]) -> dict[str, Any]:
+        """What every `results.json` starts with. Its settings are those that really ran."""
+        benchmark, fields = self.benchmark, type(self.benchmark).model_fields
+        unused = {name: fields[name].default for name in self.without_effect(asker, plans)}
+        settings = benchmark.model_copy(update=unused).settings() | plans[-1].settings
+        for key in settings.keys() & {"shots", "ways"}:
+            settings[key] = list(dict.fromkeys(trial.setting[key] for trial in self.trials))
+        if "split" in settings:
+            settings["split"] = self.trials[0].setting.get("split")
+        return results_head(kind) | {
+            "benchmark": self.name,
+            "data": Path(benchmark.data).absolute().name,
+            "rule": benchmark.rule,
+            "settings": settings,
+            "model_settings": dict(asker.predictor.settings),
+            "versions": {"mmicl": mmicl.__version__}
+            | {package: version(package) for package in ("torch", "transformers")},
+        }
+
+
+def refuse_without_effect(reasons: Mapping[str, str], excused: Collection[str] = ()) -> None:
+    for name, reason in reasons.items():
+        if name not in excused:
+            raise UserError(f"{name} has no effect: {reason}.")
+
+
+def draw_trials(benchmark: Benchmark, images: ImageBank, trained: ImageSet) -> list[Trial]:
+    """The questions to ask a model. Of the user's own, those on its training images are not."""
+    if benchmark.origin or benchmark.training_images == "keep":
+        return benchmark.trials(images)
+    trials = benchmark.leaving_out(trained).trials(images)
+    return [without_trained(trial, benchmark.data, images, trained) for trial in trials]
+
+
+def check(name: str, benchmark: Benchmark, out: Path, trained: ImageSet = NO_IMAGES) -> Checked:
+    OutputFolder(out).check_owner(KIND)
+    trials = draw_trials(benchmark, images := ImageBank(), trained)
+    return Checked(name, benchmark, trials, images, out, trained)
 
 
 def evaluate(
-    name: str, benchmark: Benchmark, load: Loader, out: Path, weights: str = ""
+    name: str,
+    benchmark: Benchmark,
+    load: Loader,
+    out: Path,
+    weights: str = "",
+    trained: ImageSet = NO_IMAGES,
 ) -> dict[str, Any] | None:
     """Run a benchmark, or carry on with it. The data is checked before `load` is called."""
-    checked = check(name, benchmark, out)
-    if "shots" in benchmark.model_fields_set and checked.trials[0].name == GIVEN:
-        raise UserError(
-            f"Every question of {benchmark.data} names its own demonstrations, so --shots cannot "
-            "apply. Leave out --shots, or the demonstrations column."
-        )
+    checked = check(name, benchmark, out, trained)
+    refuse_without_effect(checked.without_effect())
     return run(checked, load, weights)
 
 
-def run(checked: Checked, load: Loader, weights: str = "") -> dict[str, Any] | None:
+def prepare(
+    checked: Checked, predictor: Predictor, excused: Collection[str] = ()
+) -> tuple[Asker, list[Plan]]:
+    """Refuse what this model cannot be asked. `excused` settings may have no effect."""
+    asker = Asker(predictor, checked.benchmark, checked.images, checked.out)
+    plans = [asker.plan(trial.questions) for trial in checked.trials]
+    refuse_without_effect(checked.without_effect(asker, plans), excused)
+    return asker, plans
+
+
+def run(
+    checked: Checked, load: Loader, weights: str = "", excused: Collection[str] = ()
+) -> dict[str, Any] | None:
     """`weights` is a digest of the model's, where one is known without loading it."""
     if saved := checked.finished(work := checked.work([weights])):
         return saved
-    name, benchmark, trials = checked.name, checked.benchmark, checked.trials
-    images, out, predictor = checked.images, checked.out, load()
-    with claimed(out, KIND, checked.identity | {"model": predictor.fingerprint}, benchmark.ranks):
-        asker = Asker(predictor, benchmark, images, out)
-        answered: list[list[Prediction] | None]
-        if trials[0].examples:
-            predictions, facts = classify(trials[0], predictor, images)
-            answered = [predictions]
-        else:
-            answered, facts = [asker.predict(trial.questions, trial.name) for trial in trials], {}
+    benchmark, trials, folder = checked.benchmark, checked.trials, OutputFolder(checked.out)
+    asker, plans = prepare(checked, predictor := load(), excused)
+    identity, shared = checked.identity | {"model": predictor.fingerprint}, benchmark.share[1] > 1
+    with folder.claim(KIND, identity, reusable=REUSABLE, shared=shared):
+        names = [trial.name for trial in trials]
+        answered = list(map(asker.answer, plans, names))
         if None in answered:  # Another rank may have finished meanwhile.
-            answered = [asker.predict(trial.questions, trial.name) for trial in trials]
+            answered = list(map(asker.answer, plans, names))
         if None in answered:
             note("This rank is done. The last one to finish writes the results.")
             return None
         scored = []
         for trial, predictions in zip(trials, filter(None, answered), strict=True):
-            _save(name, benchmark, predictions, out, trial.name)
-            found = {"name": trial.name, **trial.setting} | summarise(benchmark, predictions)
+            _save(checked, predictions, trial.name)
+            leaked = leaked_questions(trial, checked.images, checked.trained)
+            summary = {"name": trial.name, **trial.setting}
+            summary |= summarise(benchmark, predictions, leaked)
             if benchmark.text_is_labels:
-                found |= _class_facts(trial, predictions, predictor, images)
-            scored.append(found | facts)
-        results = header(name, benchmark, "evaluation") | {
+                summary |= _class_facts(trial, predictions, predictor, checked.images)
+            scored.append(summary)
+        results = checked.header(KIND, asker, plans) | {
             "metrics": scored[-1]["metrics"],
             "intervals": scored[-1]["intervals"],
             "trials": scored,
             "model": predictor.fingerprint,
             "trained_weights": [predictor.trained_weights],
             "work": work,
-            "examples": _examples(benchmark, trials[-1], predictions, asker, images),
+            "examples": _examples(benchmark, trials[-1], predictions, asker, checked.images),
         }
-        write_bytes(out / views.REPORT, views.evaluation_page(results))
-        write_bytes(out / RESULTS, to_json(results))
-        write_receipt(out)
+        folder.publish(views.REPORT, views.evaluation_page(results))
+        folder.publish(RESULTS, to_json(results))
     return results
 
 
@@ -165,10 +203,12 @@ def last_predictions(out: Path) -> Path:
     return predictions_file(out, read_results(out, "evaluation")["trials"][-1]["name"])
 
 
-def _save(name: str, benchmark: Benchmark, found: list[Prediction], out: Path, trial: str) -> None:
-    write_bytes(path := predictions_file(out, trial), prediction_lines(name, found))
-    for file, data in benchmark.submission(as_items(p for p in found if not p.repeat)).items():
-        write_bytes(out / "submission" / path.stem / file, data)
+def _save(checked: Checked, predictions: list[Prediction], trial: str) -> None:
+    folder, path = OutputFolder(checked.out), predictions_file(Path(), trial)
+    folder.publish(path.as_posix(), prediction_lines(checked.name, predictions))
+    items = as_items(prediction for prediction in predictions if not prediction.repeat)
+    for file, data in checked.benchmark.submission(items).items():
+        folder.publish(f"submission/{path.stem}/{file}", data)
 
 
 def _class_facts(
@@ -202,15 +242,15 @@ def _examples(
     for wanted, count in ((True, RIGHT_EXAMPLES), (False, WRONG_EXAMPLES)):
         rows = np.flatnonzero(right == wanted)
         for row in rows[:: max(1, len(rows) // count)][:count]:
-            found = next((p for p in items[row] if p.answer not in p.truths), items[row][0])
-            prompt = asker.put(parts[id(found)]).prompt
+            shown = next((p for p in items[row] if p.answer not in p.truths), items[row][0])
+            prompt = asker.put(parts[id(shown)]).prompt
             examples.append(
                 {
-                    "id": f"{found.id} {found.part}".strip(),
-                    "category": found.category,
+                    "id": f"{shown.id} {shown.part}".strip(),
+                    "category": shown.category,
                     "right": wanted,
-                    "truths": list(dict.fromkeys(found.truths)),
-                    "answer": found.reply or found.answer,
+                    "truths": list(dict.fromkeys(shown.truths)),
+                    "answer": shown.reply or shown.answer,
                     "prompt": prompt_view(prompt, images),
                 }
             )

@@ -1,7 +1,7 @@
 """From predictions to figures with intervals. Nothing here needs a model."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 from mmicl.errors import UserError
 from mmicl.io.files import check_format
 from mmicl.io.jsonfiles import json_lines, parse_json
+from mmicl.io.receipts import check_unaltered
 from mmicl.predictors.base import probabilities
 from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.metrics.choosing import lettered_options
 from mmicl_eval.metrics.scores import ratio
 from mmicl_eval.questions import DONT_KNOW, FORMAT, VERSION, Item, Prediction, as_items
 from mmicl_eval.statistics import count_draws, estimate
@@ -21,44 +23,56 @@ from mmicl_eval.statistics import count_draws, estimate
 MAX_CATEGORIES = 100
 
 
-def summarise(benchmark: Benchmark, predictions: Sequence[Prediction]) -> dict[str, Any]:
-    items = as_items(predictions)
-    counts = {"truncated": sum(any(p.dropped_demonstrations for p in item) for item in items)}
-    if not all(prediction.truths for prediction in predictions):  # A hidden test split.
-        return {"n": len(items), "metrics": {}, "intervals": {}, "baselines": {}} | counts
+def summarise(
+    benchmark: Benchmark,
+    predictions: Sequence[Prediction],
+    leaked: Mapping[str, Collection[tuple[int, str]]] | None = None,
+) -> dict[str, Any]:
+    """`leaked` names more figures, each with the repeat and id of the items that it omits."""
+    asked = as_items(predictions)
+    counts = {"truncated": sum(any(p.dropped_demonstrations for p in item) for item in asked)}
+    if cut := sum(prediction.cut for prediction in predictions):
+        counts["cut_replies"] = cut
+    if not (items := [item for item in asked if all(p.truths for p in item)]):  # A hidden split.
+        return {"n": len(asked), "metrics": {}, "intervals": {}, "baselines": {}} | counts
     scores, groups = benchmark.score(items), groups_of(items)
     abstained = np.array([any(p.abstains for p in item) for item in items])
     offered = benchmark.abstain or any(DONT_KNOW in p.candidates for p in predictions)
     unparsable = np.array([answer is None for answer in scores.answers])
 
     def measure(weights: np.ndarray) -> dict[str, float]:
-        found, answered = scores.measure(weights), weights * ~abstained
+        metrics, answered = scores.measure(weights), weights * ~abstained
         if offered:
-            found["coverage"] = ratio(answered.sum(), weights.sum())
-            found["accuracy_answered"] = ratio(answered @ scores.values, answered.sum())
-        return found
+            metrics["coverage"] = ratio(answered.sum(), weights.sum())
+            metrics["accuracy_answered"] = ratio(answered @ scores.values, answered.sum())
+        return metrics
 
     shares = {**scores.shares, "coverage": True, "accuracy_answered": ~abstained}
-    found = estimate(measure, groups, shares) | counts
+    summary = estimate(measure, groups, shares) | counts
     if draws := count_draws(groups):
-        found["draws"] = draws
-    found["unparsable"] = round(100 * float(unparsable.mean()), 6)
-    if unfinished := sum(bool((p.reply or "").strip() and not p.said.strip()) for p in predictions):
-        found["only_reasoning"] = unfinished
-    found["baselines"] = {"chance": scores.chance, "majority": _majority(benchmark, items)}
+        summary["draws"] = draws
+    summary["unparsable"] = round(100 * float(unparsable.mean()), 6)
+    for name, omitted in (leaked or {}).items():
+        kept = np.array([(item[0].repeat, item[0].id) not in omitted for item in items])
+        nothing = {"n": 0, "metrics": {}, "intervals": {}}
+        summary[name] = estimate(measure, groups, shares, kept) if kept.any() else nothing
+    whole = (p for p in predictions if (p.reply or "").strip() and not p.cut)
+    if unfinished := sum(not prediction.said for prediction in whole):
+        summary["only_reasoning"] = unfinished
+    summary["baselines"] = {"chance": scores.chance, "majority": _majority(benchmark, items)}
     names, repeats = (
         np.array([getattr(i[0], key) for i in items]) for key in ("category", "repeat")
     )
     if 1 < len(set(names)) <= MAX_CATEGORIES:
-        found["categories"] = {
+        summary["categories"] = {
             str(n): estimate(measure, groups, shares, names == n) for n in np.unique(names)
         }
     if repeats.any():
         each = (measure(1.0 * (repeats == repeat)) for repeat in np.unique(repeats))
-        found["seeds"] = [{k: round(v, 6) for k, v in m.items() if v == v} for m in each]
+        summary["seeds"] = [{k: round(v, 6) for k, v in m.items() if v == v} for m in each]
     if offered and all(len(item) == 1 and item[0].scores for item in items):
-        found["coverage_curve"] = _coverage_curve(items)
-    return found
+        summary["coverage_curve"] = _coverage_curve(items)
+    return summary
 
 
 def groups_of(items: Sequence[Item], *others: Sequence[Item]) -> np.ndarray:
@@ -85,20 +99,20 @@ def _majority(benchmark: Benchmark, items: Sequence[Item]) -> dict[str, float]:
         place = places.most_common(1)[0][0] if places else 0
         return options[min(place, len(options) - 1)] if options else text
 
-    constant = [[replace(p, reply=reply(p), scores=None, worded=[])] for p in firsts]
-    found = benchmark.score(constant).measure(np.ones(len(items)))
-    return {name: round(value, 6) for name, value in found.items() if value == value}
+    constant = [[replace(p, reply=reply(p), scores=None, worded=[], cut=False)] for p in firsts]
+    metrics = benchmark.score(constant).measure(np.ones(len(items)))
+    return {name: round(value, 6) for name, value in metrics.items() if value == value}
 
 
 def _coverage_curve(items: Sequence[Item]) -> list[list[float]]:
     """Coverage and accuracy, as the model answers its surest questions first."""
     ranked = []
-    for found, *_ in items:
-        shares = dict(zip(found.candidates, probabilities(found.scores or []), strict=True))
+    for first, *_ in items:
+        shares = dict(zip(first.candidates, probabilities(first.scores or []), strict=True))
         shares.pop(DONT_KNOW, None)
         best = max(shares.values())
         tied = [text for text, share in shares.items() if share == best]
-        ranked.append((best, len(tied) == 1 and tied[0] in found.truths))
+        ranked.append((best, len(tied) == 1 and tied[0] in first.truths))
     right = np.cumsum([hit for _, hit in sorted(ranked, key=lambda pair: -pair[0])])
     counts = np.unique(np.linspace(1, len(right), 21).round().astype(int))[min(1, len(right) - 1) :]
     return [[ratio(count, len(right)), ratio(right[count - 1], count)] for count in counts]
@@ -112,7 +126,8 @@ def is_ours(path: Path) -> bool:
 
 def read_predictions(path: Path) -> tuple[str, list[Prediction]]:
     """The benchmark's name and the records of a whole predictions file of ours."""
-    reader, found, head = TypeAdapter(Prediction), {}, {}
+    check_unaltered(path, "To score your own changes, copy it out of its folder.")
+    reader, records, head = TypeAdapter(Prediction), {}, {}
     for number, line in json_lines(path):
         where = f"{path}, line {number}"
         head = check_format(parse_json(line, where), FORMAT, VERSION, where)
@@ -120,11 +135,14 @@ def read_predictions(path: Path) -> tuple[str, list[Prediction]]:
             record = reader.validate_python(head)
         except ValidationError as error:
             raise UserError(f"{where}: {error.errors()[0]['loc']} is damaged.") from None
-        if (key := (record.repeat, record.id, record.part)) in found:
+        if head["version"] == 1:  # It kept the options only in the text.
+            options = lettered_options(record.prompt or record.question, record.candidates)
+            record = replace(record, options=options)
+        if (key := (record.repeat, record.id, record.part)) in records:
             raise UserError(f"{where}: the id '{record.id}' is there twice.")
-        found[key] = record
-    if not found or len(found) != head.get("of"):
+        records[key] = record
+    if not records or len(records) != head.get("of"):
         raise UserError(
-            f"{path} has {len(found)} of {head.get('of')} predictions, so is not scored."
+            f"{path} has {len(records)} of {head.get('of')} predictions, so is not scored."
         )
-    return str(head.get("benchmark")), list(found.values())
+    return str(head.get("benchmark")), list(records.values())

@@ -9,16 +9,19 @@ from pydantic import model_validator
 
 from mmicl.config import Section, merge, suggest, validate
 from mmicl.errors import UserError, note, one_line
-from mmicl.io.files import to_json, write_bytes
+from mmicl.io.files import to_json
+from mmicl.io.image_sets import ImageSet
+from mmicl.io.outputs import OutputFolder
 from mmicl.io.pages import render_page
 from mmicl.io.results import RESULTS, read_results, results_head
 from mmicl_eval import runner
 from mmicl_eval.benchmarks import Benchmark, find_benchmark
+from mmicl_eval.leaks import WITHOUT_TRAINING_IMAGES
 from mmicl_eval.reports import views
 from mmicl_eval.runner import Loader
 
 NEAREST_NEIGHBOUR = "nearest_neighbour"
-_LOADING = {"model", "device", "precision"}
+_LOADING = {"model", "device", "precision", "ranks", "rank", "unseen_by"}
 
 
 class Line(Section):
@@ -77,61 +80,96 @@ class Suite(Section):
             raise UserError("Change one run of a suite with runs.NAME.KEY=…, or runs.NAME=null.")
         for run in sorted(each.keys() - self.runs.keys()):
             raise UserError(f"The suite has no run '{run}'. {suggest(run, self.runs)}")
-        found = {}
+        chosen = {}
         for run, given in self.runs.items():
             if given is not None and each.get(run, {}) is not None:
                 for key in sorted(_LOADING & {*given, *each.get(run, {})}):
                     raise UserError(f"{run}: all runs share one model, so give {key} for them all.")
                 settings = self.settings(run, root, changes)
                 name = settings.pop("benchmark")
-                found[run] = name, validate(find_benchmark(name), settings, run)
-        return found
+                chosen[run] = name, validate(find_benchmark(name), settings, run)
+        return chosen
 
     def present(self, root: Path, changes: Mapping[str, Any]) -> list[str]:
         """The runs that have their data. There must be one."""
         runs = self.benchmarks(root, changes).items()
-        if not (found := [run for run, (_, benchmark) in runs if Path(benchmark.data).exists()]):
+        if not (present := [run for run, (_, benchmark) in runs if Path(benchmark.data).exists()]):
             raise UserError(f"{root} holds none of this suite's data. See mmicl eval --list.")
-        return found
+        return present
 
 
 def run_suite(
-    suite: Suite, root: Path, changes: Mapping[str, Any], load: Loader, out: Path, weights: str = ""
+    suite: Suite,
+    root: Path,
+    changes: Mapping[str, Any],
+    load: Loader,
+    out: Path,
+    weights: str = "",
+    trained: ImageSet = runner.NO_IMAGES,
 ) -> dict[str, Any] | None:
     """Runs whose data is absent are passed over, and shown as not run."""
     chosen, present = {}, suite.present(root, changes)
     for run, (name, benchmark) in suite.benchmarks(root, changes).items():
         if run in present:
-            chosen[run] = runner.check(name, benchmark, out / Path(run).name)
+            chosen[run] = runner.check(name, benchmark, out / Path(run).name, trained)
         else:
             note(f"Not run: {run}, as {benchmark.data} is absent.")
     load = cache(load)
-    with runner.claimed(out, "suite", {}, max(c.benchmark.ranks for c in chosen.values())):
-        found = {run: runner.run(checked, load, weights) for run, checked in chosen.items()}
+    excused = _check_with_model(chosen, load)
+    shared = any(checked.benchmark.share[1] > 1 for checked in chosen.values())
+    with (folder := OutputFolder(out)).claim("suite", {}, shared=shared):
+        finished = {
+            run: runner.run(checked, load, weights, excused) for run, checked in chosen.items()
+        }
         # The other ranks may have finished meanwhile.
-        found = {run: found[run] or runner.run(chosen[run], load, weights) for run in found}
-        if not all(found.values()):
+        finished = {
+            run: finished[run] or runner.run(chosen[run], load, weights, excused)
+            for run in finished
+        }
+        if not all(finished.values()):
             return None
         tables = {
             title: {
                 "models": table.models,
                 "lines": [
-                    {"name": name} | _line(line, found.get(line.run))
+                    {"name": name} | _line(line, finished.get(line.run))
                     for name, line in table.lines.items()
                 ],
             }
             for title, table in suite.tables.items()
         }
-        results = results_head("suite") | {"tables": tables or _headlines(found)}
+        results = results_head("suite") | {"tables": tables or _headlines(finished)}
         results["runs"] = [checked.out.name for checked in chosen.values()]
         results["metrics"] = {
             f"{run}/{name}": value
-            for run, result in found.items()
+            for run, result in finished.items()
             for name, value in (result["metrics"] if result else {}).items()
         }
-        write_bytes(out / RESULTS, to_json(results))
-        write_bytes(out / views.REPORT, suite_page(results))
+        folder.publish(views.REPORT, suite_page(results))
+        folder.publish(RESULTS, to_json(results))
     return results
+
+
+def _check_with_model(runs: Mapping[str, runner.Checked], load: Loader) -> set[str]:
+    """Refuse a run that the model cannot be asked, or a setting that has effect in no run.
+
+    Returns the names of the changed settings: each may then have none in some of the runs.
+    """
+    changed = {name for checked in runs.values() for name in checked.benchmark.changed_settings()}
+    reasons: dict[str, str] = {}
+    used: set[str] = set()
+    for run, checked in runs.items():
+        unused = checked.without_effect()
+        if not (checked.out / RESULTS).is_file():  # A finished run may need no model.
+            predictor = load()
+            try:
+                unused = checked.without_effect(*runner.prepare(checked, predictor, changed))
+            except UserError as error:
+                raise UserError(f"{run}: {error}") from None
+        reasons |= unused
+        used |= checked.benchmark.changed_settings() - unused.keys()
+    runner.refuse_without_effect(reasons, used)
+    return changed
 
 
 def suite_page(results: Mapping[str, Any], audits: Mapping[str, Any] | None = None) -> bytes:
@@ -151,31 +189,33 @@ def _headlines(runs: Mapping[str, Mapping[str, Any] | None]) -> dict[str, Any]:
 
 def scored_lines(folder: Path) -> dict[tuple[str, str, str], Mapping[str, Any]]:
     """A finished suite's lines that have a figure, by table, name and metric."""
-    results, found = read_results(folder, "suite"), {}
+    results, lines = read_results(folder, "suite"), {}
     runs = {run: read_results(folder / run, "evaluation") for run in results["runs"]}
     for title, table in (results["tables"] or _headlines(runs)).items():
         for line in table["lines"]:
             if line["ours"]:
                 metric = line.get("metric") or _metric_of(line, runs[line["run"]])
-                found[title, line["name"], metric] = line
-    return found
+                lines[title, line["name"], metric] = line
+    return lines
 
 
 def _metric_of(line: Mapping[str, Any], results: Mapping[str, Any]) -> str:
     """The metric of a line that was stored without its name: the one that has its figure."""
     for trial in (trial for trial in results["trials"] if trial["name"] == line["trial"]):
-        found = _figures(trial, line["category"])
-        for name in found:
-            if found[name] == line["ours"]:
+        figures = _figures(trial, line["category"])
+        for name in figures:
+            if figures[name] == line["ours"]:
                 return name
     raise UserError(f"The run '{line['run']}' has changed since its suite ran. Run that again.")
 
 
 def _figures(trial: Mapping[str, Any], category: str | None) -> dict[str, list[Any]]:
     """Each metric's value and interval."""
-    found = trial.get("categories", {}).get(category, {}) if category else trial
-    metrics = {name: [v, found["intervals"][name]] for name, v in found.get("metrics", {}).items()}
-    baseline = found.get(NEAREST_NEIGHBOUR)
+    scored = trial.get("categories", {}).get(category, {}) if category else trial
+    metrics = {
+        name: [v, scored["intervals"][name]] for name, v in scored.get("metrics", {}).items()
+    }
+    baseline = scored.get(NEAREST_NEIGHBOUR)
     return metrics | ({NEAREST_NEIGHBOUR: list(baseline)} if baseline else {})
 
 
@@ -186,7 +226,8 @@ def _line(line: Line, results: Mapping[str, Any] | None) -> dict[str, Any]:
     scored = _figures(trial, line.category).get(line.metric)
     if results and not scored:
         note(f"No figure for {line.model_dump(exclude={'published'}, exclude_none=True)}.")
-    return {
+    unseen = _figures(trial.get(WITHOUT_TRAINING_IMAGES, {}), None).get(line.metric)
+    return ({WITHOUT_TRAINING_IMAGES: unseen} if unseen and not line.category else {}) | {
         "ours": scored,
         "metric": line.metric,
         "published": line.published,
@@ -207,4 +248,6 @@ def suite_text(results: Mapping[str, Any]) -> str:
             cells = zip(heads, line["published"], strict=False)
             theirs = "  ".join(f"{'' if v is None else v:<{len(head)}}" for head, v in cells)
             lines.append(f"  {one_line(line['name']):<{width}}{ours:<30}{theirs}".rstrip())
+            if unseen := line.get(WITHOUT_TRAINING_IMAGES):
+                lines.append(f"  {'':<{width}}{views.figure(*unseen)} without training images")
     return "\n".join(lines).strip()

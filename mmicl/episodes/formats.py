@@ -1,38 +1,18 @@
 """The formats in which an episode is written out, and the wording that a chat model knows."""
 
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Literal
 
 from pydantic import field_validator
 
 from mmicl.config import PRESETS, Section, read_yaml
+from mmicl.episodes.kinds import Kind
 from mmicl.episodes.records import Episode, Sample, Template
 
-Kind = Literal["choice", "yes_no", "statement", "short", "caption", "label", "plain"]
 AS_WORDED = Template("{question}", after_image="")
 """The template of an episode whose samples already hold their whole text."""
-
-_TASKS: Mapping[str, Kind] = {
-    "vqa": "short",
-    "knowledge_vqa": "short",
-    "text_vqa": "short",
-    "video_qa": "short",
-    "multiple_choice": "choice",
-    "statement": "statement",
-    "caption": "caption",
-    "classification": "label",
-    "dialogue": "plain",
-}
-_OF_BENCHMARKS: Mapping[str, Kind] = {
-    "{question} Answer in a word or phrase. Answer:": "short",
-    "{question} Is this true? Answer yes or no. Answer:": "statement",
-    "{question} Answer yes or no. Answer:": "yes_no",
-    "Describe it in one sentence. Caption:": "caption",
-    "{question} Answer:": "plain",
-}
 
 
 class Phrase(Section):
@@ -64,15 +44,6 @@ def family_wording(name: str = "usual") -> Wording:
     return {kind: Phrase(**phrase) for kind, phrase in (known["usual"] | known[name]).items()}
 
 
-@cache
-def _kinds() -> Mapping[str, Kind]:
-    """What each of our own templates asks for. A user's template is not among them."""
-    templates = read_yaml(PRESETS / "templates.yaml")
-    return {text: kind for task, kind in _TASKS.items() for text in templates[task]} | {
-        **_OF_BENCHMARKS
-    }
-
-
 @dataclass(frozen=True)
 class Format:
     """How a model reads an episode. The default is MIC's flat text."""
@@ -85,7 +56,7 @@ class Format:
     instruction: str = ""
 
     def rewords(self, episode: Episode) -> bool:
-        return bool(self.wording) and episode.template.text in _kinds()
+        return bool(self.wording) and episode.template.kind is not None
 
     def word(self, episode: Episode) -> Episode:
         """The episode in this format's wording. One with a user's template stays as it is."""
@@ -95,7 +66,7 @@ class Format:
         def worded(sample: Sample) -> Sample:
             if sample.turns:
                 return replace(sample, answers=tuple(map(episode.shown, sample.answers)))
-            lines = zip(_letters(sample), map(episode.shown, sample.options), strict=True)
+            lines = zip(option_names(sample), map(episode.shown, sample.options), strict=True)
             options = "\n".join(f"{letter}. {text}" for letter, text in lines)
             text = self._phrase(episode, sample).ask.format(
                 question=sample.question, options=options
@@ -113,7 +84,7 @@ class Format:
 
     def _phrase(self, episode: Episode, sample: Sample) -> Phrase:
         """The template says what is asked, unless the sample is of another shape."""
-        kind = _kinds()[episode.template.text]
+        kind = episode.template.kind or "plain"
         if sample.options:
             return self.wording["choice"]
         if sample.question:
@@ -121,7 +92,7 @@ class Format:
         return self.wording[kind if kind in ("caption", "label") else "plain"]
 
     def _said(self, episode: Episode, sample: Sample, answers: Sequence[str]) -> tuple[str, ...]:
-        letters = dict(zip(sample.options[::-1], _letters(sample)[::-1], strict=True))
+        letters = dict(zip(sample.options[::-1], option_names(sample)[::-1], strict=True))
         say = self._phrase(episode, sample).say
 
         def said(answer: str) -> str:
@@ -134,7 +105,7 @@ class Format:
         return tuple(map(said, answers))
 
 
-def _letters(sample: Sample) -> list[str]:
+def option_names(sample: Sample) -> list[str]:
     """What each option is called: a letter, or a number where the alphabet is too short."""
     count, alphabet = len(sample.options), string.ascii_uppercase
     return [*alphabet[:count]] if count <= len(alphabet) else [str(n + 1) for n in range(count)]

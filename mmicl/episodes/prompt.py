@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from mmicl.episodes.formats import FLAT, Format
+from mmicl.episodes.kinds import Kind
 from mmicl.episodes.records import Episode, Sample, Speaker, Template
 from mmicl.errors import UserError
 
@@ -134,7 +135,8 @@ def suits(template: Template, sample: Sample) -> bool:
 
 def fallback_for(sample: Sample) -> Template:
     """Words a sample that a template does not suit, such as a text-only one among images."""
-    return Template(" ".join([*_fields_of(sample), "Answer:"]))
+    kind: Kind | None = "plain" if sample.question and not sample.options else None
+    return Template(" ".join([*_fields_of(sample), "Answer:"]), kind=kind)
 
 
 def _fields_of(sample: Sample) -> list[str]:
@@ -323,6 +325,8 @@ def needed_demonstrations(episode: Episode) -> int:
     Where they teach labels, that is one of each: keeping only the query's would give it away.
     """
     query, shown = episode.query, episode.demonstrations
+    if episode.fixed:
+        return len(shown)
     labels = {sample.answers[:1] for sample in shown}
     same_question = all(sample.question == query.question for sample in shown)
     if (episode.labels or same_question) and query.answers[:1] in labels:

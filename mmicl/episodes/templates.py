@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from mmicl.config import PRESETS, read_yaml
+from mmicl.episodes.kinds import KIND_OF_TASK, Kind
 from mmicl.episodes.prompt import parse_template
 from mmicl.episodes.records import Template
 from mmicl.errors import UserError
@@ -16,7 +17,9 @@ def _fields(text: str) -> set[str]:
     return {field for _, field in parse_template(text) if field} & {"question", "options"}
 
 
-def _extend(templates: dict[str, tuple[Template, ...]], path: Path) -> None:
+def _extend(
+    templates: dict[str, tuple[Template, ...]], path: Path, kinds: Mapping[str, Kind]
+) -> None:
     if not path.is_file():
         raise UserError(f"The template file {path} does not exist.")
     for task, texts in read_yaml(path).items():
@@ -34,13 +37,13 @@ def _extend(templates: dict[str, tuple[Template, ...]], path: Path) -> None:
             if known and fields != (expected := _fields(known[0].text)):
                 wanted = " and ".join(f"{{{name}}}" for name in sorted(expected)) or "neither"
                 raise UserError(f"{where}: of {{question}} and {{options}}, it must use {wanted}.")
-            templates[task] = (*known, Template(text))
+            templates[task] = (*known, Template(text, kind=kinds.get(task)))
 
 
 @cache
 def builtin_templates() -> Templates:
     templates: dict[str, tuple[Template, ...]] = {}
-    _extend(templates, PRESETS / "templates.yaml")
+    _extend(templates, PRESETS / "templates.yaml", KIND_OF_TASK)
     return templates
 
 
@@ -48,5 +51,5 @@ def load_templates(files: Iterable[Path]) -> Templates:
     """The built-in templates, and those of users' files, which may also add tasks."""
     templates = dict(builtin_templates())
     for path in files:
-        _extend(templates, path)
+        _extend(templates, path, kinds={})
     return templates

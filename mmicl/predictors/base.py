@@ -3,8 +3,8 @@
 import random
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from mmicl.episodes.records import Episode, ImageRef, Sample
 from mmicl.episodes.templates import builtin_templates
 from mmicl.errors import UserError, note
 from mmicl.io.bank import ImageBank
+from mmicl.io.image_sets import ImageSet
 from mmicl.io.images import ImageInput, ImageLoader
 
 Parts = Sequence[str | ImageInput]
@@ -66,6 +67,10 @@ class Predictor(ABC):
     """Whether the model was tuned on made-up labels, so that `classify` should speak in them."""
     trained_classes: frozenset[str] = frozenset()
     """The classes that training saw, where they are known."""
+    training_images: ImageSet = ImageSet()
+    """The images that training saw, where they are known. An evaluation leaves them out."""
+    settings: Mapping[str, Any] = {}
+    """The model's settings and precision as they came to be, for results to record."""
     trained_weights: str = ""
     """A digest of the weights that mmicl trained. It ties results to a run and its exports."""
     parameters: int | None = None
@@ -78,12 +83,14 @@ class Predictor(ABC):
     """The device that was asked for. The classifier's encoder runs there too."""
     least_new_tokens: int = 0
     """How long its replies may be by default, if that is more than usual: thinking takes room."""
+    copies: int = 1
+    """How many copies share its work. Callers hand it as many times the prompts at once."""
 
     @abstractmethod
     def generate_prompts(
         self, prompts: Sequence[Prompt], images: ImageLoader, max_new_tokens: int = 32
     ) -> list[str]:
-        """The greedy answer to each prompt."""
+        """The greedy answer to each prompt: a `CutReply` if it reached the limit unfinished."""
 
     @abstractmethod
     def score_prompts(
@@ -139,7 +146,7 @@ class Predictor(ABC):
 
         pairs, bank = _checked_pairs(images, examples), ImageBank()
         hashes = [bank.add(image) for image in images]
-        return [found.label for found in classifier_for(self, pairs).predict_hashes(hashes, bank)]
+        return [answer.label for answer in classifier_for(self, pairs).predict_hashes(hashes, bank)]
 
     def label_probabilities(
         self, images: Sequence[ImageInput], examples: Sequence[tuple[ImageInput, Label]]

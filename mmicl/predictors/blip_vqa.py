@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from mmicl.episodes.prompt import Prompt
+from mmicl.episodes.replies import CutReply
 from mmicl.io.files import fingerprint
 from mmicl.io.images import ImageLoader
 from mmicl.models import weights
@@ -50,8 +51,8 @@ class BlipVqaPredictor(Predictor):
     def _read(self, prompt: Prompt, images: ImageLoader) -> Tensor:
         """The question's states, after it has attended to the images."""
         key = fingerprint(prompt.images)
-        found = self.features.get([key], lambda _: self._grid([*map(images, prompt.images)]))
-        features = torch.stack(found)
+        grids = self.features.get([key], lambda _: self._grid([*map(images, prompt.images)]))
+        features = torch.stack(grids)
         ids = torch.tensor([self._ids(_DECLARATION.sub("", prompt.words))])
         device = self._model.device
         states = self._model.text_encoder(ids.to(device), encoder_hidden_states=features.to(device))
@@ -78,12 +79,14 @@ class BlipVqaPredictor(Predictor):
         self, prompts: Sequence[Prompt], images: ImageLoader, max_new_tokens: int = 32
     ) -> list[str]:
         replies, config = [], self._model.config.text_config
+        limit = min(max_new_tokens, config.max_position_embeddings)
         for prompt in prompts:
             states, ids = self._read(prompt, images), [config.bos_token_id]
-            while len(ids) <= max_new_tokens and ids[-1] != config.sep_token_id:
+            while len(ids) <= limit and ids[-1] != config.sep_token_id:
                 logits = self._logits(torch.tensor([ids], device=states.device), states)
                 ids.append(int(logits[0, -1].argmax()))
-            replies.append(self._tokenizer.decode(ids[1:], skip_special_tokens=True).strip())
+            reply = self._tokenizer.decode(ids[1:], skip_special_tokens=True).strip()
+            replies.append(reply if ids[-1] == config.sep_token_id else CutReply(reply))
         return replies
 
     @torch.no_grad()

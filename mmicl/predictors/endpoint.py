@@ -14,6 +14,7 @@ from pydantic import Field
 from mmicl.config import Section
 from mmicl.episodes.formats import Format, Wording, family_wording
 from mmicl.episodes.prompt import Image, Prompt
+from mmicl.episodes.replies import CutReply
 from mmicl.errors import UserError, note
 from mmicl.io.files import fingerprint
 from mmicl.io.images import ImageLoader, encode_image
@@ -23,6 +24,8 @@ KEY_VARIABLE = "MMICL_API_KEY"
 MAX_WAIT_SECONDS = 120
 UNSEEN = -100.0
 """The score of a candidate that is not among the 20 likeliest first tokens."""
+_DECIDING = {"max_images", "format", "wording", "system", "instruction"}
+"""The settings that decide what is asked."""
 _REFUSED = {
     "max_tokens": "asking with max_completion_tokens",
     "temperature": "its answers are sampled, and may differ between runs",
@@ -79,10 +82,14 @@ class EndpointPredictor(Predictor):
         self._lock = threading.Lock()
         self._name = config.name or self._only_model()
         turns = config.format == "chat"
+        if config.wording and not turns:
+            raise UserError("model.wording has no effect with model.format=mic. Leave out one.")
+        self.settings = config.model_dump(mode="json", include=_DECIDING) | {"name": self._name}
         wording = family_wording() | config.wording if turns else {}
         self.format = Format(turns, wording, config.system, config.instruction)
         own = config.model_dump(include={"wording", "system", "instruction"}, exclude_defaults=True)
-        self.fingerprint = fingerprint([self._url, self._name, *[turns, own] * bool(turns or own)])
+        asking = [turns, own] if turns or own else []
+        self.fingerprint = fingerprint([self._url, self._name, *asking])
 
     def _only_model(self) -> str:
         names = [entry.get("id") for entry in self._server.models()]
@@ -102,7 +109,7 @@ class EndpointPredictor(Predictor):
                 f"{self._url} gave an empty reply: its {max_new_tokens} tokens ran out before the "
                 "answer. A model that reasons first needs more, such as max_new_tokens=4096."
             )
-        replies = [_text(choice) for choice in choices]
+        replies = [CutReply(_text(c)) if _was_cut_off(c) else _text(c) for c in choices]
         self._name_failures([not reply for reply in replies], "an empty reply")
         return replies
 
@@ -127,13 +134,13 @@ class EndpointPredictor(Predictor):
             seen = []
         if not seen:
             raise UserError(f"{self._url} gives no log-probabilities. Use answer_by=generation.")
-        found = [[value for token, value in seen if token == text.lower()] for text in candidates]
-        if not any(found) and not _text(choice):
+        matches = [[value for token, value in seen if token == text.lower()] for text in candidates]
+        if not any(matches) and not _text(choice):
             raise UserError(
                 f"{self._url} gave an empty reply, with no candidate among its likeliest tokens. "
                 "A model that reasons first cannot be scored. Use answer_by=generation."
             )
-        return [float(np.logaddexp.reduce(values or [UNSEEN])) for values in found]
+        return [float(np.logaddexp.reduce(values or [UNSEEN])) for values in matches]
 
     def _name_failures(self, failed: Sequence[bool], what: str) -> None:
         """Note the prompts that got no answer. Stop if there are several and none got one."""
@@ -208,7 +215,9 @@ class _Server:
         self._url, self._config, self._key = url, config, os.environ.get(KEY_VARIABLE, "")
         self._pace, self._next_turn = threading.Lock(), 0.0
         # What the environment holds for OpenAI's own service is not for this server.
-        withheld = ["OpenAI-Organization", "OpenAI-Project", *["Authorization"] * (not self._key)]
+        withheld = ["OpenAI-Organization", "OpenAI-Project"]
+        if not self._key:
+            withheld.append("Authorization")
         self._headers = dict.fromkeys(withheld, openai.omit)
         self._client = Client(
             base_url=url,

@@ -1,14 +1,28 @@
 """Finding the kind of model that a name stands for, and loading it."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmicl.config import Section, merge, preset_names, validate
 from mmicl.errors import UserError, note
-from mmicl.models.checkpoint import INFO, find_checkpoint, is_ours, read_info, trained_config
+from mmicl.io.image_sets import ImageSet
+from mmicl.models.checkpoint import (
+    INFO,
+    TRAINING_IMAGES,
+    find_checkpoint,
+    is_ours,
+    read_info,
+    read_training_images,
+    trained_config,
+)
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import SETTINGS, fetch_base, fetch_folder
 from mmicl.predictors.base import Predictor
+
+if TYPE_CHECKING:
+    import torch
+
+_PRECISIONS = {"torch.float32": "fp32", "torch.bfloat16": "bf16"}
 
 
 class Trust(Section):
@@ -59,38 +73,73 @@ def is_endpoint(name: str) -> bool:
     return name.startswith(("http://", "https://"))
 
 
+def training_images_of(name: str) -> ImageSet:
+    """The images that a checkpoint or an export was trained on. It needs no torch."""
+    if is_endpoint(name) or _is_preset(name):
+        return ImageSet()
+    folder = check_local(name) or fetch_folder(name, patterns=[*SETTINGS, TRAINING_IMAGES])
+    return read_training_images(folder)
+
+
 def load_predictor(name: str, device: str, precision: str, settings: dict[str, Any]) -> Predictor:
-    predictor = _load(name, device, precision, settings)
+    predictor = (
+        _endpoint(name, precision, settings)
+        if is_endpoint(name)
+        else _load(name, device, precision, settings)
+    )
     predictor.device_name = device
     return predictor
 
 
-def _load(name: str, device: str, precision: str, settings: dict[str, Any]) -> Predictor:
-    if is_endpoint(name):
-        from mmicl.predictors.endpoint import EndpointConfig, EndpointPredictor
+def _endpoint(url: str, precision: str, settings: dict[str, Any]) -> Predictor:
+    from mmicl.predictors.endpoint import EndpointConfig, EndpointPredictor
 
-        return EndpointPredictor(name, validate(EndpointConfig, settings, "model"))
+    if precision != "auto":
+        raise UserError("precision has no effect on an endpoint: its server decides. Leave it out.")
+    return EndpointPredictor(url, validate(EndpointConfig, settings, "model"))
+
+
+def _load(name: str, device: str, precision: str, settings: dict[str, Any]) -> Predictor:
     checkpoint = locate(name)
 
-    from mmicl.models.chat.processor import Unsupported
     from mmicl.models.hardware import inference_hardware
-    from mmicl.predictors import backbone, blip_vqa, stock
 
-    hardware = inference_hardware(device, precision)
+    chosen_device, dtype = inference_hardware(device, precision)
     own = {key: value for key, value in settings.items() if key in Trust.model_fields}
     remote_code = validate(Trust, own, "model").trust_remote_code
     settings = {key: value for key, value in settings.items() if key not in own}
     config = model_config(name, checkpoint, settings)
+    predictor, used = _of_its_kind(config, checkpoint, (chosen_device, dtype), remote_code)
+    if origin := checkpoint or config.pretrained:
+        predictor.training_images = training_images_of(str(origin))
+    hardware = {"device": chosen_device.type, "precision": _PRECISIONS[str(dtype)]}
+    predictor.settings = used | hardware | {"format": "chat" if predictor.format.turns else "mic"}
+    return predictor
+
+
+def _of_its_kind(
+    config: ModelConfig,
+    checkpoint: Path | None,
+    hardware: "tuple[torch.device, torch.dtype]",
+    remote_code: bool,
+) -> tuple[Predictor, dict[str, Any]]:
+    """The model, and its settings once it has filled in its own defaults."""
+    from mmicl.models.chat.processor import Unsupported
+    from mmicl.predictors import backbone, blip_vqa, stock
+
     base = None if checkpoint or config.assemble else fetch_base(str(config.pretrained))
     if base and base.read().get("model_type") == "blip":
-        config.note_unused("BLIP VQA", " ".join(ModelConfig.model_fields.keys() - {"pretrained"}))
-        return blip_vqa.BlipVqaPredictor(base, *hardware)
-    if base and (remote_code or config.family == "stock"):
-        return stock.StockPredictor(config, *hardware, remote_code=remote_code)
-    try:
-        return backbone.BackbonePredictor.load(config, checkpoint, *hardware)
-    except Unsupported as error:
-        if checkpoint:
-            raise
-        note(f"{error} It runs from pixels, one prompt at a time.")
-        return stock.StockPredictor(config, *hardware)
+        config.refuse_changes(
+            "BLIP VQA", " ".join(ModelConfig.model_fields.keys() - {"pretrained"})
+        )
+        return blip_vqa.BlipVqaPredictor(base, *hardware), {"pretrained": config.pretrained}
+    if not (base and (remote_code or config.family == "stock")):
+        try:
+            fast = backbone.BackbonePredictor.load(config, checkpoint, *hardware)
+            return fast, fast.backbone.config.model_dump(mode="json")
+        except Unsupported as error:
+            if checkpoint:
+                raise
+            note(f"{error} It runs from pixels, one prompt at a time.")
+    plain = stock.StockPredictor(config, *hardware, remote_code=remote_code)
+    return plain, plain.config.model_dump(mode="json") | {"family": "stock"}

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 from mmicl.episodes.prompt import Prompt
+from mmicl.episodes.replies import CutReply
 from mmicl.errors import UserError
 from mmicl.identity import of_model
 from mmicl.io.files import fingerprint
@@ -32,6 +33,7 @@ class StockPredictor(Predictor):
         *,
         remote_code: bool = False,
     ) -> None:
+        config.refuse_without_effect("chat")
         base, self._max_tokens = fetch_base(str(config.pretrained)), config.max_tokens
         if config.lora:
             raise UserError("model.lora needs a model that can train. This one runs as it is.")
@@ -45,7 +47,8 @@ class StockPredictor(Predictor):
         self._model, self.parameters = model.to(device).eval(), weights.count(model)
         self.format, self._sizes = processor.config.prompt_format, dict[str, tuple[int, int]]()
         self.scores_any_text = not config.think
-        self.least_new_tokens = THINKING_TOKENS * config.think
+        self.least_new_tokens = THINKING_TOKENS if config.think else 0
+        self.config = processor.config.model_copy(update={"max_tokens": self._max_tokens})
         settings = of_model(processor.config) | {"max_tokens": self._max_tokens}
         more = {
             k: v
@@ -89,7 +92,9 @@ class StockPredictor(Predictor):
                     do_sample=False,
                     eos_token_id=list(self._template.stop_ids),
                 )
-            replies.append(self._template.reply(ids[0, inputs["input_ids"].shape[1] :].tolist()))
+            written = ids[0, inputs["input_ids"].shape[1] :].tolist()
+            reply = self._template.reply(written)
+            replies.append(reply if written[-1] in self._template.stop_ids else CutReply(reply))
         return replies
 
     @torch.no_grad()

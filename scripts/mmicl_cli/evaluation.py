@@ -85,8 +85,8 @@ def audit(
         results = runner.run_overview([*map(Path, words)], out)
     elif words and out and model and data:
         given = settings(words[1:], shots=shots, limit=limit, seed=seed)
-        found = mmicl.audit(kind.value, words[0], model, data, out, layer=layer, overrides=given)
-        results = found.to_dict()
+        audited = mmicl.audit(kind.value, words[0], model, data, out, layer=layer, overrides=given)
+        results = audited.to_dict()
     else:
         raise UserError("Give a benchmark, --model, --data and --out.")
     print(json.dumps(results, indent=2) if as_json else views.audit_text(results))
@@ -95,8 +95,14 @@ def audit(
         raise typer.Exit(1)
 
 
-def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RECIPE KEY=VALUE...]", help="For steps that were run by hand."),
+    ] = None,
+) -> None:
     """Write the summary and report.html from a recipe's finished steps."""
     from mmicl_workflows.recipes import running
 
-    print(f"{running.report(folder)}\nReport: {folder / 'report.html'}")
+    print(f"{running.report(folder, words or [])}\nReport: {folder / 'report.html'}")

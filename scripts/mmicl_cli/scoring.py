@@ -3,13 +3,27 @@
 import json
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mmicl.config import parse_overrides, validate
 from mmicl.errors import UserError
 from mmicl_cli.options import Json, Overrides
+
+if TYPE_CHECKING:
+    from mmicl_eval.benchmarks import Benchmark
+
+_OF_ASKING = {
+    *("answer_by", "max_new_tokens", "calibrate", "declarations", "template", "after_image"),
+    *("instruction", "selection", "block", "seeds", "training_images"),
+    *("model", "device", "precision", "answers", "ranks", "rank"),
+}
+_OF_CHOOSING = {
+    *("limit", "split", "categories", "pictured", "layout", "letters", "show_options"),
+    *("shots", "ways", "labels", "demonstrations", "pool", "seed"),
+}
+"""The settings that choose the questions, which our own predictions files hold."""
 
 
 class TableFormat(StrEnum):
@@ -25,10 +39,13 @@ def score(
     overrides: Overrides = None,
     data: Annotated[str, typer.Option(help="The annotations, for an official format.")] = "",
     column: Annotated[str, typer.Option(help="The column that holds the replies.")] = "",
+    numbered_from: Annotated[
+        int | None,
+        typer.Option(min=0, max=1, help="The replies are options' places, counted from this."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Compute metrics from saved predictions."""
-    from mmicl.io.text import assuming
     from mmicl_eval import scoring, submissions
     from mmicl_eval.benchmarks import find_benchmark
     from mmicl_eval.comparisons import comparing
@@ -36,16 +53,24 @@ def score(
 
     chosen = validate(find_benchmark(benchmark), parse_overrides(overrides or []) | {"data": data})
     if scoring.is_ours(path := comparing.predictions_in(predictions)):
-        if column:
-            raise UserError(f"{path} is a predictions file of mmicl eval. Leave out --column.")
-        name, found = scoring.read_predictions(path)
+        for flag, value in (("--column", column or None), ("--numbered-from", numbered_from)):
+            if value is not None:
+                raise UserError(f"{path} is a predictions file of mmicl eval. Leave out {flag}.")
+        _refuse_unused(chosen, _OF_ASKING | _OF_CHOOSING, f"{path} holds its own questions")
+        name, answered = scoring.read_predictions(path)
         if name != benchmark:
             raise UserError(f"{path} holds predictions for {name}, not {benchmark}.")
     else:
-        with assuming(getattr(chosen, "encoding", None)):
-            found = submissions.read_with_column(chosen.read_submission, path, column)
-    results = {"benchmark": benchmark, "rule": chosen.rule} | scoring.summarise(chosen, found)
+        _refuse_unused(chosen, _OF_ASKING, "mmicl score asks no model")
+        file = submissions.ReplyFile(path, chosen.encoding, column, numbered_from)
+        answered = file.checked(chosen.read_submission(file))
+    results = {"benchmark": benchmark, "rule": chosen.rule} | scoring.summarise(chosen, answered)
     print(json.dumps(results, indent=2) if as_json else views.trial_text(results))
+
+
+def _refuse_unused(benchmark: "Benchmark", names: set[str], reason: str) -> None:
+    for name in sorted(names & benchmark.changed_settings()):
+        raise UserError(f"{name} has no effect: {reason}. Leave it out.")
 
 
 def compare(
@@ -63,5 +88,9 @@ def compare(
 
     if as_json and form != TableFormat.text:
         raise UserError("Give --json or --format, not both.")
-    found = comparing.compare(paths)
-    print(json.dumps(found.to_dict(), indent=2) if as_json else tabulating.WRITERS[form](found))
+    comparison = comparing.compare(paths)
+    print(
+        json.dumps(comparison.to_dict(), indent=2)
+        if as_json
+        else tabulating.WRITERS[form](comparison)
+    )

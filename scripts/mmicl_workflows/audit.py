@@ -1,6 +1,8 @@
 """Auditing whether a model uses the image, the text and the demonstrations."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -38,15 +40,14 @@ def audit(
     if (layer := as_integer("layer", layer)) and kind != "pid":
         raise UserError("layer goes with the audit pid.")
     folder, values = Path(as_text("out", out)), gather(overrides, settings)
-    found = find_benchmark(as_text("benchmark", benchmark, "the name of a benchmark"))
+    find_benchmark(as_text("benchmark", benchmark, "the name of a benchmark"))
     given: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if not given:
         raise wrong_type("model", model, "a model, or a list of one or more")
-    usual = {"shots": 4} if kind == "demos" and not found.text_is_labels else {}
-    loaders, weights = zip(*(find_model(each, values, folder) for each in given), strict=True)
-    models = dict(zip(_names(given), loaders, strict=True))
-    with as_benchmark(benchmark, data, usual | values) as chosen:
-        results = runner.run_audit(kind, benchmark, chosen, models, folder, layer, weights)
+    loaders, weights, trained = zip(*(find_model(each, values) for each in given), strict=True)
+    models, seen = dict(zip(_names(given), loaders, strict=True)), reduce(or_, trained)
+    with as_benchmark(benchmark, data, values) as chosen:
+        results = runner.run_audit(kind, benchmark, chosen, models, folder, layer, weights, seen)
     return Audit(folder, results, chosen)
 
 

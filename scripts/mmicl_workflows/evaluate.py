@@ -30,25 +30,29 @@ def evaluate(
     """Evaluate a model on a benchmark or a suite, or carry on with it, as `mmicl eval` does."""
     name = as_text("benchmark", benchmark, "the name of a benchmark, or a suite's name or file")
     folder, values = Path(as_text("out", out)), _launcher_ranks() | gather(overrides, settings)
-    load, weights = find_model(model, values, folder)
+    load, weights, trained = find_model(model, values)
     if name in preset_names("suites") or name.endswith(YAML_SUFFIXES):
         root = Path(as_text("data", data, "the path of the folder that holds the suite's data"))
         suite = load_config(suites.Suite, name, "suites")
-        found = suites.run_suite(suite, root, values, load, folder, weights)
-        return SuiteEvaluation(folder, found, _runs(suite.benchmarks(root, values), found, folder))
+        results = suites.run_suite(suite, root, values, load, folder, weights, trained)
+        return SuiteEvaluation(
+            folder, results, _runs(suite.benchmarks(root, values), results, folder)
+        )
     with as_benchmark(name, data, values) as chosen:
-        return Evaluation(folder, runner.evaluate(name, chosen, load, folder, weights), chosen)
+        return Evaluation(
+            folder, runner.evaluate(name, chosen, load, folder, weights, trained), chosen
+        )
 
 
 def _runs(
-    benchmarks: Mapping[str, tuple[str, Benchmark]], found: Mapping[str, Any] | None, out: Path
+    benchmarks: Mapping[str, tuple[str, Benchmark]], results: Mapping[str, Any] | None, out: Path
 ) -> dict[str, Evaluation]:
     """The runs of a finished suite."""
     folders = {run: out / Path(run).name for run in benchmarks}
     return {
         run: Evaluation(folder, read_results(folder), benchmarks[run][1])
         for run, folder in folders.items()
-        if found and folder.name in found["runs"]
+        if results and folder.name in results["runs"]
     }
 
 
@@ -67,6 +71,6 @@ def _launcher_ranks() -> dict[str, str]:
         return {}
     import torch
 
-    found = {"rank": os.environ["RANK"], "ranks": os.environ["WORLD_SIZE"]}
+    ranks = {"rank": os.environ["RANK"], "ranks": os.environ["WORLD_SIZE"]}
     gpu = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
-    return found | ({"device": gpu} if torch.cuda.is_available() else {})
+    return ranks | ({"device": gpu} if torch.cuda.is_available() else {})

@@ -11,7 +11,7 @@ from mmicl.episodes.records import Episode, ImageRef, Sample, Template, Turn
 from mmicl.errors import UserError
 
 SMOLVLM = Format(turns=True, wording=family_wording("smolvlm"))
-CHOICE = Template("{question} {options} Answer:")
+CHOICE = Template("{question} {options} Answer:", kind="choice")
 
 
 def shown(name, answer, question="", **more):
@@ -45,7 +45,7 @@ def test_each_sample_gets_the_familys_phrase_for_its_kind():
 
 
 def test_a_statement_is_answered_as_the_family_would():
-    template = Template("{question} Is this true? Answer yes or no. Answer:")
+    template = Template("{question} Is this true? Answer yes or no. Answer:", kind="statement")
     prompt = render(Episode(shown("a", "no", "It is red."), (), template), SMOLVLM)
     assert prompt.text == "User: 图It is red.\nIs this true? Answer yes or no."
     assert prompt.target == "No."
@@ -104,3 +104,10 @@ def test_an_episode_keeps_a_demonstration_of_every_label_or_is_refused(answer):
     assert [sample.id for sample in kept.demonstrations] == ["c", "e", "f"]
     with pytest.raises(UserError, match="needs 3 of the demonstrations, and only 2 fit"):
         truncate(episode, lambda prompt: len(prompt.images) <= 3)
+
+
+def test_a_template_stored_without_its_kind_gets_that_of_its_text():
+    record = Episode(shown("a", "x"), (), Template(CHOICE.text)).to_dict()
+    assert Episode.from_dict(record).template.kind is None
+    del record["template"]["kind"]
+    assert Episode.from_dict(record).template.kind == "choice"

@@ -238,10 +238,9 @@ def test_an_audit_says_what_it_can_detect_before_it_loads_a_model(table, tmp_pat
         raise KeyboardInterrupt
 
     for kind, said in (("shuffle", "19 points"), ("demos", "18 points"), ("pid", "0.36 bits")):
+        benchmark = configured("table", table, shots=2, demonstrations=str(table))
         with pytest.raises(KeyboardInterrupt):
-            run_audit(
-                kind, "table", configured("table", table, shots=2), {"m": load}, tmp_path / kind
-            )
+            run_audit(kind, "table", benchmark, {"m": load}, tmp_path / kind)
         assert f"150 questions can detect a difference of about {said}" in capfd.readouterr().err
 
 

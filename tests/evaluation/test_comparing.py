@@ -56,7 +56,7 @@ def paired(first, second, benchmark="table"):
 @pytest.mark.parametrize(
     "change",
     [
-        {"question": LISTED, "candidates": ["A", "B"], "truths": ["B"]},
+        {"question": LISTED, "candidates": ["A", "B"], "truths": ["B"], "options": ["red", "blue"]},
         {"prompt": f"Question: {LISTED}", "worded": ["Answer: A", "Answer: B"]},
         {"candidates": ["Red.", "Blue.", "I don't know"], "truths": ["Blue."]},
         {"images": ["shown", "x"], "demonstrations": ["d"], "prompt": "Any other words"},
@@ -75,7 +75,8 @@ def test_a_question_in_other_wording_is_the_same(change):
         ({"truths": ["red"]}, "answers"),
         ({"candidates": ["green", "blue"]}, "options"),
         (
-            {"question": "Which?\nA. blue\nB. red", "candidates": ["A", "B"], "truths": ["B"]},
+            {"question": "Which?\nA. blue\nB. red", "candidates": ["A", "B"], "truths": ["B"]}
+            | {"options": ["blue", "red"]},
             "answ",
         ),
     ],
@@ -94,7 +95,8 @@ def test_names_of_images_and_made_up_labels_may_differ():
 def test_a_chat_model_in_its_own_wording_is_paired_with_any_other(cli, table, tmp_path):
     chat = Fake(lambda *_: "<think>A?</think> Answer: B. a1", "chat")
     chat.format = Format(turns=True, wording=family_wording("smolvlm"))
-    evaluated("table", table, chat, tmp_path / "chat", answer_by="generation", shots=1)
+    shown = {"shots": 1, "demonstrations": str(table)}
+    evaluated("table", table, chat, tmp_path / "chat", answer_by="generation", **shown)
     evaluated("table", table, knowing(30), tmp_path / "flat", letters=True)
     assert "Choices:\nA. a0" in chat.asked[0].text
     assert "33.33 → 100.00" in cli("compare", tmp_path / "chat", tmp_path / "flat").out

@@ -5,6 +5,7 @@ import pytest
 from damage import alter, cut, remove
 from fakes import Fake, configured, guess
 from helpers import digests, question_rows, save_table
+from mmicl.errors import UserError
 from mmicl_eval import statistics
 from mmicl_eval.audits.runner import run_audit
 from mmicl_eval.runner import evaluate
@@ -46,7 +47,7 @@ def run(kind, table, out):
     ("kind", "pattern", "damage"),
     [
         ("eval", "predictions/*", cut),
-        ("eval", "submission/*/*", alter),
+        ("eval", "submission/*/*", cut),
         ("eval", "report.html", remove),
         ("eval", "results.json", cut),
         ("eval", RECEIPT, cut),
@@ -67,12 +68,23 @@ def test_a_damaged_output_is_named_and_written_again(
     assert run(kind, table, tmp_path) == (0, 0)
 
 
-@pytest.mark.parametrize("name", ["predictions/0-shot.jsonl", "report.html", "results.json"])
-def test_a_folder_without_a_receipt_is_reused_until_it_is_damaged(table, tmp_path, name):
+def test_an_altered_output_is_left_as_it_is(table, tmp_path):
+    run("eval", table, tmp_path)
+    path = min(tmp_path.glob("submission/*/*"))
+    whole = path.read_bytes()
+    alter(path)
+    altered = path.read_bytes()
+    with pytest.raises(UserError, match="was edited or altered"):
+        run("eval", table, tmp_path)
+    assert path.read_bytes() == altered
+    path.unlink()
+    assert run("eval", table, tmp_path) == (1, 0) and path.read_bytes() == whole
+
+
+def test_a_folder_without_a_receipt_gets_one_from_its_saved_answers(table, tmp_path):
     run("eval", table, tmp_path)
     whole = digests(tmp_path)
     remove(tmp_path / RECEIPT)
-    assert run("eval", table, tmp_path) == (0, 0)
-    cut(tmp_path / name)
+    cut(tmp_path / "predictions/0-shot.jsonl")
     assert run("eval", table, tmp_path) == (1, 0)
     assert digests(tmp_path) == whole

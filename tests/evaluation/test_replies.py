@@ -30,7 +30,7 @@ def credit(benchmark, truth, reply, candidates=()):
         *[("7", "<think>7"), ("7", "<think>Answer: 7</think>8"), ("7", "7\nhmm</think>\n8")],
         *[("5", "5\nNo, the answer is 7."), ("5", "Answer: 5. No wait, 7."), ("5", "")],
         *[("5", "The answer is not 5."), ("5", "Answer: 5 or 6"), ("3", "Answer: 3.5")],
-        ("5", "5\nOn second thoughts, 7"),
+        *[("5", "5\nOn second thoughts, 7"), ("json", "```json\n5\n```"), ("5", "```\n-5\n```")],
         ("dog", "cat\n\nQuestion: And this? Answer: dog"),
     ],
 )
@@ -51,7 +51,10 @@ def test_wrong_open_replies(truth, reply):
         *[("7", "3 and 4.\nSo the answer is 7, because they add."), ("7", "Answer:\n7\nEasy.")],
         *[("7", "Answer: 5. No wait, 7."), ("7", "<answer>7</answer>"), ("7", "7\nIt adds up.")],
         *[(r"\frac{1}{2}", r"The answer is $\boxed{\frac{1}{2}}$."), ("7", "Answer: **7**")],
-        *[("St. Louis", "Answer: St. Louis")],
+        *[("St. Louis", "Answer: St. Louis"), ("7", "```\n7\n```"), ("cat", "```cat\n```")],
+        *[('{"a": 1, "b": "x"}', '```json\r\n{\r\n  "a": 1,\r\n  "b": "x"\r\n}\r\n```')],
+        *[("7", "3 and 4.\nAnswer:\n```\n7\n```"), ("7", '{"answer": 7}'), ("7", "~~~\n7\n~~~")],
+        *[("```\nx = 1\n```", "```\nx = 1\n```"), ("2**3**4", "2**3**4"), ("猫", "「猫」")],
         *[("7", "7\nThe answer is obtained by adding."), ("the answer is 42", "The answer is 42")],
         *[("cat", "cat\n\nQuestion: And this? Answer: dog"), ("a\nb", "a\nb")],
     ],
@@ -94,13 +97,18 @@ def test_right_open_replies(truth, reply):
         ("Red? No, green.", "C"),
         ("Red is wrong; the answer is black.", "D"),
         ("red or blue", None),
+        ("```\nB\n```", "B"),
+        ("Here it is:\n```text\nblue\n```\nI hope that helps.", "B"),
+        ('```json\n{"answer": "C"}\n```', "C"),
+        ("```D```", "D"),
+        ("A cat sits on a green mat.", "C"),
     ],
 )
 def test_a_choice_is_read_alike_however_its_candidates_are_worded(reply, letter):
-    prompt = "Which?\nA. red\nB. blue\nC. green\nD. black\nAnswer with the letter."
     for candidates in (LETTERS, COLOURS, [f"Answer: {name}" for name in LETTERS]):
-        found = Prediction("q", [], reply, candidates, prompt=prompt).answer
-        assert found == (letter and candidates[LETTERS.index(letter)])
+        options = [] if candidates is COLOURS else COLOURS
+        answer = Prediction("q", [], reply, candidates, options=options).answer
+        assert answer == (letter and candidates[LETTERS.index(letter)])
 
 
 @pytest.mark.parametrize(
@@ -126,6 +134,30 @@ def test_a_choice_is_read_alike_however_its_candidates_are_worded(reply, letter)
 )
 def test_candidates_with_signs_and_in_sentences(reply, candidates, expected):
     assert find_choice(reply, candidates) == expected
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        *["The answer is {} based on the paint.", "The answer is {} as the door is bright."],
+        *["Option {} matches the picture.", "{} fits best.", "I think {} describes it."],
+        *["The answer is {} most likely", "Answer: {} since it shines", "{} would be my guess."],
+        *["Choice {} reflects the scene.", "It must be {} really", "{} accurately names it."],
+    ],
+)
+def test_no_letter_is_taken_for_a_word(reply):
+    for letter in "ABC":
+        assert find_choice(reply.format(letter), LETTERS, COLOURS) == letter
+
+
+@pytest.mark.parametrize("reply", ["A bus is there.", "Answer: A dog", "Hm. A small one.", "I see"])
+def test_no_word_is_taken_for_a_letter(reply):
+    assert find_choice(reply, list("ABCDEFGHIJ")) is None
+
+
+@pytest.mark.parametrize("reply", ["**No**", "```\nNo\n```", '"No."', "**No**, sorry"])
+def test_an_official_parser_gets_a_reply_without_its_wrapping(reply):
+    assert credit("pope", "no", reply, ["yes", "no"]) == 1
 
 
 def test_official_rules_hold_for_what_follows_the_reasoning():

@@ -95,7 +95,7 @@ def test_intervals_resample_whole_images_and_never_vanish():
 def test_a_shot_curve_over_seeds(table, tmp_path, selection):
     settings = {"shots": [0, 2], "seeds": 3, "selection": selection}
     none, two = evaluated("table", table, Fake(guess), tmp_path, **settings)["trials"]
-    assert (none["n"], two["n"], len(two["seeds"])) == (30, 90, 3)
+    assert (none["n"], two["n"], len(two["seeds"])) == (24, 72, 3)  # A fifth is set aside.
     assert two["metrics"]["accuracy"] == pytest.approx(
         np.mean([s["accuracy"] for s in two["seeds"]])
     )
@@ -105,7 +105,7 @@ def test_a_shot_curve_over_seeds(table, tmp_path, selection):
     assert list(two["categories"]) == ["<c0>", "<c1>"]
     predictions = read_predictions(tmp_path / "predictions" / "2-shot.jsonl")[1]
     assert all(len(p.demonstrations) == 2 and p.images[-1] not in p.images[:2] for p in predictions)
-    assert len({tuple(p.demonstrations) for p in predictions if p.id == "r0"}) == 3
+    assert len({tuple(p.demonstrations) for p in predictions if p.id == predictions[0].id}) == 3
 
 
 def test_a_run_resumes_and_never_reuses_another_models_answers(table, tmp_path, monkeypatch):
@@ -139,7 +139,7 @@ def test_ranks_share_a_run(table, tmp_path):
 
 def test_long_prompts_lose_whole_demonstrations_and_the_result_says_so(table, tmp_path):
     model = Fake(guess, most_images=3)
-    assert evaluated("table", table, model, tmp_path, shots=4)["trials"][0]["truncated"] == 30
+    assert evaluated("table", table, model, tmp_path, shots=4)["trials"][0]["truncated"] == 24
     assert {len(prompt.images) for prompt in model.asked} == {3}
 
 
@@ -304,6 +304,9 @@ def test_a_built_data_set_is_tested_on_the_rows_that_it_held_out(tmp_path):
         evaluated("table", tmp_path / "whole", model, tmp_path / "other")
 
 
-def test_class_folders_are_no_table(classes, tmp_path):
-    with pytest.raises(UserError, match="the benchmark is fewshot"):
-        evaluated("table", classes, Fake(guess), tmp_path)
+def test_labelled_images_are_asked_of_the_model_with_the_labels_as_candidates(classes, tmp_path):
+    model = Fake(lambda _, candidates: candidates[0])
+    (trial,) = evaluated("table", classes, model, tmp_path)["trials"]
+    assert (trial["n"], len(model.asked)) == (48, 48)
+    assert trial["metrics"]["accuracy"] == trial["baselines"]["chance"]["accuracy"]
+    assert trial["metrics"]["accuracy"] == pytest.approx(100 / 12)

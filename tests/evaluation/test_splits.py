@@ -142,20 +142,16 @@ def test_rows_that_are_not_asked_hold_no_image(tmp_path, name):
     assert peak(900) - peak(600) < 300 * 5_000
 
 
-@pytest.mark.parametrize(
-    ("named", "said"),
-    [
-        (["r2", "r2"], "2 of 2 questions name their own demonstrations, so shots=1 is not used"),
-        (["r2", ""], "1 of 2 questions name their own demonstrations, so shots=1 applies only"),
-    ],
-)
-def test_shots_beside_named_demonstrations_are_not_passed_over(tmp_path, capfd, named, said):
-    splits = zip(question_rows(3), [*named, ""], ["test", "test", "train"], strict=True)
+def test_shots_beside_named_demonstrations_are_not_passed_over(tmp_path, capfd):
+    splits = zip(question_rows(3), ["r2", "", ""], ["test", "test", "train"], strict=True)
     rows = [row | {"demonstrations": names, "split": split} for row, names, split in splits]
     trial_of("table", table := save_table(tmp_path / "t.csv", rows))
     assert "name their own" not in capfd.readouterr().err
     trial_of("table", table, shots=1)
-    assert said in capfd.readouterr().err
+    assert (
+        "1 of 2 questions name their own demonstrations, so --shots applies"
+        in capfd.readouterr().err
+    )
 
 
 def test_shots_are_refused_where_every_row_names_its_demonstrations(tmp_path):

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,31 @@ import numpy as np
 
 from mmicl.errors import UserError
 from mmicl.io.bank import ImageBank
-from mmicl.io.files import Folder, derive_seed, write_bytes
+from mmicl.io.files import derive_seed
+from mmicl.io.image_sets import ImageSet
+from mmicl.io.outputs import OutputFolder
 from mmicl_eval.asking import Asker
 from mmicl_eval.audits.changes import Change
 from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.leaks import LEFT_OUT
 from mmicl_eval.metrics.scores import Scores
 from mmicl_eval.questions import Item, Prediction, Question, Trial, as_items, prediction_lines
-from mmicl_eval.runner import Checked
+from mmicl_eval.runner import (
+    NO_IMAGES,
+    REUSABLE,
+    Checked,
+    Loader,
+    draw_trials,
+    prepare,
+    refuse_without_effect,
+)
 from mmicl_eval.scoring import groups_of
 from mmicl_eval.statistics import gain, mean_percent
 
 MIN_GROUPS = 10
 ALPHA = 0.05
+USUAL_SHOTS = 4
+"""Of the demonstration audit."""
 
 
 @dataclass(frozen=True)
@@ -37,17 +50,24 @@ class Audit(Checked):
     kind: str
     groups: np.ndarray
     """What the questions share: images, and draws of demonstrations."""
+    headers: list[dict[str, Any]] = field(default_factory=list)
+    """The start of the results, for each model that has been asked."""
 
     @property
     def trial(self) -> Trial:
         return self.trials[0]
 
     @classmethod
-    def prepare(cls, kind: str, name: str, benchmark: Benchmark, out: Path) -> "Audit":
-        Folder(out).check_owner(f"{kind} audit")
-        if benchmark.ranks > 1:
-            raise UserError("An audit runs in one process. Remove ranks=…")
-        trials = benchmark.trials(images := ImageBank())
+    def prepare(
+        cls, kind: str, name: str, benchmark: Benchmark, out: Path, trained: ImageSet = NO_IMAGES
+    ) -> "Audit":
+        OutputFolder(out).check_owner(f"{kind} audit")
+        if benchmark.share[1] > 1:
+            raise UserError("An audit starts its own processes. Give ranks without rank.")
+        excused = []
+        if kind == "demos" and benchmark.shots is None:
+            benchmark, excused = benchmark.model_copy(update={"shots": [USUAL_SHOTS]}), ["shots"]
+        trials = draw_trials(benchmark, images := ImageBank(), trained)
         if len(trials) > 1:
             raise UserError(f"An audit takes one setting, not {', '.join(t.name for t in trials)}.")
         blanks = [Prediction.blank(question) for question in trials[0].questions]
@@ -55,15 +75,25 @@ class Audit(Checked):
             raise UserError("This audit cannot answer: the split has no published answers.")
         least = 2 if benchmark.text_is_labels else MIN_GROUPS  # Its episodes differ even so.
         if (count := len({blank.group for blank in blanks})) < least:
+            unseen = " that the model was not trained on" if LEFT_OUT in trials[0].setting else ""
             raise UserError(
-                f"This audit cannot answer: it needs questions on {least} distinct images, "
+                f"This audit cannot answer: it needs questions on {least} distinct images{unseen}, "
                 f"and there are {count}."
             )
-        return cls(name, benchmark, trials, images, out, kind, groups_of([[b] for b in blanks]))
+        groups = groups_of([[blank] for blank in blanks])
+        audit = cls(name, benchmark, trials, images, out, trained, kind, groups)
+        refuse_without_effect(audit.without_effect(), excused)
+        return audit
+
+    def asker(self, load: Loader) -> Asker:
+        """Load a model, and refuse it if the questions cannot be put to it."""
+        asker, plans = prepare(self, load(), excused=self.without_effect())
+        self.headers.append(self.header(self.kind, asker, plans))
+        return asker
 
     def claim(self) -> Any:
         """Answers are kept by model, so another model may use the same folder."""
-        return Folder(self.out).claim(f"{self.kind} audit", self.identity)
+        return OutputFolder(self.out).claim(f"{self.kind} audit", self.identity, reusable=REUSABLE)
 
     def changed(self, *changes: Change, purpose: str) -> list[Question]:
         """The same `purpose` gives the same questions in every audit, which then share answers."""
@@ -78,23 +108,23 @@ class Audit(Checked):
     def ask(
         self, asker: Asker, conditions: Mapping[str, Sequence[Question]], prefix: str = ""
     ) -> dict[str, Outcome]:
-        found = {}
+        outcomes = {}
         for name, questions in conditions.items():
             predictions = asker.predict(questions, name) or []
-            path = self.out / "predictions" / f"{prefix}{name}.jsonl"
-            write_bytes(path, prediction_lines(self.name, predictions))
+            lines = prediction_lines(self.name, predictions)
+            OutputFolder(self.out).publish(f"predictions/{prefix}{name}.jsonl", lines)
             items = as_items(predictions)
-            found[name] = Outcome(items, self.benchmark.score(items))
-        return found
+            outcomes[name] = Outcome(items, self.benchmark.score(items))
+        return outcomes
 
 
 def figures(values: Mapping[str, np.ndarray], groups: np.ndarray) -> dict[str, Any]:
     """Each condition's mean credit, in percent, with its interval."""
-    found = {name: mean_percent(column, groups) for name, column in values.items()}
+    means = {name: mean_percent(column, groups) for name, column in values.items()}
     return {
         "n": len(groups),
-        "metrics": {name: pair[0] for name, pair in found.items()},
-        "intervals": {name: pair[1] for name, pair in found.items()},
+        "metrics": {name: pair[0] for name, pair in means.items()},
+        "intervals": {name: pair[1] for name, pair in means.items()},
     }
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from mmicl.errors import UserError
-from mmicl_eval.asking import Asker
 from mmicl_eval.audits import changes, power
 from mmicl_eval.audits.conditions import ALPHA, Audit, Outcome, figures, paired
 from mmicl_eval.metrics.parsing import vqa_normal
@@ -48,7 +47,7 @@ def run(audit: Audit, load: Loader) -> dict[str, Any]:
     else:
         notes.append("The answers are not a fixed set of labels, so none were made up.")
     plan = power.plan_scores(audit.groups, ALPHA / _TESTS)
-    asker = Asker(load(), audit.benchmark, audit.images, audit.out)
+    asker = audit.asker(load)
     renamed = {name: conditions.pop(name) for name in ["made_up_labels"] if name in conditions}
     outcomes = audit.ask(asker, conditions) | audit.ask(asker.scoring(), renamed)
     standard, values = outcomes["standard"], {n: o.scores.values for n, o in outcomes.items()}
@@ -59,9 +58,9 @@ def run(audit: Audit, load: Loader) -> dict[str, Any]:
     results["power"] = power.of_scores(plan, tested, groups, ALPHA / _TESTS)
     results["changed_answers"] = {
         name: mean_percent(
-            np.array(found.scores.answers) != np.array(standard.scores.answers), groups
+            np.array(outcome.scores.answers) != np.array(standard.scores.answers), groups
         )
-        for name, found in outcomes.items()
+        for name, outcome in outcomes.items()
         if name not in ("standard", "made_up_labels")
     }
     results["copying"] = _copying(audit.benchmark.asked(questions), standard, outcomes)
@@ -82,13 +81,14 @@ def _copying(
         shown[question.repeat, episode.query.id, question.part] = labels
 
     def copies(outcome: Outcome, kind: str) -> np.ndarray:
-        found = []
+        copied = []
         for prediction in (prediction for item in outcome.items for prediction in item):
             labels = shown[prediction.repeat, prediction.id, prediction.part]
             top = [*Counter(labels).most_common(2), ("", 0), ("", 0)]
-            source = labels[-1:] if kind == "last" else [top[0][0]] * (top[0][1] > top[1][1])
-            found.append(vqa_normal(prediction.answer or "") in source if source else np.nan)
-        return np.array(found, dtype=float)
+            commonest = [top[0][0]] if top[0][1] > top[1][1] else []
+            source = labels[-1:] if kind == "last" else commonest
+            copied.append(vqa_normal(prediction.answer or "") in source if source else np.nan)
+        return np.array(copied, dtype=float)
 
     groups, results = groups_of([[p] for item in standard.items for p in item]), {}
     for kind in ("last", "commonest"):
@@ -106,7 +106,7 @@ def _copying(
 
 def judge(results: dict[str, Any]) -> str:
     level, gains = ALPHA / _TESTS, results["gains"]
-    copied = [found["share"] for found in results["copying"].values() if found["p"] < level]
+    copied = [each["share"] for each in results["copying"].values() if each["p"] < level]
     if gains[_MAPPING]["p"] < level and max(copied, default=0) < _COPYING:
         return "mapping"
     return "format" if copied or gains[_FORMAT]["p"] < level else "ignores"

@@ -54,7 +54,7 @@ def run(audit: Audit, load: Loader, layer: int = 0) -> dict[str, Any]:
         )
     shared = groups_of([[Prediction.blank(question)] for question in asked])
     groups, plan = _groups(shared), power.plan_information(shared)
-    asker = Asker(load(), audit.benchmark, audit.images, audit.out)
+    asker = audit.asker(load)
     if type(asker.predictor).represent is Predictor.represent:
         raise UserError("This audit cannot answer: the model exposes no representations.")
     (text, image, output), answers = _represent(audit, asker, conditions["standard"], "standard")
@@ -78,7 +78,7 @@ def run(audit: Audit, load: Loader, layer: int = 0) -> dict[str, Any]:
     main = layers[layer]
     sizes = sorted({max(2, round(main.clusters * factor)) for factor in (0.5, 0.75, 1, 1.5, 2)})
     swapped = {name: _represent(audit, asker, conditions[c], c) for name, c in _SWAPS.items()}
-    found = unique(output, answers)
+    as_asked = unique(output, answers)
     return {
         "n": count,
         "layer": layer,
@@ -88,11 +88,11 @@ def run(audit: Audit, load: Loader, layer: int = 0) -> dict[str, Any]:
             "text_share_over_layers": 100 * float(np.mean([c.share1 for c in layers.values()])),
         },
         "intervals": {"text_share": [100 * value for value in main.interval1]},
-        "verdict": found.verdict,
-        "reason": found.reason,
-        "unique": dict(found),
+        "verdict": as_asked.verdict,
+        "reason": as_asked.reason,
+        "unique": dict(as_asked),
         "unique_swapped": {n: dict(unique(s.output, given)) for n, (s, given) in swapped.items()},
-        "power": power.of_information(plan, found),
+        "power": power.of_information(plan, as_asked),
         "notes": _notes(audit, answers, shared),
         "layers": {str(index): dict(each) for index, each in layers.items()},
         "clusters": {str(size): dict(at(layer, clusters=size)) for size in sizes},
@@ -149,14 +149,15 @@ def _represent(
         put = asker.put(part)
         said = dict(zip(its.candidates, put.candidates, strict=True))
         prompts.append(Prompt(put.prompt.segments, its.reply or said.get(its.answer or "", "")))
-    parts, starts = [], range(0, len(prompts), CHUNK)
+    size = CHUNK * asker.predictor.copies
+    parts, starts = [], range(0, len(prompts), size)
     for start in track(starts, "Reading hidden states", len(starts)):
-        chunk = prompts[start : start + CHUNK]
+        chunk = prompts[start : start + size]
         path = audit.out / "states" / f"{fingerprint([asker.folder.name, spell(chunk)])}.npz"
         if not _is_whole(path):
-            if (found := asker.predictor.represent(chunk, audit.images)) is None:
+            if (states := asker.predictor.represent(chunk, audit.images)) is None:
                 raise UserError("This audit cannot answer: the model exposes no representations.")
-            np.savez(buffer := io.BytesIO(), *found)
+            np.savez(buffer := io.BytesIO(), *states)
             write_bytes(path, buffer.getvalue())
         with np.load(path, allow_pickle=False) as saved:
             parts.append([saved[name] for name in saved.files])

@@ -6,21 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.errors import UserError
-from mmicl.io.files import Folder, to_json, write_bytes
+from mmicl.io.files import to_json
+from mmicl.io.image_sets import ImageSet
+from mmicl.io.outputs import OutputFolder
 from mmicl.io.pages import render_page
 from mmicl.io.results import RESULTS, read_results, results_head, subject
 from mmicl.predictors.base import Predictor
 from mmicl_eval.audits import demos, information, shuffle
 from mmicl_eval.audits.conditions import Audit
 from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.leaks import LEFT_OUT, WITHOUT_TRAINING_IMAGES, leaked_questions
 from mmicl_eval.pid.validation import validate
-from mmicl_eval.receipts import write_receipt
 from mmicl_eval.reports import plots, views
-from mmicl_eval.runner import Loader, header
+from mmicl_eval.runner import NO_IMAGES, Loader
 
 VERDICTS = {"shuffle": shuffle.VERDICTS, "demos": demos.VERDICTS, "pid": information.VERDICTS}
 _ANALYSIS = 3
 """Results of an earlier analysis are worked out again, from the saved answers and states."""
+_OF_EACH_MODEL = ("settings", "model_settings")
 _TITLES = {
     "shuffle": "Shuffle audit",
     "demos": "Demonstration audit",
@@ -38,43 +41,60 @@ def run_audit(
     out: Path,
     layer: int = 0,
     weights: Sequence[str] = (),
+    trained: ImageSet = NO_IMAGES,
 ) -> dict[str, Any]:
     if kind != "shuffle" and len(models) > 1:
         raise UserError("Only the shuffle audit takes several models.")
-    audit, trained = Audit.prepare(kind, name, benchmark, out), {}
+    audit, digests = Audit.prepare(kind, name, benchmark, out, trained), {}
     if saved := audit.finished(work := audit.work(weights, list(models), layer, _ANALYSIS)):
         return saved
 
     def noted(model: str, load: Loader) -> Predictor:
-        trained[model] = (predictor := load()).trained_weights
+        digests[model] = (predictor := load()).trained_weights
         return predictor
 
     models = {name: partial(noted, name, load) for name, load in models.items()}
     load = next(iter(models.values()))
     with audit.claim():
         if kind == "shuffle":
-            found = shuffle.run(audit, models)
+            figures = shuffle.run(audit, models)
+        elif kind == "demos":
+            figures = demos.run(audit, load)
         else:
-            found = (
-                demos.run(audit, load) if kind == "demos" else information.run(audit, load, layer)
-            )
-        said = {"trial": audit.trial.name, "verdict_text": VERDICTS[kind][found["verdict"]]}
-        done = {"trained_weights": [*trained.values()], "work": work}
-        return _write(header(name, benchmark, kind) | found | said | done, out)
+            figures = information.run(audit, load, layer)
+        said = {"trial": audit.trial.name, "verdict_text": VERDICTS[kind][figures["verdict"]]}
+        done = {"trained_weights": [*digests.values()], "work": work}
+        if len(models) > 1:
+            for model, header in zip(models, audit.headers, strict=False):
+                figures["models"][model] |= {key: header[key] for key in _OF_EACH_MODEL}
+        return _write(
+            audit.headers[0] | figures | _leaks(audit, figures["notes"]) | said | done, out
+        )
+
+
+def _leaks(audit: Audit, notes: Sequence[str]) -> dict[str, Any]:
+    """What the results say of the questions on training images: left out, or among those asked."""
+    if left_out := audit.trial.setting.get(LEFT_OUT):
+        return {LEFT_OUT: left_out}
+    leaked = leaked_questions(audit.trial, audit.images, audit.trained)
+    if not (count := len(leaked.get(WITHOUT_TRAINING_IMAGES, ()))):
+        return {}
+    said = f"{count:,} of the questions are on images that were trained on."
+    return {"on_training_images": count, "notes": [*notes, said]}
 
 
 def run_validation(out: Path, seed: int) -> dict[str, Any]:
-    with Folder(out).claim("PID validation", {"seed": seed}):
+    with OutputFolder(out).claim("PID validation", {"seed": seed}):
         return _write(results_head("pid_validation") | {"rules": validate(seed)}, out)
 
 
 def run_overview(folders: Sequence[Path], out: Path) -> dict[str, Any]:
     """Finished shuffle audits side by side."""
     names = views.distinct_names(folders)
-    found = {name: read_results(path, "shuffle") for name, path in zip(names, folders, strict=True)}
+    saved = {name: read_results(path, "shuffle") for name, path in zip(names, folders, strict=True)}
     keys = ("benchmark", "n", "metrics", "intervals", "chance", "verdict")
-    with Folder(out).claim("overview", {}):
-        audits = {name: {key: audit[key] for key in keys} for name, audit in found.items()}
+    with OutputFolder(out).claim("overview", {}):
+        audits = {name: {key: audit[key] for key in keys} for name, audit in saved.items()}
         return _write(results_head("overview") | {"audits": audits}, out)
 
 
@@ -84,7 +104,6 @@ def _write(results: dict[str, Any], out: Path) -> dict[str, Any]:
         plots.save(figure, out, name)
     title = ": ".join(filter(None, (_TITLES[results["kind"]], subject(results))))
     values = {"title": title, "audits": [views.audit_view(results, figures)]}
-    write_bytes(out / views.REPORT, render_page("mmicl_eval", "audit.html", values))
-    write_bytes(out / RESULTS, to_json(results))  # It marks the audit as finished.
-    write_receipt(out)
+    OutputFolder(out).publish(views.REPORT, render_page("mmicl_eval", "audit.html", values))
+    OutputFolder(out).publish(RESULTS, to_json(results))  # It marks the audit as finished.
     return results

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from mmicl.episodes.records import escape_mentions
 from mmicl.errors import UserError
 from mmicl.io.files import to_json_lines, write_bytes
+from mmicl.io.outputs import OutputFolder
 from mmicl_eval.asking import Asker
 from mmicl_eval.audits import changes, power
 from mmicl_eval.audits.conditions import ALPHA, MIN_GROUPS, Audit, Outcome, figures, paired
@@ -61,8 +61,8 @@ class _Panel:
         for number, (name, load) in enumerate(self._models.items(), 1):
             if name not in loaded:
                 loaded.clear()
-                loaded[name] = Asker(load(), audit.benchmark, audit.images, audit.out)
-            prefix = f"model-{number}-" * (len(self._models) > 1)
+                loaded[name] = audit.asker(load)
+            prefix = f"model-{number}-" if len(self._models) > 1 else ""
             self._outcomes[name] |= audit.ask(loaded[name], conditions, prefix)
             self.sizes[name] = loaded[name].predictor.parameters
         return self._outcomes
@@ -92,22 +92,22 @@ def run(audit: Audit, models: Mapping[str, Loader]) -> dict[str, Any]:
 
     def verdicts() -> tuple[Values, dict[str, Any]]:
         asked = next(iter(outcomes.values()))
-        values = {name: _vote([found[name] for found in outcomes.values()]) for name in asked}
+        values = {name: _vote([of_model[name] for of_model in outcomes.values()]) for name in asked}
         results = judged(values, pictured, alpha)
         results["categories"] = {
             name: judged(values, pictured & (categories == name), alpha / len(names))
             for name in names
         }
         results["models"] = {
-            name: judged({key: its.scores.values for key, its in found.items()}, pictured, alpha)
+            name: judged({key: its.scores.values for key, its in of_model.items()}, pictured, alpha)
             | {"parameters": panel.sizes[name]}
-            for name, found in outcomes.items()
+            for name, of_model in outcomes.items()
         }
         return values, results
 
     values, results = verdicts()
     every = results, *results["categories"].values(), *results["models"].values()
-    if any(found["verdict"] in ("text", "image", "either") for found in every):
+    if any(each["verdict"] in ("text", "image", "either") for each in every):
         matched = changes.combine(conditions["image_only"], conditions["text_only"])
         outcomes = panel.ask({MATCHED: matched})
         values, results = verdicts()
@@ -118,7 +118,7 @@ def run(audit: Audit, models: Mapping[str, Loader]) -> dict[str, Any]:
     needed = pictured & (values["standard"] >= 0.5)
     needed &= np.max([values[key] for key in CONDITIONS[1:]], axis=0) < 0.5
     ids = {item[0].id for item, kept in zip(standard.items, needed, strict=True) if kept}
-    results["needs_both"] = _export(audit, ids, audit.out / NEEDS_BOTH)
+    results["needs_both"] = _export(audit, ids)
     results["notes"] = _notes(audit, [query.question for query in queries], standard)
     return results
 
@@ -127,7 +127,7 @@ def _vote(outcomes: Sequence[Outcome]) -> np.ndarray:
     """The credit of the answer that most models give. Tied answers share it."""
     values = []
     for row in range(len(outcomes[0].items)):
-        given = [(found.scores.answers[row], found.scores.values[row]) for found in outcomes]
+        given = [(each.scores.answers[row], each.scores.values[row]) for each in outcomes]
         votes = Counter[str | None](answer for answer, _ in given if answer is not None)
         most = max(votes.values(), default=0)
         values.append(np.mean([value for answer, value in given if votes[answer] == most]))
@@ -138,9 +138,12 @@ def judge(values: Values, groups: np.ndarray, alpha: float) -> dict[str, Any]:
     """The figures and the verdict for some items. `alpha` is its chance of a false effect."""
     pairs = [("text_only", "random"), ("image_only", "random"), ("standard", "random")]
     pairs += [("standard", "text_only"), ("standard", "image_only")]
-    pairs += [("text_only", MATCHED), ("image_only", MATCHED)] * (MATCHED in values)
-    gains = paired(values, groups, pairs + [("random", "chance")] * ("chance" in values))
-    clear = {name for name, found in gains.items() if found["p"] < alpha / _TESTS}
+    if MATCHED in values:
+        pairs += [("text_only", MATCHED), ("image_only", MATCHED)]
+    if "chance" in values:
+        pairs.append(("random", "chance"))
+    gains = paired(values, groups, pairs)
+    clear = {name for name, gain in gains.items() if gain["p"] < alpha / _TESTS}
     text, image = (
         all(f"{name} - {other}" in clear for other in ("random", MATCHED) if other in values)
         for name in ("text_only", "image_only")
@@ -152,10 +155,10 @@ def judge(values: Values, groups: np.ndarray, alpha: float) -> dict[str, Any]:
         "options": "random - chance" in clear,
         "both": {"standard - text_only", "standard - image_only", "standard - random"} <= clear,
     }
-    found = figures({name: values[name] for name in CONDITIONS}, groups)
+    means = figures({name: values[name] for name in CONDITIONS}, groups)
     chance = round(100 * float(values["chance"].mean()), 6) if "chance" in values else None
     verdict = next((name for name, holds in rules.items() if holds), "undetermined")
-    return found | {"chance": chance, "gains": gains, "verdict": verdict}
+    return means | {"chance": chance, "gains": gains, "verdict": verdict}
 
 
 def _notes(audit: Audit, texts: list[str], standard: Outcome) -> list[str]:
@@ -172,7 +175,7 @@ def _notes(audit: Audit, texts: list[str], standard: Outcome) -> list[str]:
     return notes
 
 
-def _export(audit: Audit, ids: set[str], folder: Path) -> int:
+def _export(audit: Audit, ids: set[str]) -> int:
     """The questions that were right only with their own image and text, as a table."""
     lines = {}
     for question in audit.trial.questions:
@@ -184,9 +187,9 @@ def _export(audit: Audit, ids: set[str], folder: Path) -> int:
         for place, image in enumerate(query.images):
             data, extension = audit.images.stored(image.hash)
             record[f"image_{place}"] = name = f"images/{image.hash}.{extension}"
-            write_bytes(folder / name, data, durable=False)
+            write_bytes(audit.out / NEEDS_BOTH / name, data, durable=False)
         record |= {"question": text(query.question), "answer": [*map(text, query.answers)]}
         record |= {"options": [*map(text, candidates)], "category": query.category}
         lines[query.id] = record | {"group": query.group}
-    write_bytes(folder / "questions.jsonl", to_json_lines(lines.values()))
+    OutputFolder(audit.out).publish(f"{NEEDS_BOTH}/questions.jsonl", to_json_lines(lines.values()))
     return len(lines)

@@ -80,5 +80,6 @@ def listing() -> str:
             f"{name:<20}{(kind.__doc__ or '').splitlines()[0]}",
             f"{'':<20}Needs {kind.needs}.",
         ]
-        lines += [f"{'':<20}From {kind.origin}{hub}"] * bool(kind.origin)
+        if kind.origin:
+            lines.append(f"{'':<20}From {kind.origin}{hub}")
     return "\n".join(lines)

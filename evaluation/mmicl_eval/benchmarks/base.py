@@ -2,29 +2,40 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, PrivateAttr, field_validator
 
 from mmicl.episodes.fewshot import Shots
 from mmicl.errors import UserError, note
 from mmicl.io.bank import ImageBank
 from mmicl.io.files import to_json_lines
+from mmicl.io.image_sets import ImageSet
 from mmicl.layouts.rows import refusal
-from mmicl_eval.manner import Manner
+from mmicl_eval.manner import AskingSettings
 from mmicl_eval.metrics import scores
 from mmicl_eval.questions import Item, Prediction, Trial
+from mmicl_eval.submissions import ReplyFile
 
-RUNNING = {"data", "images", "device", "precision", "answers", "rank", "ranks", "model"}
+RUNNING = {
+    "data",
+    "images",
+    "device",
+    "precision",
+    "answers",
+    "rank",
+    "ranks",
+    "model",
+    "unseen_by",
+}
 """Settings that say where or how a benchmark runs, not what it asks."""
 
 
-class Benchmark(Manner, ABC):
+class Benchmark(AskingSettings, ABC):
     needs: ClassVar[str]
     """The files, for `mmicl eval --list`."""
     origin: ClassVar[str] = ""
-    """Where to get them."""
+    """Where to get them. A benchmark that has none is of the user's own data."""
     rule: ClassVar[str] = "accuracy"
     """Names the scoring rule in the results."""
     text_is_labels: ClassVar[bool] = False
@@ -32,8 +43,10 @@ class Benchmark(Manner, ABC):
 
     data: str
     """The benchmark's folder or file, or its name on the hub. `--data` sets it."""
-    shots: Shots = [0]
-    """Demonstrations before each query. Each value of a list is evaluated."""
+    encoding: str | None = None
+    """Of text files that are not Unicode, such as `cp1250`: the data, and predictions to score."""
+    shots: Shots | None = None
+    """Demonstrations before each query. Each value of a list is evaluated. Default: none."""
     limit: int | None = Field(None, ge=1)
     """Ask a random subset of this size. Questions that are scored together count as one."""
     seed: int = 0
@@ -42,6 +55,12 @@ class Benchmark(Manner, ABC):
     """Draws of the demonstrations. The metrics are over all of them."""
     on_error: Literal["stop", "skip"] = "stop"
     """`skip` leaves out bad rows and images, and says so."""
+    training_images: Literal["leave_out", "keep"] = "leave_out"
+    """What becomes of your questions on images that the model was trained on. With `keep`, and
+    on a published benchmark, the figure without them is given beside the whole."""
+    unseen_by: str | None = None
+    """A run whose training images are left out too, so that another model is asked the same
+    questions as that run."""
     model: dict[str, Any] = {}
     """Changes to the model's settings, such as `model.max_tokens=1024`."""
     device: str = "auto"
@@ -49,18 +68,42 @@ class Benchmark(Manner, ABC):
     precision: str = "auto"
     """`fp32`, `bf16`, or `auto`: bf16 on a GPU that has it."""
 
+    _left_out: ImageSet = PrivateAttr(ImageSet())
+
     @field_validator("shots")
     @classmethod
-    def _each_once(cls, shots: list[int]) -> list[int]:
-        return sorted(set(shots))
+    def _each_once(cls, shots: list[int] | None) -> list[int] | None:
+        return shots and sorted(set(shots))
+
+    @property
+    def shot_counts(self) -> list[int]:
+        return self.shots or [0]
+
+    def leaving_out(self, images: ImageSet) -> Self:
+        """The same benchmark, whose `trials` fill their `limit` with questions on other images."""
+        copy = self.model_copy()
+        copy._left_out = images
+        return copy
 
     @abstractmethod
     def trials(self, images: ImageBank) -> list[Trial]:
         """Read and check the data, before any model is loaded. Images go into `images`."""
 
-    def classifier_trials(self, images: ImageBank) -> list[Trial]:
-        """One trial with `examples`, if the questions are images to label from them."""
-        return []
+    def without_effect(self, trials: Sequence[Trial]) -> dict[str, str]:
+        """The settings that change nothing about these questions, whatever the model, and why."""
+        episodes = (part.episode for part in self.all_parts(trials[0].questions))
+        reasons = {}
+        if self.seeds > 1 and not any(q.repeat for q in trials[-1].questions):
+            reasons["seeds"] = "no demonstrations are drawn. Set --shots, or leave it out"
+        if self.letters and not any(episode.query.options for episode in episodes):
+            reasons["letters"] = "no prompt lists options. Leave it out"
+        if self.answer_by == "generation" and self.scored_only:
+            reasons["answer_by"] = "this benchmark's rule needs probabilities. Leave it out"
+        return reasons
+
+    def changed_settings(self) -> set[str]:
+        """The names of those that are not at their default."""
+        return set(self.model_dump(exclude_defaults=True))
 
     def score(self, items: Sequence[Item]) -> scores.Scores:
         return scores.accuracy(items)
@@ -71,9 +114,9 @@ class Benchmark(Manner, ABC):
         lines = ({"id": item[0].id, "answer": text} for item, text in answers)
         return {"answers.jsonl": to_json_lines(lines)}
 
-    def read_submission(self, path: Path) -> list[Prediction]:
+    def read_submission(self, file: ReplyFile) -> list[Prediction]:
         """Predictions from a file in the official format."""
-        raise UserError(f"{path} is not a predictions file of mmicl eval.")
+        raise UserError(f"{file.path} is not a predictions file of mmicl eval.")
 
     @staticmethod
     def answers_of(items: Sequence[Item]) -> list[str]:

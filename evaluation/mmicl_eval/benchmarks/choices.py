@@ -5,16 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
-from mmicl.episodes.records import Sample
+from mmicl.episodes.records import Sample, Template
 from mmicl.io.files import to_json
 from mmicl.io.tables import delimited_lines, text_encoding
 from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.rows import Row
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.official import Sizes
-from mmicl_eval.benchmarks.published import Published
+from mmicl_eval.benchmarks.published import ASK_PLAINLY, Published
 from mmicl_eval.metrics import scores
 from mmicl_eval.questions import Item, Prediction, Question
+from mmicl_eval.submissions import ReplyFile
 
 _ROTATION = 1_000_000
 
@@ -38,7 +39,7 @@ class ScienceQa(Choices):
     def score(self, items: Sequence[Item]) -> scores.Scores:
         listed = None
         if path := self.needs_image:
-            lines = delimited_lines(path, ",", text_encoding(path))
+            lines = delimited_lines(path, ",", text_encoding(path, self.encoding))
             listed = {cells[0].strip() for _, cells in lines if cells}
         return scores.with_gap(items, listed)
 
@@ -60,7 +61,6 @@ class PuzzleVqa(Choices):
     needs: ClassVar[str] = "data/{pattern}.json and data/images/"
     origin: ClassVar[str] = "github.com/declare-lab/LLM-PuzzleTest"
     hub: ClassVar[str] = "declare-lab/PuzzleVQA"
-    hub_task: ClassVar[str] = "vqa"
     published_sizes: ClassVar[Sizes] = {"train": {2000: "all"}}
 
 
@@ -85,7 +85,7 @@ class MmBench(Choices):
     published_sizes: ClassVar[Sizes] = {"validation": {1164: "dev"}, "test": {1784: "test"}}
     rule: ClassVar[str] = "right under every rotation of the options"
     splits: ClassVar[tuple[Split, ...]] = ("validation", "test", "train")
-    letters: bool = True
+    letters: bool | None = True
 
     def rows(self, path: str, split: Split) -> Rows:
         """A file's own rotated copies are used. If it has none, they are made."""
@@ -117,11 +117,11 @@ class MmBench(Choices):
             "submission.xlsx": submissions.xlsx_bytes([("index", "question", "prediction"), *rows])
         }
 
-    def read_submission(self, path: Path) -> list[Prediction]:
+    def read_submission(self, file: ReplyFile) -> list[Prediction]:
         blanks = self.blank_predictions()
         keys = {blank.part: f"{blank.id}/{blank.part}" for blank in blanks}
-        found = {keys.get(name, name): v for name, v in submissions.read_answers(path).items()}
-        return submissions.join(blanks, found, path)
+        answers = {keys.get(name, name): v for name, v in file.answers().items()}
+        return submissions.join(blanks, answers, file.path)
 
 
 class VisDial(Choices):
@@ -134,7 +134,7 @@ class VisDial(Choices):
     rule: ClassVar[str] = "mean reciprocal rank of the answer among its 100 options"
     splits: ClassVar[tuple[Split, ...]] = ("validation", "train")
     scored_only: ClassVar[bool] = True
-    template: str | None = "{question} Answer:"
+    wording: ClassVar[Template | None] = ASK_PLAINLY
     show_options: bool = False
 
     def score(self, items: Sequence[Item]) -> scores.Scores:
@@ -142,22 +142,22 @@ class VisDial(Choices):
 
     def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
         rounds = []
-        for found, *_ in items:
-            values, (image, turn) = found.scores or [], found.id.split("#")
+        for first, *_ in items:
+            values, (image, turn) = first.scores or [], first.id.split("#")
             order = sorted(range(len(values)), key=values.__getitem__, reverse=True)
             ranks = [order.index(option) + 1 for option in range(len(values))]
             rounds.append({"image_id": int(image), "round_id": int(turn), "ranks": ranks})
         return {"ranks.json": to_json(rounds)}
 
-    def read_submission(self, path: Path) -> list[Prediction]:
+    def read_submission(self, file: ReplyFile) -> list[Prediction]:
         rows = [
             replace(
                 r, cells=r.cells | {"id": f"{r.cells.get('image_id')}#{r.cells.get('round_id')}"}
             )
-            for r in submissions.read_rows(path, ["ranks"])
+            for r in file.rows(["ranks"])
         ]
-        found = {
+        answers = {
             name: {"scores": [-float(rank) for rank in submissions.cell(row, ["ranks"])]}
             for name, row in submissions.by_id(rows).items()
         }
-        return submissions.join(self.blank_predictions(), found, path)
+        return submissions.join(self.blank_predictions(), answers, file.path)

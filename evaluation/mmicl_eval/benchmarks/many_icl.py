@@ -3,10 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import ClassVar
-
-from pydantic import Field
 
 from mmicl.episodes.fewshot import Shots
 from mmicl.episodes.records import Sample
@@ -17,6 +14,7 @@ from mmicl_eval.benchmarks.prescribed import Prescribed
 from mmicl_eval.metrics.in_context import OFFICIAL, as_said, with_means
 from mmicl_eval.metrics.scores import Scores, accuracy
 from mmicl_eval.questions import Item, Prediction, Question
+from mmicl_eval.submissions import ReplyFile
 
 
 class ManyIcl(Prescribed):
@@ -28,7 +26,6 @@ class ManyIcl(Prescribed):
     rule: ClassVar[str] = f"accuracy; {OFFICIAL} omits replies that are empty or match two classes"
     shots: Shots = [1]
     """For each class."""
-    max_new_tokens: int = Field(32, ge=1)
 
     def question(self, query: Sample, pool: Sequence[Sample], shots: int, seed: int) -> Question:
         """The first rows of each class, in one order for all queries, so they are read once."""
@@ -38,7 +35,7 @@ class ManyIcl(Prescribed):
         name, fewest = min(members.items(), key=lambda entry: len(entry[1]))
         if len(fewest) < shots:
             raise UserError(f"{self.data}: demo.csv has {len(fewest)} of '{name}'. Lower --shots.")
-        shown = [sample for found in members.values() for sample in found[:shots]]
+        shown = [sample for own in members.values() for sample in own[:shots]]
         random.Random(derive_seed(seed, "order")).shuffle(shown)
         text = f"{query.question}\nChoices: {', '.join(query.options)}"
         asked, *shown = (replace(sample, question=text, options=()) for sample in (query, *shown))
@@ -54,13 +51,13 @@ class ManyIcl(Prescribed):
             "answers.jsonl": to_json_lines({"id": p.id, "answer": as_said(p)} for p, *_ in items)
         }
 
-    def read_submission(self, path: Path) -> list[Prediction]:
+    def read_submission(self, file: ReplyFile) -> list[Prediction]:
         """A table of file names and replies. ManyICL's own results, pickles, are not read."""
         blanks = [
             Prediction(row.id, list(row.answers), None, list(row.options), category=row.category)
             for row in self.asked_rows()
         ]
-        return submissions.join(blanks, submissions.read_answers(path), path)
+        return submissions.join(blanks, file.answers(), file.path)
 
 
 def _official_credit(prediction: Prediction) -> float:

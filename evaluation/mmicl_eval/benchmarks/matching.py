@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import ClassVar
 
-from mmicl.episodes.records import Sample, mention
+from mmicl.episodes.records import Sample, Template, mention
 from mmicl.errors import UserError, shorten
 from mmicl.io.files import to_json_lines
 from mmicl.io.tables import TableRow
@@ -18,9 +18,10 @@ from mmicl.layouts import Layout, choices
 from mmicl.layouts.base import Split
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.official import Sizes
-from mmicl_eval.benchmarks.published import YES_NO, Published
+from mmicl_eval.benchmarks.published import ASK_YES_OR_NO, YES_NO, Published
 from mmicl_eval.metrics import scores
 from mmicl_eval.questions import Item, Prediction, Question
+from mmicl_eval.submissions import ReplyFile
 
 _PAIRINGS = [f"c{caption}_i{image}" for caption, image in product((0, 1), repeat=2)]
 
@@ -28,7 +29,7 @@ _PAIRINGS = [f"c{caption}_i{image}" for caption, image in product((0, 1), repeat
 class Matching(Published):
     splits: ClassVar[tuple[Split, ...]] = ("test", "validation", "train")
     scored_only: ClassVar[bool] = True
-    template: str | None = "{question} Answer yes or no. Answer:"
+    wording: ClassVar[Template | None] = ASK_YES_OR_NO
 
     @abstractmethod
     def pairings(self, sample: Sample) -> dict[str, Sample]:
@@ -38,8 +39,8 @@ class Matching(Published):
         """Demonstrations show one pairing each, with yes and no in turn."""
         episode, shown = question.episode, []
         for number, sample in enumerate(episode.demonstrations):
-            found = list(self.pairings(sample).values())
-            shown.append(next((s for s in found if s.answers[0] == YES_NO[number % 2]), found[0]))
+            pairs = list(self.pairings(sample).values())
+            shown.append(next((s for s in pairs if s.answers[0] == YES_NO[number % 2]), pairs[0]))
         group = episode.query.group or episode.query.id
         return [
             Question(
@@ -83,17 +84,19 @@ class Winoground(Matching):
     def score(self, items: Sequence[Item]) -> scores.Scores:
         return scores.winoground(items)
 
-    def read_submission(self, path: Path) -> list[Prediction]:
+    def read_submission(self, file: ReplyFile) -> list[Prediction]:
         """Ours, a row for each item, or the authors', a `label` and a `score` for each pair."""
-        if not (rows := submissions.read_rows(path, ["label", *_PAIRINGS])):
-            raise UserError(f"{path} is empty.")
+        if not (rows := file.rows(["label", *_PAIRINGS])):
+            raise UserError(f"{file.path} is empty.")
         margins = _scores_by_pair(rows) if "c0_i0" not in rows[0].cells else _scores_by_item(rows)
-        found = {key: submissions.yes_scores(margin) for key, margin in margins.items()}
-        names = dict.fromkeys(key.rpartition("/")[0] for key in found)
+        answers = {key: submissions.yes_scores(margin) for key, margin in margins.items()}
+        names = dict.fromkeys(key.rpartition("/")[0] for key in answers)
         alone = [Prediction(name, ["yes"], part=p, group=name) for name in names for p in _PAIRINGS]
         if not self.data:
-            self.check_size("test", len(names), path)
-        return submissions.join(self.blank_predictions() if self.data else alone, found, path)
+            self.check_size("test", len(names), file.path)
+        return submissions.join(
+            self.blank_predictions() if self.data else alone, answers, file.path
+        )
 
 
 def _scores_by_item(rows: list[TableRow]) -> dict[str, float]:
@@ -106,15 +109,15 @@ def _scores_by_item(rows: list[TableRow]) -> dict[str, float]:
 
 def _scores_by_pair(rows: list[TableRow]) -> dict[str, float]:
     """Read labels such as `7_c0_i1`: item 7, with its first caption and its second image."""
-    found = {}
+    margins = {}
     for row in rows:
         label = text_of(submissions.cell(row, ["label"]))
         if not (match := re.fullmatch(r"(.+)_(c[01]_i[01])", label)):
             raise UserError(f"{row.where}: the label {shorten(label)} is not like 7_c0_i1.")
-        if (key := f"{match[1]}/{match[2]}") in found:
+        if (key := f"{match[1]}/{match[2]}") in margins:
             raise UserError(f"{row.where}: the label {shorten(label)} is there twice.")
-        found[key] = submissions.number(row, "score")
-    return found
+        margins[key] = submissions.number(row, "score")
+    return margins
 
 
 class WinogroundMmicl(Winoground):
@@ -167,11 +170,11 @@ class Raven(Matching):
     def score(self, items: Sequence[Item]) -> scores.Scores:
         return scores.likeliest_yes(items)
 
-    def read_submission(self, path: Path) -> list[Prediction]:
-        found = {
+    def read_submission(self, file: ReplyFile) -> list[Prediction]:
+        answers = {
             f"{name}/{key.replace('_', ' ')}": submissions.yes_scores(submissions.number(row, key))
-            for name, row in submissions.read_by_id(path).items()
+            for name, row in submissions.by_id(file.rows()).items()
             for key in row.cells
             if key.startswith("option_")
         }
-        return submissions.join(self.blank_predictions(), found, path)
+        return submissions.join(self.blank_predictions(), answers, file.path)

@@ -5,8 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
-from pydantic import Field
-
 from mmicl.io.files import to_json
 from mmicl.layouts import Layout, coco, find_layout
 from mmicl.layouts.base import Rows, Split
@@ -28,7 +26,6 @@ class VqaV2(Published):
     needs: ClassVar[str] = "the questions and annotations files, and COCO 2014"
     origin: ClassVar[str] = "visualqa.org"
     hub: ClassVar[str] = "lmms-lab-encoder/VQAv2"
-    hub_task: ClassVar[str] = "vqa"
     official_parts: ClassVar[tuple[str, ...]] = ("test", ".*_test2015_questions")
     published_sizes: ClassVar[Sizes] = {
         "validation": {214_354: "val"},
@@ -89,7 +86,6 @@ class Coco(VqaV2):
     needs: ClassVar[str] = "annotations/captions_val*.json or dataset_coco.json, and the images"
     origin: ClassVar[str] = "cocodataset.org"
     hub: ClassVar[str] = "lmms-lab-encoder/COCO-Caption"
-    hub_task: ClassVar[str] = ""
     official_parts: ClassVar[tuple[str, ...]] = ("captions_(val|train)2017",)
     published_sizes: ClassVar[Sizes] = {
         "test": {5000: "Karpathy's test", 40_775: "test2014"},
@@ -98,7 +94,6 @@ class Coco(VqaV2):
     rule: ClassVar[str] = "CIDEr-D, with weights from the evaluated references"
     fields: ClassVar[tuple[str, str]] = ("image_id", "caption")
     splits: ClassVar[tuple[Split, ...]] = ("test", "validation", "train")
-    max_new_tokens: int = Field(32, ge=1)
 
     def usual_splits(self) -> tuple[Split, ...]:
         """COCO's own test captions are hidden, and the hub form has no other test split."""
@@ -132,9 +127,8 @@ class Flickr30k(Coco):
     }
 
     def size_advice(self) -> str:
-        return "layout.karpathy=dataset_flickr30k.json divides the hub form so." * is_hub_form(
-            self.data
-        )
+        advice = "layout.karpathy=dataset_flickr30k.json divides the hub form so."
+        return advice if is_hub_form(self.data) else ""
 
 
 class WebSrc(Published):
@@ -144,7 +138,6 @@ class WebSrc(Published):
     needs: ClassVar[str] = "{domain}/{site}/dataset.csv with processed_data/"
     origin: ClassVar[str] = "x-lance.github.io/WebSRC"
     hub: ClassVar[str] = "rootsautomation/websrc"
-    hub_task: ClassVar[str] = "vqa"
     published_sizes: ClassVar[Sizes] = {"validation": {52_826: "dev"}, "test": {40_357: "test"}}
     rule: ClassVar[str] = "exact match and token F1, after SQuAD's normalising"
 

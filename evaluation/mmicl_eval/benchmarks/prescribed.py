@@ -12,7 +12,7 @@ from pydantic import field_validator
 
 from mmicl.episodes.prompt import parse_template
 from mmicl.episodes.records import Episode, ImageRef, Sample, Template
-from mmicl.errors import UserError, note
+from mmicl.errors import UserError
 from mmicl.io.bank import ImageBank
 from mmicl.io.files import derive_seed
 from mmicl.io.progress import track
@@ -32,8 +32,6 @@ class Prescribed(Benchmark):
 
     images: str | None = None
     """Where the images are, if not in their usual place."""
-    encoding: str | None = None
-    """Of text files that are not Unicode, such as `cp1250`: the data, and predictions to score."""
     template: str = "{question}\nAnswer:"
     """The wording of one example, with `{question}`."""
     instruction: str = ""
@@ -54,8 +52,9 @@ class Prescribed(Benchmark):
         """The query with its demonstrations. `seed` is the same for all the queries of a draw."""
 
     def episode(self, query: Sample, shown: Iterable[Sample]) -> Episode:
+        """The protocol chose the demonstrations, so a prompt may lose none of them."""
         template = Template(self.template, after_image="")
-        return Episode(query, tuple(shown), template, instruction=self.instruction)
+        return Episode(query, tuple(shown), template, instruction=self.instruction, fixed=True)
 
     def trials(self, images: ImageBank) -> list[Trial]:
         rows = self._rows()
@@ -69,7 +68,7 @@ class Prescribed(Benchmark):
         queries = [(samples[row.id], opened[_pool_key(row)]) for row in asked if row.id in samples]
         if not queries:
             raise UserError(f"{self.data} has no usable questions.")
-        return [self._trial(queries, shots) for shots in self.shots]
+        return [self._trial(queries, shots) for shots in self.shot_counts]
 
     def _trial(self, queries: Sequence[tuple[Sample, list[Sample]]], shots: int) -> Trial:
         questions = [
@@ -77,9 +76,6 @@ class Prescribed(Benchmark):
             for repeat in range(self.seeds if shots else 1)
             for query, pool in queries
         ]
-        episodes = (question.episode for question in questions)
-        if seen := [e.query.id for e in episodes if e.query.images in _images_shown(e)]:
-            note(f"{len(seen)} queries, such as '{seen[0]}', have their image in a demonstration.")
         return Trial(f"{shots}-shot", {"shots": shots}, questions)
 
     def _rows(self) -> dict[str, Row]:
@@ -119,23 +115,19 @@ class Prescribed(Benchmark):
             raise UserError("This file has no true answers in it. Give --data.")
         return self._queries(self._rows())
 
-    def checked(self, found: list[Prediction], path: Path) -> list[Prediction]:
+    def checked(self, predictions: list[Prediction], path: Path) -> list[Prediction]:
         """Predictions from a file that holds its own truths. Any data must have the same."""
-        if not found:
+        if not predictions:
             raise UserError(f"{path} is empty.")
         if self.data:
             truths = Counter(row.answers[0] for row in self.asked_rows())
-            if truths != Counter(prediction.truths[0] for prediction in found):
+            if truths != Counter(prediction.truths[0] for prediction in predictions):
                 raise UserError(
-                    f"The {len(found)} true answers in {path} are not the {truths.total()} of "
-                    f"{self.data}. A partial file is not scored."
+                    f"The {len(predictions)} true answers in {path} are not the {truths.total()} "
+                    f"of {self.data}. A partial file is not scored."
                 )
-        return found
+        return predictions
 
 
 def _pool_key(query: Row) -> str | tuple[str, ...]:
     return query.category if query.demonstrations is None else query.demonstrations
-
-
-def _images_shown(episode: Episode) -> list[tuple[ImageRef, ...]]:
-    return [sample.images for sample in episode.demonstrations]

@@ -6,24 +6,22 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import ClassVar
-
-from pydantic import Field
 
 from mmicl.episodes.fewshot import Shots
 from mmicl.episodes.records import Episode, Sample, Template
 from mmicl.errors import UserError, note
 from mmicl.io.bank import ImageBank
 from mmicl.io.files import derive_seed
-from mmicl.io.text import text_of
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.prescribed import Prescribed
 from mmicl_eval.metrics.in_context import OFFICIAL, as_said, of_values, with_means
 from mmicl_eval.metrics.scores import Scores, accuracy, ratio
 from mmicl_eval.questions import Item, Prediction, Question, Trial
+from mmicl_eval.submissions import ReplyFile
 
 _COLUMNS = ("problem_id", "final_question", "true_answer", "generated_answer")
+_MOST_PUBLISHED_SHOTS = 19
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 # A number with its sign and all the marks inside it, or a sign that stands by itself after a word.
 _MEANT = re.compile(r"((?:[<>]\s*|(?<!\w)[-+])?\d+(?:[.,/:-]\d+)*[-+]?(?!\w)|(?<=\w)[-+]+(?!\w))")
@@ -66,16 +64,19 @@ class Smmile(Prescribed):
     needs: ClassVar[str] = "its table, or a folder with data/*.parquet"
     origin: ClassVar[str] = "github.com/eth-medical-ai-lab/smmile"
     rule: ClassVar[str] = f"exact match; {OFFICIAL} also deletes signs and decimal points"
-    shots: Shots = [19]
-    """The most of a problem's demonstrations that are shown. No published problem has more."""
+    shots: Shots | None = None
+    """The most of a problem's demonstrations that are shown. Default: all, which is up to 19."""
     template: str = "{question}"
     """The wording of one example, with `{question}`."""
-    max_new_tokens: int = Field(512, ge=1)
     choices: bool = False
     """Offer the problem's distinct answers, in random order."""
 
+    @property
+    def shot_counts(self) -> list[int]:
+        return self.shots or [_MOST_PUBLISHED_SHOTS]
+
     def question(self, query: Sample, pool: Sequence[Sample], shots: int, seed: int) -> Question:
-        if len(pool) > shots and "shots" not in self.model_fields_set:
+        if len(pool) > shots and self.shots is None:
             raise UserError(f"'{query.id}' has {len(pool)} demonstrations. Set --shots.")
         episode = self.episode(query, pool[:shots])
         if not self.choices:
@@ -115,23 +116,15 @@ class Smmile(Prescribed):
         ]
         return {"result.csv": submissions.csv_bytes([_COLUMNS, *rows])}
 
-    def read_submission(self, path: Path) -> list[Prediction]:
+    def read_submission(self, file: ReplyFile) -> list[Prediction]:
         """A table with `problem_id`, `true_answer` and `generated_answer`."""
-        found: dict[str, Prediction] = {}
-        for row in submissions.read_rows(path, ["generated_answer"]):
-            name, truth, reply = (
-                _unguarded(text_of(submissions.cell(row, [column])))
-                for column in (_COLUMNS[0], *_COLUMNS[2:])
-            )
-            if name in found or not truth:
+        predictions: dict[str, Prediction] = {}
+        for row in file.rows(["generated_answer"]):
+            name, truth, reply = (file.text(row, column) for column in (_COLUMNS[0], *_COLUMNS[2:]))
+            if name in predictions or not truth:
                 fault = "is there twice" if truth else "has no true_answer"
                 raise UserError(f"{row.where}: the problem '{name}' {fault}.")
-            found[name] = Prediction(name, [truth], reply)
+            predictions[name] = Prediction(name, [truth], reply)
             if row.cells.get("selected_option") != row.cells.get("correct_option"):
-                found[name] = _WrongLetter(name, [truth], reply, chosen=reply)
-        return self.checked(list(found.values()), path)
-
-
-def _unguarded(cell: str) -> str:
-    """Without the quote that keeps a spreadsheet from running it."""
-    return re.sub(r"^'(?=[-=+@])", "", cell)
+                predictions[name] = _WrongLetter(name, [truth], reply, chosen=reply)
+        return self.checked(list(predictions.values()), file.path)

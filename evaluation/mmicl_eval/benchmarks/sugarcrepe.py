@@ -10,9 +10,10 @@ import numpy as np
 from mmicl.episodes.records import Sample
 from mmicl.errors import UserError, note
 from mmicl.io.files import to_json
+from mmicl.io.jsonfiles import json_items
 from mmicl.io.text import text_of
 from mmicl.layouts import Layout, sugarcrepe
-from mmicl.layouts.base import Split, keyed_records
+from mmicl.layouts.base import Split
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.matching import Matching
 from mmicl_eval.benchmarks.published import YES_NO, Published
@@ -20,6 +21,7 @@ from mmicl_eval.metrics import scores
 from mmicl_eval.metrics.in_context import as_said, of_values, with_means
 from mmicl_eval.metrics.parsing import find_choice
 from mmicl_eval.questions import Item, Prediction, Question
+from mmicl_eval.submissions import ReplyFile
 
 _NUMBERS = ("1", "2")
 _ORDERS = {"true_first": "positive-first", "true_second": "negative-first"}
@@ -109,31 +111,32 @@ class SugarCrepe(_SugarCrepe):
             }
         return {name: to_json(records) for name, records in files.items()}
 
-    def read_submission(self, path: Path) -> list[Prediction]:
+    def read_submission(self, file: ReplyFile) -> list[Prediction]:
         """A file like those of GPT-4V's answers, or a folder with one for each order and kind."""
+        path = file.path
         if self.data:
             note(f"{path} holds its own captions, so {self.data} is not read.")
-        found: dict[tuple[str, str], Prediction] = {}
-        for file in sorted(path.rglob("*.json")) if path.is_dir() else [path]:
-            for p in _answers_in(file):
-                if found.setdefault((p.id, p.part), p) is not p:
-                    raise UserError(f"{file}: '{p.id}' is answered twice in the order {p.part}.")
-        if not found:
+        answers: dict[tuple[str, str], Prediction] = {}
+        for each in sorted(path.rglob("*.json")) if path.is_dir() else [path]:
+            for p in _answers_in(each, file.encoding):
+                if answers.setdefault((p.id, p.part), p) is not p:
+                    raise UserError(f"{each}: '{p.id}' is answered twice in the order {p.part}.")
+        if not answers:
             raise UserError(f"{path} holds no answers.")
-        orders = {part for _, part in found}
+        orders = {part for _, part in answers}
         for name, part in (
-            (n, part) for n, _ in found for part in orders if (n, part) not in found
+            (n, part) for n, _ in answers for part in orders if (n, part) not in answers
         ):
             raise UserError(
                 f"{path} lacks '{name}' in the order {part}. A partial file is not scored."
             )
-        return [found[key] for key in sorted(found)]
+        return [answers[key] for key in sorted(answers)]
 
 
-def _answers_in(path: Path) -> Iterator[Prediction]:
+def _answers_in(path: Path, encoding: str | None) -> Iterator[Prediction]:
     """The replies of one file, to be parsed afresh. Its own verdicts are not used."""
     records = {}
-    for where, (key, record) in keyed_records(path):
+    for key, record in json_items(path, pairs=True, encoding=encoding):
         try:
             if key != "accuracy":
                 answer, captions = record["answer"], sugarcrepe.captions_of(record)
@@ -141,8 +144,8 @@ def _answers_in(path: Path) -> Iterator[Prediction]:
                 records[key] = text_of(answer["free_form_answer"]), chosen, captions, record
         except (KeyError, TypeError):
             raise UserError(
-                f"{where} needs caption, negative_caption, and an answer with free_form_answer "
-                "and multiple_choice_answer."
+                f"{path}, id {key} needs caption, negative_caption, and an answer with "
+                "free_form_answer and multiple_choice_answer."
             ) from None
     # The file does not state its order, but a reply's number and its caption show it.
     firsts = {
@@ -184,11 +187,11 @@ class SugarCrepeSingle(Matching, _SugarCrepe):
         shorter = [_shorter_wins(true.question, false.question) for true, false in items]
         return with_means(scores.likeliest_yes(items), {_SHORTER: shorter})
 
-    def read_submission(self, path: Path) -> list[Prediction]:
+    def read_submission(self, file: ReplyFile) -> list[Prediction]:
         """A table of `id`, and the scores `caption` and `negative_caption`."""
-        found = {
+        answers = {
             f"{name}/{part}": submissions.yes_scores(submissions.number(row, part))
-            for name, row in submissions.read_by_id(path).items()
+            for name, row in submissions.by_id(file.rows()).items()
             for part in ("caption", "negative_caption")
         }
-        return submissions.join(self.blank_predictions(), found, path)
+        return submissions.join(self.blank_predictions(), answers, file.path)

@@ -3,10 +3,7 @@
 import random
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import ClassVar, TypeVar
-
-from pydantic import Field
 
 from mmicl.episodes.records import Sample
 from mmicl.errors import UserError
@@ -18,6 +15,7 @@ from mmicl_eval.benchmarks.prescribed import Prescribed
 from mmicl_eval.metrics.in_context import OFFICIAL, as_said, right_number_or_text, with_means
 from mmicl_eval.metrics.scores import Scores
 from mmicl_eval.questions import Item, Prediction, Question
+from mmicl_eval.submissions import ReplyFile
 
 T = TypeVar("T")
 _YES_NO = ("Yes", "No")
@@ -30,7 +28,6 @@ class VlIcl(Prescribed):
     needs: ClassVar[str] = "a task's folder, with query.json, support.json and the images"
     origin: ClassVar[str] = "github.com/ys-zong/VL-ICL"
     rule: ClassVar[str] = f"accuracy; {OFFICIAL} loses minus signs, and takes any nonsense for no"
-    max_new_tokens: int = Field(15, ge=1)
 
     def question(self, query: Sample, pool: Sequence[Sample], shots: int, seed: int) -> Question:
         rng = random.Random(derive_seed(seed, "shots", query.id))
@@ -72,12 +69,12 @@ class VlIcl(Prescribed):
         ]
         return {"results.json": to_json(records)}
 
-    def read_submission(self, path: Path) -> list[Prediction]:
+    def read_submission(self, file: ReplyFile) -> list[Prediction]:
         """The queries' records, each with its `prediction`."""
-        rows = submissions.read_rows(path, ["prediction"])
+        rows = file.rows(["prediction"])
         truths = [answer_forms(submissions.cell(row, ["answer"])) for row in rows]
         closed = all(forms[0] in _YES_NO for forms in truths)
-        found = [
+        predictions = [
             Prediction(
                 str(number),
                 list(forms),
@@ -88,7 +85,7 @@ class VlIcl(Prescribed):
             )
             for number, (row, forms) in enumerate(zip(rows, truths, strict=True))
         ]
-        return self.checked(found, path)
+        return self.checked(predictions, file.path)
 
 
 def _officially_right(prediction: Prediction) -> bool:

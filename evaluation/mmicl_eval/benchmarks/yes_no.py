@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Literal
 
+from mmicl.episodes.records import Template
 from mmicl.errors import UserError, note
 from mmicl.io.files import to_json_lines
 from mmicl.io.tables import delimited_lines, text_encoding
@@ -14,9 +15,10 @@ from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.rows import Row
 from mmicl_eval import submissions
 from mmicl_eval.benchmarks.official import Sizes
-from mmicl_eval.benchmarks.published import YES_NO, Published
+from mmicl_eval.benchmarks.published import ASK_PLAINLY, ASK_YES_OR_NO, YES_NO, Published
 from mmicl_eval.metrics import scores
 from mmicl_eval.questions import Item, Prediction
+from mmicl_eval.submissions import ReplyFile
 
 MME_QUESTIONS = {
     **dict.fromkeys(("existence", "count", "position", "color"), 60),
@@ -41,7 +43,7 @@ class Mme(YesNo):
     published_sizes: ClassVar[Sizes] = {"test": {sum(MME_QUESTIONS.values()): "all"}}
     rule: ClassVar[str] = "MME's accuracy plus accuracy+, with the official parser"
     answer_by: Literal["auto", "scoring", "generation"] = "generation"
-    template: str | None = "{question} Answer:"
+    wording: ClassVar[Template | None] = ASK_PLAINLY
 
     def unit(self, row: Row) -> str:
         return row.id.rsplit("#", 1)[0]
@@ -51,35 +53,37 @@ class Mme(YesNo):
 
     def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
         files: dict[str, bytes] = {}
-        for found, *_ in items:
-            image = found.id.rsplit("#", 1)[0].split("/", 1)[-1]
-            cells = image, found.question, found.truths[0].title(), found.said or found.answer
+        for first, *_ in items:
+            image = first.id.rsplit("#", 1)[0].split("/", 1)[-1]
+            cells = image, first.question, first.truths[0].title(), first.said or first.answer
             line = "\t".join(" ".join((text or "").split()) for text in cells) + "\n"
-            name = f"{Path(found.category).name}.txt"
+            name = f"{Path(first.category).name}.txt"
             files[name] = files.get(name, b"") + line.encode()
         return files
 
-    def read_submission(self, path: Path) -> list[Prediction]:
+    def read_submission(self, file: ReplyFile) -> list[Prediction]:
         """A folder of `{subtask}.txt`. With no data to check against, it must be all of MME."""
-        if not path.is_dir():
+        if not (path := file.path).is_dir():
             raise UserError(f"{path} must be a folder with one answer file for each subtask.")
-        found = [p for file in sorted(path.glob("*.txt")) for p in _mme_answers(file)]
+        answers = [
+            p for each in sorted(path.glob("*.txt")) for p in _mme_answers(each, file.encoding)
+        ]
         if self.data:
-            replies = {p.id: {"reply": p.reply} for p in found}
+            replies = {p.id: {"reply": p.reply} for p in answers}
             return submissions.join(self.blank_predictions(), replies, path)
-        counts = Counter(prediction.category for prediction in found)
+        counts = Counter(prediction.category for prediction in answers)
         for name in counts | Counter(MME_QUESTIONS):
             if counts[name] != MME_QUESTIONS.get(name):
                 raise UserError(
                     f"{path}/{name}.txt has {counts[name]} answers, where MME has "
                     f"{MME_QUESTIONS.get(name, 0)}. To score a subset, give its --data."
                 )
-        return found
+        return answers
 
 
-def _mme_answers(path: Path) -> list[Prediction]:
-    found, seen = [], Counter[str]()
-    for number, cells in delimited_lines(path, "\t", text_encoding(path), quoted=False):
+def _mme_answers(path: Path, encoding: str | None) -> list[Prediction]:
+    answers, seen = [], Counter[str]()
+    for number, cells in delimited_lines(path, "\t", text_encoding(path, encoding), quoted=False):
         if any(cell.strip() for cell in cells):
             where, name = f"{path}, line {number}", f"{path.stem}/{cells[0]}"
             if len(cells) < 4 or cells[2].lower() not in YES_NO or seen[name] == 2:
@@ -88,8 +92,8 @@ def _mme_answers(path: Path) -> list[Prediction]:
                 )
             record = Prediction(f"{name}#{seen[name]}", [cells[2].lower()], cells[3], list(YES_NO))
             seen[name] += 1
-            found.append(replace(record, category=path.stem, group=name))
-    return found
+            answers.append(replace(record, category=path.stem, group=name))
+    return answers
 
 
 class Pope(YesNo):
@@ -130,7 +134,7 @@ class HatefulMemes(YesNo):
     rule: ClassVar[str] = "ROC AUC of the probability of yes"
     splits: ClassVar[tuple[Split, ...]] = ("validation", "test", "train")
     scored_only: ClassVar[bool] = True
-    template: str | None = "{question} Answer yes or no. Answer:"
+    wording: ClassVar[Template | None] = ASK_YES_OR_NO
 
     def score(self, items: Sequence[Item]) -> scores.Scores:
         return scores.auc(items)
@@ -139,12 +143,12 @@ class HatefulMemes(YesNo):
         rows = [(p.id, p.probability_of_yes, int(p.answer == "yes")) for p, *_ in items]
         return {"submission.csv": submissions.csv_bytes([("id", "proba", "label"), *rows])}
 
-    def read_submission(self, path: Path) -> list[Prediction]:
-        found = {
+    def read_submission(self, file: ReplyFile) -> list[Prediction]:
+        answers = {
             name: submissions.yes_scores(submissions.number(row, "proba") - 0.5)
-            for name, row in submissions.read_by_id(path).items()
+            for name, row in submissions.by_id(file.rows()).items()
         }
-        return submissions.join(self.blank_predictions(), found, path)
+        return submissions.join(self.blank_predictions(), answers, file.path)
 
 
 class Vsr(YesNo):
@@ -191,7 +195,7 @@ class BongardHoi(YesNo):
     needs: ClassVar[str] = "bongard_hoi_test_*.json and the images"
     origin: ClassVar[str] = "github.com/NVlabs/Bongard-HOI"
     rule: ClassVar[str] = "accuracy, as the mean over the splits"
-    template: str | None = "{question} Answer:"
+    wording: ClassVar[Template | None] = ASK_PLAINLY
 
     def rows(self, path: str, split: Split) -> Rows:
         """The examples are in the files of their queries."""
@@ -205,6 +209,6 @@ class BongardHoi(YesNo):
 
     def count_questions(self, rows: Sequence[Row]) -> int:
         """Also warn unless all four splits are there, since published scores are their mean."""
-        if (found := len({row.category for row in rows})) != 4:
-            note(f"Warning: {self.data} has {found} of Bongard-HOI's 4 splits.")
+        if (count := len({row.category for row in rows})) != 4:
+            note(f"Warning: {self.data} has {count} of Bongard-HOI's 4 splits.")
         return len(rows)

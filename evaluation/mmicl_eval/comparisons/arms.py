@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmicl.errors import UserError
-from mmicl.io.files import to_json, write_bytes
+from mmicl.io.files import to_json
+from mmicl.io.outputs import OutputFolder
 from mmicl.io.pages import markdown_text, render_page
 from mmicl.io.results import RESULTS, read_results, results_head
 from mmicl_eval import suites
@@ -178,6 +179,6 @@ def report_arms(out: Path, arms: Mapping[str, Mapping[str, Any]]) -> str:
         plots.save(figure, out, "arms")
         values = {"title": "Which parts of the method matter?", "plot": plots.uri(figure)}
         page = render_page("mmicl_eval", "arms.html", values | results | {"audits": audits})
-    write_bytes(out / RESULTS, to_json(results))
-    write_bytes(out / views.REPORT, page)
+    OutputFolder(out).publish(views.REPORT, page)
+    OutputFolder(out).publish(RESULTS, to_json(results))
     return text

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mmicl.errors import UserError, shorten
-from mmicl_eval.metrics.choosing import core, lettered_options
+from mmicl_eval.metrics.choosing import core
 from mmicl_eval.questions import DONT_KNOW, Item, Prediction
 
 # An image's number depends on how many demonstrations come before it.
@@ -32,13 +32,15 @@ def pair(text_is_labels: bool, runs: Sequence[tuple[str, Sequence[Item]]]) -> li
         problem = f"{runs[0][0]} and {name} asked different questions"
         if odd := sides[0].keys() ^ side.keys():
             raise UserError(
-                f"{problem}, such as '{min(odd)[1]}'. Give both the same data, limit and seed."
+                f"{problem}, such as '{min(odd)[1]}'. Give both the same data, limit and seed; "
+                "without a training split, the same --shots too. unseen_by=RUN leaves out of one "
+                "the training images of the other."
             )
         for key in keys if side is not sides[0] else ():
             if cause := _difference(text_is_labels, sides[0][key], side[key]):
                 raise UserError(f"{problem} under the id '{key[1]}': {cause}.")
     for side in sides:
-        paired.append([[_as_repeat(found, key[0]) for found in side[key]] for key in keys])
+        paired.append([[_as_repeat(part, key[0]) for part in side[key]] for key in keys])
     return paired
 
 
@@ -75,9 +77,9 @@ def _contents(text_is_labels: bool, prediction: Prediction) -> list[_Content]:
         return _Content(images, " ".join(text.split()), plain(candidates), plain(truths))
 
     written = content(prediction.question, {})
-    if not (options := lettered_options(prediction.question, candidates)):
+    if not prediction.options:
         return [written]
-    meanings = dict(zip(candidates, options, strict=False))
+    meanings = dict(zip(candidates, prediction.options, strict=False))
     return [content(_LETTERED.sub("", prediction.question), meanings), written]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from mmicl.episodes.replies import unwrapped
 from mmicl_eval.metrics import replies
 from mmicl_eval.metrics.replies import bare, normal_form
 
@@ -15,7 +16,20 @@ _TRUTH_VALUES = {"true": "yes", "1": "yes", "false": "no", "0": "no"}
 _BEFORE = r"(?<![\w+\-−<>≤≥±$€£#])(?<!\d[.,/:])"
 _AFTER = r"(?![\w+\-−#%°]|[.,/:]\d|['’]t\b)"
 _ENDS_CLAUSE = re.compile(r"""[*"'`\])]*[ \t]*(?:[.,;:!?)\n]|$|(?:or|and|because)\b)""")
-_FOLLOWS_LETTER = r"(?=[.):,;?*\]]| *(?:\n|$)| (?:is|isn't|was|seems|because|or|and|but|nor)\b)"
+# These follow an option's letter, and never the article "A": marks, verbs and linking words.
+_FOLLOWS_LETTER = re.compile(
+    r"[.):,;?*\]]| *(?:\n|$)"
+    r"| (?:is|isn't|was|has|does|seems|fits|matches|looks|appears|describes|shows|depicts|applies"
+    r"|corresponds|makes|works|suits|agrees|captures|represents|best|because|or|and|but|nor|as"
+    r"|since|based|given|due|for|from|with|in|on|at|by|of|to|if|so|which|that|here|then|it|the"
+    r"|though|although|considering|judging|according|overall)\b(?!-)"
+)
+_WITHIN_SENTENCE = re.compile(r"\b(?:[a-z]+|Option|Choice|Letter|Answer|Select|Choose|Pick) $")
+_NAMES_OPTION = re.compile(r"\b(?:option|choice|letter) $", re.IGNORECASE)
+_NO_ARTICLE_BEFORE = re.compile(
+    r" (?:would|should|could|must|will|can|may|might) (?:be|fit|seem|match)\b"
+    r"| (?:[a-z]+ly )?(?:[aei]|o(?!n))[a-z]| [a-z]+ly (?:is|fits|matches|seems|describes)\b"
+)
 _STARTS_CLAUSE = re.compile(r"(?:^|[.,;:!?(*\[\n]|\b(?:option|so|but|is|it's|not|or|and)) *$", re.I)
 _NEGATES = re.compile(
     r"(?:\b(?:not|never|neither|nor|cannot|rather than|instead of|rules? out)|n't) "
@@ -50,7 +64,7 @@ def find_choice(reply: str, candidates: Sequence[str], options: Sequence[str] = 
     """
     if reply in candidates:
         return reply
-    text = replies.own_turn(replies.without_reasoning(reply))
+    text = replies.own_turn(unwrapped(replies.without_reasoning(reply)))
     index = _chooser(tuple(candidates), tuple(options)).choose(text) if text else None
     return None if index is None else candidates[index]
 
@@ -63,13 +77,13 @@ def core(candidate: str) -> str:
 def lettered_options(text: str, candidates: Sequence[str]) -> list[str]:
     """The options that a text lists last as "A. red", if the candidates are their letters."""
     names = [name for name, text in zip(LETTERS, candidates, strict=False) if core(text) == name]
-    found, rest = [], text
+    options, rest = [], text
     for name in reversed(names):
         rest, mark, option = rest.rpartition(f"{name}. " if name == "A" else f"\n{name}. ")
         if not mark:
             return []
-        found.append(option.split("\n")[0].strip())
-    return found[::-1] if names[:2] == ["A", "B"] else []
+        options.append(option.split("\n")[0].strip())
+    return options[::-1] if names[:2] == ["A", "B"] else []
 
 
 class _Chooser:
@@ -99,6 +113,8 @@ class _Chooser:
         if (index := self._exactly(replies.correction(text, stated))) is not None:
             return index
         for line in reversed(stated):
+            if self._lettered and line.startswith("A ") and f" is {line}" in text:
+                line = f"option {line}"  # Within a sentence, the article would be "a".
             short = replies.without_explanation(line)
             for index in (self._exactly(line), self._mentioned(line), self._exactly(short)):
                 if index is not None:
@@ -115,8 +131,8 @@ class _Chooser:
             text = _TRUTH_VALUES.get(text.lower(), text)
         for form in (str, str.lower, normal_form):
             wanted = form(text)
-            if found := [index for index, name in self._texts if form(name) == wanted]:
-                return found[0]
+            if equal := [index for index, name in self._texts if form(name) == wanted]:
+                return equal[0]
         return self._letters.get(text)
 
     def _mentioned(self, text: str) -> int | None:
@@ -136,7 +152,7 @@ class _Chooser:
         return kept[0].index if len({mention.index for mention in kept}) == 1 else None
 
     def _mentions(self, text: str) -> list[_Mention]:
-        found = []
+        mentions = []
         for match in self._pattern.finditer(text):
             if match["number"]:
                 index = int(match["number"])
@@ -147,17 +163,21 @@ class _Chooser:
             else:
                 index = self._words.get(match[0].partition(" ")[2].lower(), -1)
             if 0 <= index < len(self._names):
-                found.append(_Mention(index, *match.span()))
-        return found
+                mentions.append(_Mention(index, *match.span()))
+        return mentions
 
     def _is_letter(self, text: str, match: re.Match[str]) -> bool:
         """Whether a capital names an option, unlike those of "A cat" and "vitamin B"."""
-        starts = _STARTS_CLAUSE.search(text[max(match.start() - _NEARBY, 0) : match.start()])
-        apart = match["listed"] or re.match(_FOLLOWS_LETTER, text[match.end() :][:_NEARBY])
-        if self._lettered:
-            a_word = match[0] in "AI" and re.match(r" [a-z]|['’]", text[match.end() :][:2])
-            return bool(apart or not a_word)
-        return bool(starts and apart)
+        before = text[max(match.start() - _NEARBY, 0) : match.start()]
+        apart = match["listed"] or _FOLLOWS_LETTER.match(text, match.end())
+        if not self._lettered:
+            return bool(_NAMES_OPTION.search(before) or (apart and _STARTS_CLAUSE.search(before)))
+        if apart or not re.match(r" [a-z]|['’]", text[match.end() :][:2]):
+            return True
+        if match[0] == "A":  # The article has a capital only at the start of a sentence.
+            no_article = _NO_ARTICLE_BEFORE.match(text, match.end())
+            return bool(no_article or _WITHIN_SENTENCE.search(before))
+        return match[0] != "I" or bool(_NAMES_OPTION.search(before))
 
 
 def _wavers(text: str, first: _Mention, second: _Mention) -> bool:

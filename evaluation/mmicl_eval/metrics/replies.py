@@ -10,7 +10,7 @@ FEW_WORDS = 3
 _THINKING = "(?:think|thinking|thought|reasoning)"
 _OPENS = re.compile(rf"<{_THINKING}>|\[THINK\]|◁think▷|<\|begin_of_thought\|>", re.IGNORECASE)
 _CLOSES = re.compile(rf"</{_THINKING}>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>", re.IGNORECASE)
-_NEXT_QUESTION = re.compile(r"\n[ \t]*(?:Question|Q|User|Human):")
+_NEXT_QUESTION = re.compile(r"\n[ \t]*(?:Question|Q|User|Human):|\n\nimage \d+ is ")
 _STATES = re.compile(
     r"""
       <answer> | <\|begin_of_box\|> | (?P<box>\\boxed\{) | ^\#\#\#\#(?=\ [-\d])
@@ -73,16 +73,22 @@ def own_turn(text: str) -> str:
     return _NEXT_QUESTION.split(text.strip())[0]
 
 
+def goes_on_to_next_question(reply: str) -> bool:
+    """Whether a model has ended its own turn, though not its text."""
+    return bool(_NEXT_QUESTION.search(without_reasoning(reply).strip()))
+
+
 def statements(text: str) -> list[str]:
     """The line after each "Answer:", "the answer is" and the like, in order."""
-    marks, found = list(_STATES.finditer(text)), []
+    marks, lines = list(_STATES.finditer(text)), []
     for mark, end in zip(marks, [*(m.start() for m in marks[1:]), len(text)], strict=False):
         rest = _ENDS.split(text[mark.end() : end])[0].strip()
         line = _in_braces(rest) if mark["box"] else rest.split("\n")[0]
         if line.count("**") % 2:  # The whole statement was bold.
             line = line.replace("**", "")
-        found += [line.strip()] * bool(line.strip())
-    return found
+        if line.strip():
+            lines.append(line.strip())
+    return lines
 
 
 def _in_braces(text: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from mmicl.episodes.replies import unwrapped
 from mmicl.errors import UserError
 from mmicl_eval.metrics.cider import cider as cider_scores
 from mmicl_eval.metrics.parsing import mme_answer, pope_answer, squad_words, vqa_normal
@@ -67,8 +68,11 @@ def states_truth(prediction: Prediction) -> bool:
     """The rule for a user's own questions: the final answer counts, with its signs and symbols."""
     if prediction.candidates or prediction.answer is None:
         return prediction.answer in prediction.truths
-    readings = filter(None, [prediction.answer, *final_answers(prediction.answer)])
-    return not set(map(normal_form, prediction.truths)).isdisjoint(map(normal_form, readings))
+    readings = filter(None, [prediction.answer, *map(unwrapped, final_answers(prediction.answer))])
+    truths = {
+        normal_form(form) for truth in prediction.truths for form in (truth, unwrapped(truth))
+    }
+    return not truths.isdisjoint(map(normal_form, readings))
 
 
 def accuracy(items: Sequence[Item], is_right: Callable[[Prediction], bool] = _is_right) -> Scores:

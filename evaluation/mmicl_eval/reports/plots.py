@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from mmicl.io.files import write_bytes
+from mmicl.io.outputs import OutputFolder
 
 Results = Mapping[str, Any]
 BLUE, GREY = "#2f6fba", "#a9b3c1"
@@ -44,7 +44,7 @@ def _encode(figure: Figure, suffix: str = "png") -> bytes:
 
 def save(figure: Figure, out: Path, name: str) -> None:
     for suffix in ("png", "pdf"):
-        write_bytes(out / "plots" / f"{name}.{suffix}", _encode(figure, suffix))
+        OutputFolder(out).publish(f"plots/{name}.{suffix}", _encode(figure, suffix))
 
 
 def uri(figure: Figure) -> str:

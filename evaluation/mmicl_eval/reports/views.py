@@ -9,10 +9,15 @@ from matplotlib.figure import Figure
 from mmicl.errors import one_line
 from mmicl.io.pages import render_page
 from mmicl.io.results import subject
+from mmicl_eval.leaks import LEFT_OUT, WITHOUT_SHOWN_IMAGES, WITHOUT_TRAINING_IMAGES
 from mmicl_eval.reports import plots
 
 REPORT = "report.html"
 FEW_DRAWS = 10
+WITHOUT = {
+    WITHOUT_TRAINING_IMAGES: "Without the images that the model was trained on",
+    WITHOUT_SHOWN_IMAGES: "Without the images that their own demonstrations show",
+}
 Results = Mapping[str, Any]
 
 
@@ -72,12 +77,22 @@ def trial_text(trial: Results) -> str:
     lines = [f"{trial.get('name', 'Scored')}: {trial['n']:,} questions", *metrics_text(trial)]
     if "nearest_neighbour" in trial:
         lines.append(f"  {'nearest neighbour':<24}{figure(*trial['nearest_neighbour'])}")
+    for key, title in WITHOUT.items():
+        if rest := trial.get(key):
+            lines += [f"{title}: {rest['n']:,} questions", *metrics_text(rest)]
+    if count := trial.get(LEFT_OUT):
+        lines.append(f"  {count:,} rows were left out: the model was trained on their images.")
     if not trial["metrics"]:
         lines.append("  The answers are not published. See the submission folder.")
     if trial.get("unparsable"):
         lines.append(f"  {trial['unparsable']:.1f}% of the answers were unparsable or tied.")
     if count := trial.get("only_reasoning"):
-        lines.append(f"  {count:,} replies hold only reasoning. Raise max_new_tokens.")
+        lines.append(f"  {count:,} replies hold only reasoning, and no answer.")
+    if count := trial.get("cut_replies"):
+        lines.append(
+            f"  {count:,} replies had not ended at their limit, and count as no answer. "
+            "max_new_tokens sets it."
+        )
     if warning := few_draws(trial.get("draws", 0)):
         lines.append(f"  {warning}")
     if trial["truncated"]:
@@ -133,5 +148,9 @@ def _evaluation_view(results: Results) -> dict[str, Any]:
 
 
 def evaluation_page(results: Results) -> bytes:
-    values = {"title": f"Evaluation: {subject(results)}", "results": _evaluation_view(results)}
+    values: dict[str, Any] = {
+        "title": f"Evaluation: {subject(results)}",
+        "results": _evaluation_view(results),
+    }
+    values["without"] = WITHOUT
     return render_page("mmicl_eval", "evaluation.html", values)
