@@ -1,12 +1,10 @@
 """Teach vision-language models to learn from interleaved image-and-text examples."""
 
-import sys
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmicl.errors import UserError
-from mmicl.moved import Forwarder
 from mmicl.predictors.base import Predictor
 
 if TYPE_CHECKING:
@@ -31,8 +29,6 @@ __all__ = [
     "train",
 ]
 __version__ = "0.1.0"
-
-sys.meta_path.append(Forwarder())
 
 # The workflows stand above this package, so each is imported when it is first used.
 _WORKFLOWS = {name: name for name in ("audit", "build", "classify", "evaluate", "export", "train")}

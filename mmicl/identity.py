@@ -39,7 +39,7 @@ def spell(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(spell, value))}]"
     if isinstance(value, tuple):
-        return f"({', '.join(map(spell, value))}{',' * (len(value) == 1)})"
+        return f"({', '.join(map(spell, value))}{',' if len(value) == 1 else ''})"
     if not is_dataclass(value):
         return repr(value)
     kind: Any = type(value)

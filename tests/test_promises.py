@@ -3,7 +3,6 @@
 import inspect
 import json
 import shutil
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -14,11 +13,10 @@ import mmicl_eval.benchmarks
 import mmicl_eval.pid
 from helpers import image
 from jobs import assert_same_run
-from mmicl.classifier.batch import Journal
+from mmicl.classifier.table import LabelTable
 from mmicl.episodes.prompt import render
 from mmicl.io.results import read_results
 from mmicl.models.features import FeatureStore
-from mmicl.moved import MOVED
 from mmicl.shards import Dataset
 from mmicl.shards.verify import verify
 from mmicl.training.job import prepare_job
@@ -32,8 +30,7 @@ STORED = Path(__file__).with_name("stored") / "v1"
     [
         (mmicl, "Predictor UserError load"),
         (mmicl, "audit build classify evaluate export run train"),
-        (mmicl.layouts, "Layout Picture Row"),
-        (mmicl.layouts, "ImageSource"),
+        (mmicl.layouts, "ImageSource Layout Row"),
         (mmicl_eval.benchmarks, "Benchmark Published"),
         (mmicl_eval.pid, "Contributions Decomposition contributions decompose"),
     ],
@@ -105,31 +102,11 @@ def test_a_stored_quickstart_gives_its_summary(cli, tmp_path):
     assert stored.items() <= found.items()
 
 
-@pytest.mark.parametrize(
-    ("old", "name"),
-    [
-        ("mmicl.episode", "Episode"),
-        ("mmicl.layouts.pictures", "PictureBank"),
-        ("mmicl.layouts.rows", "Picture"),
-        ("mmicl.media", "ImageBank"),
-        ("mmicl.predict", "Predictor"),
-        ("mmicl.prompt", "Prompt"),
-        ("mmicl_eval.plots", "bars"),
-    ],
-)
-def test_a_moved_module_keeps_its_names(old, name):
-    assert getattr(import_module(old), name)
-
-
-def test_an_old_path_gives_the_same_module_as_the_new():
-    for old, new in MOVED.items():
-        assert import_module(old) is import_module(new)
-        assert import_module(new).__spec__.name == new
-
-
-def test_a_stored_table_of_labels_keeps_its_answers(tmp_path):
-    shutil.copytree(STORED.with_name("v1-classified"), tmp_path, dirs_exist_ok=True)
-    saved = Journal(tmp_path / "labels.csv").answers.values()
+@pytest.mark.parametrize("name", ["v1-classified", "v2-classified"])
+def test_a_stored_table_of_labels_keeps_its_answers(tmp_path, name):
+    shutil.copytree(STORED.with_name(name), tmp_path, dirs_exist_ok=True)
+    with (table := LabelTable(tmp_path / "labels.csv")).claim():
+        saved = table.answers.values()
     lines = (tmp_path / "labels.csv").read_text().splitlines()[1:]
     assert [f"{a.label},{a.confidence},{a.familiarity}," for a in saved] == [
         line.partition(",")[2] for line in lines

@@ -5,10 +5,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mmicl.classifier.examples import Examples
+from mmicl.classifier.examples import Examples, label_text
 from mmicl.episodes.fewshot import TERSE, made_up_labels
-from mmicl.episodes.prompt import Prompt, render_answers
+from mmicl.episodes.prompt import Prompt, render, render_answers
 from mmicl.episodes.records import Episode, ImageRef, Sample
+from mmicl.episodes.replies import CutReply
 from mmicl.episodes.templates import builtin_templates
 from mmicl.errors import UserError, note
 from mmicl.io.files import derive_seed
@@ -17,6 +18,9 @@ from mmicl.io.ledger import note_once
 from mmicl.predictors.base import Predictor, probabilities
 
 REPLY_TOKENS = 32
+"""Room for a reply, beyond its longest label."""
+LONGER_REPLY = 16
+"""A reply that was cut is asked for again, with so many times the room."""
 
 
 @dataclass(frozen=True)
@@ -43,28 +47,30 @@ def ask(
     examples: Examples,
     queries: Sequence[tuple[str, Sequence[int]]],
     images: ImageLoader,
+    *,
+    may_shorten: bool = True,
 ) -> list[Vote]:
     """Each query is an image's hash, and the places of the examples to show before it."""
     if not queries:
         return []
-    fitted = [_fit(predictor, examples, *query, images) for query in queries]
+    fitted = [_fit(predictor, examples, *query, images, may_shorten) for query in queries]
     episodes, prompts = zip(*fitted, strict=True)
     shown = [[int(sample.id) for sample in episode.demonstrations] for episode in episodes]
     classes = [sorted({int(examples.classes[row]) for row in rows}) for rows in shown]
-    names = [[str(examples.labels[number]) for number in row] for row in classes]
+    names = [[label_text(examples.labels[number]) for number in row] for row in classes]
     if predictor.scores_any_text:
         form = predictor.format
         answers = [render_answers(e, row, form) for e, row in zip(episodes, names, strict=True)]
         shares = [*map(probabilities, predictor.score_prompts(prompts, answers, images))]
     else:
-        limit = max(REPLY_TOKENS, predictor.least_new_tokens)
-        replies = zip(predictor.generate_prompts(prompts, images, limit), episodes, strict=True)
-        shares = [
-            _named(reply, [*map(episode.shown, row)])
-            for (reply, episode), row in zip(replies, names, strict=True)
-        ]
+        labels = [[*map(e.shown, row)] for e, row in zip(episodes, names, strict=True)]
+        replies = _replies(predictor, prompts, labels, images)
+        shares = [_named(reply, row) for reply, row in zip(replies, labels, strict=True)]
     if lost := sum(not sum(row) > 0 for row in shares):
-        note(f"{lost} of the model's {len(shares)} answers name no label. The features decide.")
+        note(
+            f"{lost} of the model's {len(shares)} answers name no label, or do not end. "
+            "The features decide."
+        )
     return [
         Vote(
             dict(zip(own, row, strict=True)) if sum(row) > 0 else {},
@@ -75,20 +81,47 @@ def ask(
     ]
 
 
+def _replies(
+    predictor: Predictor,
+    prompts: Sequence[Prompt],
+    labels: Sequence[Sequence[str]],
+    images: ImageLoader,
+) -> list[str]:
+    longest = max(len(label.encode()) for row in labels for label in row)  # No token is shorter.
+    limit = max(longest + REPLY_TOKENS, predictor.least_new_tokens)
+    replies = predictor.generate_prompts(prompts, images, limit)
+    cut = [number for number, reply in enumerate(replies) if isinstance(reply, CutReply)]
+    if cut and not predictor.least_new_tokens:  # A model that thinks has had more room already.
+        longer = predictor.generate_prompts([prompts[n] for n in cut], images, LONGER_REPLY * limit)
+        for number, reply in zip(cut, longer, strict=True):
+            replies[number] = reply
+    return replies
+
+
 def _fit(
-    predictor: Predictor, examples: Examples, query: str, rows: Sequence[int], images: ImageLoader
+    predictor: Predictor,
+    examples: Examples,
+    query: str,
+    rows: Sequence[int],
+    images: ImageLoader,
+    may_shorten: bool,
 ) -> tuple[Episode, Prompt]:
     """The episode of a query. `rows` start with the likeliest label's, and the last give way."""
+    predictor.measure([query, *(examples.hashes[row] for row in rows)], images)
     for count in range(len(rows), 0, -1):
         if len(set(examples.classes[rows[:count]])) < 2:
             break
         episode = _episode(predictor, examples, query, rows[:count])
-        kept, prompt = predictor.fitted(episode, images)
-        if kept is episode:
+        if predictor.fits(prompt := render(episode, predictor.format)):
             return episode, prompt
+        if not may_shorten:
+            raise UserError(
+                f"The model's prompt cannot hold {len(rows)} demonstrations and a query. Lower "
+                "shortlist or shots, or raise model.max_tokens or model.max_images."
+            )
         note_once(
-            "The shortlist does not fit in the model's prompt, so its least likely labels are "
-            "left out. model.max_tokens and model.max_images set the limits."
+            "The model's prompt holds fewer labels than usual, so it votes on a shorter shortlist. "
+            "model.max_tokens and model.max_images set the limits."
         )
     raise UserError(
         "The model's prompt cannot hold two demonstrations and a query. Raise model.max_tokens "
@@ -103,7 +136,7 @@ def _episode(predictor: Predictor, examples: Examples, query: str, rows: Sequenc
     # Training shows classes in random order. The seed keeps a query's prompt the same everywhere.
     rng = random.Random(derive_seed(query))
     shown = [
-        sample(row, examples.hashes[row], str(examples.labels[examples.classes[row]]))
+        sample(row, examples.hashes[row], label_text(examples.labels[examples.classes[row]]))
         for row in rng.sample(sorted(rows), len(rows))
     ]
     names = sorted({each.answers[0] for each in shown})
@@ -117,6 +150,8 @@ def _episode(predictor: Predictor, examples: Examples, query: str, rows: Sequenc
 
 def _named(reply: str, labels: Sequence[str]) -> list[float]:
     """1 for the label that a reply is, or for the only one that it holds. Otherwise all 0."""
+    if isinstance(reply, CutReply):
+        return [0.0] * len(labels)
 
     def words(text: str) -> str:
         return " " + " ".join(re.findall(r"[^\W_]+", text.casefold())) + " "

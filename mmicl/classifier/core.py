@@ -1,7 +1,6 @@
 """The classifier: frozen features give a shortlist and their evidence, and the model votes."""
 
 import threading
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from mmicl.classifier.features import USUAL, choose_features
 from mmicl.classifier.ridge import Ridge, deal_folds
 from mmicl.io.bank import ImageBank
 from mmicl.io.files import fingerprint
+from mmicl.io.image_sets import ImageSet
 from mmicl.io.images import ImageInput, ImageLoader
 from mmicl.io.progress import Progress
 from mmicl.predictors.base import Predictor
@@ -74,11 +74,16 @@ class Classifier:
 
     @property
     def fingerprint(self) -> str:
-        """Changes whenever the answers could."""
-        model = self._predictor.fingerprint or uuid.uuid4().hex
+        """Changes whenever the answers could. It is empty if the model has none."""
+        if not (model := self._predictor.fingerprint):
+            return ""
         features = self._features.fingerprint
         settings = self.config.model_dump(exclude={"encoder"})
         return fingerprint([METHOD, model, features, self.examples.fingerprint, settings])
+
+    @property
+    def training_images(self) -> ImageSet:
+        return self._predictor.training_images
 
     def predict(self, images: Sequence[ImageInput], *, explain: bool = False) -> list[Prediction]:
         """Label images. With `explain` the model votes on each, also where that cannot count."""
@@ -96,7 +101,7 @@ class Classifier:
 
         with self._lock:
             chunks = (hashes[start : start + CHUNK] for start in range(0, len(hashes), CHUNK))
-            return [found for chunk in chunks for found in self._predict(chunk, load, explain)]
+            return [each for chunk in chunks for each in self._predict(chunk, load, explain)]
 
     def _predict(
         self, hashes: Sequence[str], images: ImageLoader, explain: bool
@@ -106,8 +111,7 @@ class Classifier:
         counts = [voting.can_change(row, self.config.shortlist, self.share) for row in evidence]
         asked = [n for n, matters in enumerate(counts) if matters or explain]
         queries = [(hashes[n], self._retrieve(evidence[n], likeness[n])) for n in asked]
-        found = context.ask(self._predictor, self.examples, queries, images)
-        votes, predictions = dict(zip(asked, found, strict=True)), []
+        votes, predictions = dict(zip(asked, self._ask(queries, images), strict=True)), []
         width = next(iter(self._features.widths.values()))
         neighbours = (vectors[:, :width] @ self._vectors[:, :width].T).argmax(1)
         for n, row in enumerate(evidence):
@@ -130,6 +134,13 @@ class Classifier:
                 )
             )
         return predictions
+
+    def _ask(
+        self, queries: Sequence[tuple[str, Sequence[int]]], images: ImageLoader
+    ) -> list[context.Vote]:
+        """A shortlist that the user has chosen is shown whole, or refused."""
+        chosen = not self.config.model_fields_set.isdisjoint({"shortlist", "shots"})
+        return context.ask(self._predictor, self.examples, queries, images, may_shorten=not chosen)
 
     def _likeness(self, vectors: np.ndarray) -> np.ndarray:
         """[images, examples]: cosine similarities."""
@@ -177,8 +188,7 @@ class Classifier:
         with Progress("Testing the model", len(queries)) as progress:
             for start in range(0, len(queries), 8):
                 some = queries[start : start + 8]
-                found = context.ask(self._predictor, self.examples, some, self.examples.images)
-                votes += [vote.shares for vote in found]
+                votes += [vote.shares for vote in self._ask(some, self.examples.images)]
                 progress.advance(len(some))
         truths = classes[rows].tolist()
         pairs = zip(votes, truths, strict=True)

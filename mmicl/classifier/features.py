@@ -34,8 +34,8 @@ class Features:
     """The range in which the familiarity that "none of these" starts at must lie."""
 
     def __call__(self, hashes: Sequence[str], images: ImageLoader) -> np.ndarray:
-        found = self.compute(hashes, images).astype(np.float64)
-        parts = np.split(found, np.cumsum([*self.widths.values()])[:-1], axis=1)
+        vectors = self.compute(hashes, images).astype(np.float64)
+        parts = np.split(vectors, np.cumsum([*self.widths.values()])[:-1], axis=1)
         return np.hstack([p / np.maximum(np.linalg.norm(p, axis=1)[:, None], 1e-12) for p in parts])
 
     @property
@@ -44,11 +44,11 @@ class Features:
 
     def mixtures(self) -> dict[str, np.ndarray]:
         """For each mixture, what to multiply features by. They then have unit length."""
-        found = {}
+        factors = {}
         for name in MIXTURES if len(self.widths) > 1 else [USUAL]:
             weights = np.array([MIXTURES[name][part] for part in self.widths])
-            found[name] = np.sqrt(np.repeat(weights / weights.sum(), [*self.widths.values()]))
-        return found
+            factors[name] = np.sqrt(np.repeat(weights / weights.sum(), [*self.widths.values()]))
+        return factors
 
 
 def choose_features(
@@ -87,6 +87,6 @@ def _own(predictor: Predictor, sample: str, images: ImageLoader) -> Features:
     def compute(hashes: Sequence[str], images: ImageLoader) -> np.ndarray:
         return np.asarray(predictor.image_features(hashes, images))
 
-    if (found := predictor.image_features([sample], images)) is None:
+    if (vectors := predictor.image_features([sample], images)) is None:
         return Features("colours and edges, as the model has none", "", pixels.WIDTHS, describe)
-    return Features("the model's own", OWN_ENCODER, {"object": found.shape[1]}, compute)
+    return Features("the model's own", OWN_ENCODER, {"object": vectors.shape[1]}, compute)

@@ -1,7 +1,6 @@
 """Reusing a model's last classifier, so that a call with the same examples costs only its query."""
 
 import weakref
-from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
@@ -15,20 +14,28 @@ from mmicl.io.images import content_hash, read_image_file
 from mmicl.predictors.base import Predictor
 
 
-def classifier_for(
-    predictor: Predictor,
-    pairs: Pairs,
-    config: ClassifierConfig | None = None,
-    names: Sequence[str] = (),
-) -> Classifier:
+def classifier_for(predictor: Predictor, pairs: Pairs) -> Classifier:
     """A classifier of these examples. It lasts no longer than the caller keeps the model."""
-    key = [(_mark(image), repr(label)) for image, label in pairs], config, list(names)
-    known, classifier = vars(predictor).get("_last_classifier", (None, None))
-    if not classifier or known != key:
-        model = cast(Predictor, weakref.proxy(predictor))
-        classifier = Classifier(model, Examples.check(pairs, names), config)
-        vars(predictor)["_last_classifier"] = key, classifier
-    return cast(Classifier, classifier)
+    return classifier_of(predictor, examples_for(predictor, pairs), ClassifierConfig())
+
+
+def examples_for(predictor: Predictor, pairs: Pairs) -> Examples:
+    """The pairs, checked. If they are the model's last, they are not decoded again."""
+    marks = [(_mark(image), repr(label)) for image, label in pairs]
+    known, examples = vars(predictor).get("_last_examples", (None, None))
+    if not examples or known != marks:
+        examples = Examples.check(pairs)
+        vars(predictor)["_last_examples"] = marks, examples
+    return cast(Examples, examples)
+
+
+def classifier_of(predictor: Predictor, examples: Examples, config: ClassifierConfig) -> Classifier:
+    """The model's last classifier, if that is of these very examples and settings."""
+    last: Classifier | None = vars(predictor).get("_last_classifier")
+    if not last or last.examples is not examples or last.config != config:
+        last = Classifier(cast(Predictor, weakref.proxy(predictor)), examples, config)
+        vars(predictor)["_last_classifier"] = last
+    return last
 
 
 def _mark(image: object) -> object:

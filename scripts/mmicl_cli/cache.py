@@ -42,8 +42,8 @@ def cache(
     if prune or max_gb is not None or unused_days is not None:
         since = 0 if unused_days is None else time.time() - unused_days * _DAY
         note(f"Freed {features.prune(features.budget, since) / 1e9:.3f} GB.")
-    found = _contents(features)
-    print(json.dumps(found, indent=2) if as_json else _table(found))
+    contents = _contents(features)
+    print(json.dumps(contents, indent=2) if as_json else _table(contents))
 
 
 def _contents(features: FeatureCache) -> dict[str, Any]:
@@ -66,11 +66,13 @@ def _contents(features: FeatureCache) -> dict[str, Any]:
     return where | {"bytes": total, "encoders": encoders}
 
 
-def _table(found: dict[str, Any]) -> str:
-    lines = [f"{found['folder']}: {found['bytes'] / 1e9:.3f} of {found['budget'] / 1e9:g} GB"]
-    lines += [f"{'GB':>9}{'Images':>11}  {'Last used':<18}Encoder"] * bool(found["encoders"])
+def _table(contents: dict[str, Any]) -> str:
+    used, budget = contents["bytes"] / 1e9, contents["budget"] / 1e9
+    lines = [f"{contents['folder']}: {used:.3f} of {budget:g} GB"]
+    if contents["encoders"]:
+        lines.append(f"{'GB':>9}{'Images':>11}  {'Last used':<18}Encoder")
     lines += [
         f"{row['bytes'] / 1e9:>9.3f}{row['images']:>11,}  {row['last_used']:<18}{row['encoder']}"
-        for row in found["encoders"]
+        for row in contents["encoders"]
     ]
     return "\n".join(lines)

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import mmicl
-from mmicl.config import merge, parse_overrides, validate
+from mmicl.config import merge, parse_overrides
 from mmicl.errors import UserError, note
 from mmicl_cli.options import Json, Model, OptionalModel, only_one
 
@@ -39,11 +39,13 @@ def classify(
 ) -> None:
     """Label images from a few labelled ones. Given true labels, report how well that went."""
     inputs, overrides = _apart(words)
-    found = mmicl.classify(
+    result = mmicl.classify(
         inputs, only_one(model), examples, out, reject=reject, overrides=overrides
     )
-    print(json.dumps(found.to_dict(), indent=2) if as_json else found)
-    note(f"Labels: {out}" + f"\nReport: {found.report}" * bool(found.report))
+    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+    note(f"Labels: {out}")
+    if result.report:
+        note(f"Report: {result.report}")
 
 
 def serve(
@@ -71,17 +73,21 @@ def serve(
         raise UserError("mmicl serve needs mmicl's extra [serve].")
     from mmicl.classifier.core import Classifier
     from mmicl.classifier.examples import Examples, read_examples
+    from mmicl.classifier.queries import check_reader
     from mmicl.predictors.loading import is_endpoint
     from mmicl_cli.web import server
     from mmicl_cli.web.guard import Access
     from mmicl_cli.web.service import Service
-    from mmicl_workflows.classify import Classifying
+    from mmicl_workflows.classify import read_settings
     from mmicl_workflows.models import find_model
 
     values = merge(_ENDPOINT_PATIENCE if is_endpoint(name) else {}, parse_overrides(overrides))
-    config, access = validate(Classifying, values), Access(host, key, queue)
+    config, access = read_settings(values, always_asks=True), Access(host, key, queue)
+    if not examples and (unused := ["--reject"] if reject else sorted(config.reader)):
+        raise UserError(f"{unused[0]} goes with --examples.")
     with server.reserve(host, port) as socket:
         checked = Examples.check(read_examples(examples, **config.reader)) if examples else None
+        check_reader(config.reader, [examples] if examples else [])
         predictor = find_model(name, values)[0]()
         classifier = Classifier(predictor, checked, config.classifier) if checked else None
         if classifier:

@@ -10,6 +10,7 @@ import mmicl
 from mmicl.errors import exit_on_error, plain_output
 from mmicl.io.processes import follow_supervisors
 from mmicl_cli import (
+    asking,
     cache,
     classifying,
     data,
@@ -41,7 +42,7 @@ app.command()(evaluation.audit)
 app.command()(evaluation.report)
 app.command()(release.export)
 app.command("import")(release.import_model)
-app.command()(release.ask)
+app.command()(asking.ask)
 app.command()(classifying.classify)
 app.command()(classifying.serve)
 app.command()(information.doctor)

@@ -49,17 +49,15 @@ def read_prompts(dataset: Dataset, model: str, overrides: Sequence[str]) -> list
 def _trained_with(checkpoint: Path | None) -> LossOn:
     if not checkpoint or not (run := Folder(checkpoint.resolve().parent.parent)).exists(RUN_INFO):
         return "last"
-    found: LossOn = run.read_record(RUN_INFO, RUN_FORMAT)["config"].get("loss_on", "last")
-    return found
+    loss_on: LossOn = run.read_record(RUN_INFO, RUN_FORMAT)["config"].get("loss_on", "last")
+    return loss_on
 
 
 def prompts_text(prompts: Sequence[Mapping[str, Any]]) -> str:
     text = "\n\nAs the model reads them. What stands in ⟦ ⟧ carries loss."
-    for found in prompts:
-        count = found["dropped_demonstrations"]
-        dropped = f", after dropping {count} demonstrations to fit" * bool(count)
-        text += (
-            f"\n\n── {found['id']}: {found['tokens']:,} tokens, {found['images']} images{dropped}"
-        )
-        text += f"\n{found['text']}"
+    for prompt in prompts:
+        count = prompt["dropped_demonstrations"]
+        dropped = f", after dropping {count} demonstrations to fit" if count else ""
+        size = f"{prompt['tokens']:,} tokens, {prompt['images']} images"
+        text += f"\n\n── {prompt['id']}: {size}{dropped}\n{prompt['text']}"
     return printable(text)

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
+from pydantic import Field
 
-from mmicl.classifier.batch import Journal, Outcome, label_all
+from mmicl.classifier.batch import Outcome, label_all
 from mmicl.classifier.config import ClassifierConfig
 from mmicl.classifier.core import Classifier
-from mmicl.classifier.examples import Examples, Pairs, read_examples
-from mmicl.classifier.queries import Query, read_queries
-from mmicl.classifier.recent import classifier_for
+from mmicl.classifier.examples import Examples, Pairs, label_text, read_examples
+from mmicl.classifier.queries import Query, check_reader, known_label, read_queries
+from mmicl.classifier.recent import classifier_of, examples_for
+from mmicl.classifier.table import LabelTable, page_of
 from mmicl.config import validate
 from mmicl.errors import UserError, note
-from mmicl.io.files import write_bytes
 from mmicl.predictors.base import Predictor
 from mmicl_eval.reports import classification
 from mmicl_eval.submissions import csv_bytes
@@ -37,26 +38,45 @@ _IMAGES = (bytes, Image.Image, np.ndarray)
 class Classifying(ClassifierConfig):
     """The settings of `mmicl classify` and `mmicl serve`."""
 
+    kind: str | None = None
+    """The examples' layout, where it is not recognised."""
     columns: dict[str, str] = {}
     """Our column names, to the tables' where they differ: `columns.answer=breed`."""
     images: str | None = None
     """Where the tables' images are, if not beside them."""
     encoding: str | None = None
     """Of tables that are not Unicode, such as `cp1250`."""
+    sheet: str | None = None
+    """Of an xlsx file with several tables."""
     model: dict[str, Any] = {}
     """Changes to the model's settings, such as `model.max_tokens=1024`."""
     device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`, for the model and the encoder."""
     precision: str = "auto"
     """Of the model: `fp32` or `bf16`."""
+    ranks: int | None = Field(None, ge=1)
+    """Copies of the model that share its votes. Default: one for each visible GPU."""
 
     @property
     def classifier(self) -> ClassifierConfig:
-        return ClassifierConfig(**self.model_dump(include={*ClassifierConfig.model_fields}))
+        own = {*ClassifierConfig.model_fields}
+        return ClassifierConfig(**self.model_dump(include=own, exclude_unset=True))
 
     @property
     def reader(self) -> dict[str, Any]:
-        return self.model_dump(include={"columns", "images", "encoding"}, exclude_defaults=True)
+        own = {"kind", "columns", "images", "encoding", "sheet"}
+        return self.model_dump(include=own, exclude_defaults=True)
+
+
+def read_settings(values: Mapping[str, Any], *, always_asks: bool = False) -> Classifying:
+    """Refuses those that can have no effect. The playground `always_asks` the model."""
+    config = validate(Classifying, dict(values))
+    if "trials" in values and config.context is not None:
+        raise UserError("trials chooses the model's share, which context fixes. Leave out one.")
+    if config.context == 0 and not always_asks:
+        for key in sorted(values.keys() & {"shortlist", "shots"}):
+            raise UserError(f"With context=0 the model is not asked. Leave out {key}, or context.")
+    return config
 
 
 @dataclass(frozen=True)
@@ -67,6 +87,7 @@ class Classification(Result):
     """What the classifier chose from the examples, in plain sentences."""
     _rows: list[dict[str, Any]] = field(repr=False)
     _scores: dict[str, Any] = field(repr=False)
+    _left_out: list[str] = field(repr=False)
 
     @property
     def labels(self) -> list[Any]:
@@ -85,7 +106,7 @@ class Classification(Result):
     @property
     def report(self) -> Path | None:
         """The page of confusions, if there is one."""
-        return _report_file(Path(self.path)) if self.path and self._scores else None
+        return page_of(Path(self.path)) if self.path and self._scores else None
 
     @property
     def figures(self) -> dict[str, "Figure"]:
@@ -98,7 +119,8 @@ class Classification(Result):
         return DataFrame(self._rows)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"images": len(self._rows), "errors": self._errors, **self._scores}
+        notes = {"notes": self._left_out} if self._left_out else {}
+        return {"images": len(self._rows), "errors": self._errors, **notes, **self._scores}
 
     @property
     def _errors(self) -> int:
@@ -109,9 +131,12 @@ class Classification(Result):
         line = (
             f"Labelled {len(self._rows) - self._errors - refused:,} of {len(self._rows):,} images."
         )
-        line += f' For {refused:,} the answer is "none of these".' * bool(refused)
-        line += f" {self._errors:,} could not be read: see the column error." * bool(self._errors)
-        return f"{classification.text(self._scores)}\n{line}" if self._scores else line
+        if refused:
+            line += f' For {refused:,} the answer is "none of these".'
+        if self._errors:
+            line += f" {self._errors:,} could not be read: see the column error."
+        above = [classification.text(self._scores)] if self._scores else self._left_out
+        return "\n".join([*above, line])
 
 
 @workflow
@@ -131,79 +156,107 @@ def classify(
     `images` is a path or a table in memory, or a list of paths, images or (image, label) pairs.
     """
     values = gather(overrides, settings)
-    config = validate(Classifying, values)
+    config = read_settings(values)
     if not isinstance(reject, bool):
         raise wrong_type("reject", reject, "True or False")
-    table = None if out is None else Path(as_text("out", out))
+    table = None if out is None else LabelTable(Path(as_text("out", out)))
     load, _ = find_model(model, values)
     with ExitStack() as stack:
-        pairs = _read_examples(examples, config, stack)
-        queries = list(_read_queries(images, {str(label) for _, label in pairs}, config, stack))
-        if isinstance(model, Predictor) and are_pairs(examples):
-            journal = Journal(table) if table else None
-            classifier = classifier_for(model, pairs, config.classifier)
+        if table:
+            stack.enter_context(table.claim())
+        reader = _Reader(config.reader, stack)
+        pairs = reader.examples(examples)
+        remembering = model if isinstance(model, Predictor) and are_pairs(examples) else None
+        checked = examples_for(remembering, pairs) if remembering else Examples.check(pairs)
+        queries = list(reader.queries(images, set(map(label_text, checked.labels))))
+        check_reader(config.reader, reader.paths)
+        if table:
+            has_page = any(query.truth for query in queries)
+            table.check_work(checked.fingerprint, reader.inputs, has_page=has_page)
+        if remembering:
+            classifier = classifier_of(remembering, checked, config.classifier)
         else:
-            checked, journal = Examples.check(pairs), Journal(table) if table else None
             classifier = Classifier(load(), checked, config.classifier)
+        if table:
+            table.begin(classifier.fingerprint)
         note(chosen := classifier.describe())
-        outcomes = label_all(classifier, queries, journal)
-        scores = classification.score(outcomes, classifier.examples, reject)
-        rows = _as_rows(outcomes, classifier.examples.labels, reject)
-        if table and journal:
-            journal.write_table(csv_bytes([[*rows[0]], *(_as_cells(row) for row in rows)]))
-            if scores:
-                page = classification.page(scores, outcomes, classifier.examples, chosen)
-                write_bytes(_report_file(table), page)
-            elif journal.had_table:  # The page would be about another table.
-                _report_file(table).unlink(missing_ok=True)
-    return Classification(table or "", chosen, rows, scores)
-
-
-def _report_file(table: Path) -> Path:
-    return table.with_name(f"{table.name}.html")
-
-
-def _read_examples(examples: Any, config: Classifying, stack: ExitStack) -> Pairs:
-    if are_pairs(examples):
-        return [(_as_image(image), label) for image, label in examples]
-    path = stack.enter_context(as_path("examples", examples, config.reader))
-    return read_examples(path, **config.reader)
+        outcomes = (
+            label_all(classifier, queries, table.answers, table.add)
+            if table
+            else label_all(classifier, queries)
+        )
+        scores = classification.score(outcomes, checked, reject)
+        rows = _as_rows(outcomes, checked.labels, reject)
+        if table:
+            page = classification.page(scores, outcomes, checked, chosen) if scores else None
+            cells = csv_bytes([[*rows[0]], *(_as_cells(row) for row in rows)])
+            table.write(cells, page, {outcome.hash for outcome in outcomes})
+    left_out = classification.left_out(outcomes)
+    return Classification(table.path if table else "", chosen, rows, scores, left_out)
 
 
 def _as_image(given: Any) -> Any:
     return Path(given) if isinstance(given, str | os.PathLike) else given
 
 
-def _read_queries(
-    images: Any, labels: Collection[str], config: Classifying, stack: ExitStack
-) -> Iterator[Query]:
-    if isinstance(images, np.ndarray) and images.ndim == 4:
-        images = list(images)
-    items = [images] if isinstance(images, (str, os.PathLike, *_IMAGES)) else images
-    if not isinstance(items, list | tuple) or any(isinstance(item, Mapping) for item in items):
-        path = stack.enter_context(as_table("images", images, config.reader))
-        for number, query in enumerate(read_queries(path, labels, config.reader)):
+@dataclass
+class _Reader:
+    """Reads examples and queries from files or from memory, and notes where they were."""
+
+    settings: Mapping[str, Any]
+    stack: ExitStack
+    paths: list[Path] = field(default_factory=list)
+    """All that the settings could apply to."""
+    inputs: list[Path] = field(default_factory=list)
+    """The user's own files and folders of queries."""
+
+    def examples(self, examples: Any) -> Pairs:
+        if are_pairs(examples):
+            return [(_as_image(image), label) for image, label in examples]
+        path = self.stack.enter_context(as_path("examples", examples, self.settings))
+        self.paths.append(Path(path))
+        return read_examples(path, **self.settings)
+
+    def queries(self, images: Any, labels: Collection[str]) -> Iterator[Query]:
+        if isinstance(images, np.ndarray) and images.ndim == 4:
+            images = list(images)
+        items = [images] if isinstance(images, (str, os.PathLike, *_IMAGES)) else images
+        if not isinstance(items, list | tuple) or any(isinstance(item, Mapping) for item in items):
+            yield from self._in_memory_table(images, labels)
+            return
+        if not items:
+            raise UserError("There are no images to label.")
+        for number, item in enumerate(items):
+            paired = isinstance(item, tuple | list) and len(item) == 2
+            image = _as_image(item[0] if paired else item)
+            truth = known_label(label_text(item[1]), labels) if paired else ""
+            if not isinstance(image, (Path, *_IMAGES)):
+                raise wrong_type(
+                    f"images[{number}]", image, "a path, bytes, a PIL image or an array"
+                )
+            if not isinstance(image, Path):
+                yield Query(f"number {number}", image, truth)
+                continue
+            self.inputs.append(image)
+            if paired:
+                yield Query(str(image), image, truth)
+            else:
+                self.paths.append(image)
+                yield from read_queries(image, labels, self.settings)
+
+    def _in_memory_table(self, images: Any, labels: Collection[str]) -> Iterator[Query]:
+        path = self.stack.enter_context(as_table("images", images, self.settings))
+        self.paths.append(path)
+        for number, query in enumerate(read_queries(path, labels, self.settings)):
             made = query.name.startswith(str(path.parent))
             yield replace(query, name=f"row {number}") if made else query
-        return
-    if not items:
-        raise UserError("There are no images to label.")
-    for number, item in enumerate(items):
-        paired = isinstance(item, tuple | list) and len(item) == 2
-        image, truth = _as_image(item[0] if paired else item), str(item[1]) if paired else ""
-        if isinstance(image, Path) and not paired:
-            yield from read_queries(image, labels, config.reader)
-        elif isinstance(image, (Path, *_IMAGES)):
-            yield Query(str(image) if isinstance(image, Path) else f"number {number}", image, truth)
-        else:
-            raise wrong_type(f"images[{number}]", image, "a path, bytes, a PIL image or an array")
 
 
 def _as_rows(
     outcomes: Sequence[Outcome], labels: Sequence[Any], reject: bool
 ) -> list[dict[str, Any]]:
     """The labels are the examples' own objects."""
-    given, rows = {str(label): label for label in labels}, []
+    given, rows = {label_text(label): label for label in labels}, []
     known, labelled = set(given), any(outcome.query.truth for outcome in outcomes)
     for outcome in outcomes:
         query, answer = outcome.query, outcome.answer
@@ -213,10 +266,10 @@ def _as_rows(
         if labelled:
             right = answer and classification.is_right(answer, query.truth, known, reject)
             truth = given.get(query.truth, query.truth or None)
-            row |= {"true_label": truth, "correct": right if query.truth else None}
+            row |= {"true_label": truth, "correct": right if outcome.is_scored else None}
         rows.append(row)
     return rows
 
 
 def _as_cells(row: Mapping[str, Any]) -> list[Any]:
-    return [str(v) if "label" in key and v is not None else v for key, v in row.items()]
+    return [label_text(v) if "label" in key and v is not None else v for key, v in row.items()]

@@ -11,6 +11,7 @@ from mmicl.episodes.prompt import render
 from mmicl.episodes.views import prompt_view
 from mmicl.errors import UserError
 from mmicl.io.pages import render_page
+from mmicl.io.receipts import check_unaltered
 from mmicl.io.results import read_results
 from mmicl.shards import Dataset
 from mmicl.training.damage import read_log
@@ -181,12 +182,12 @@ class SuiteEvaluation(Scored):
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
         runs = self.runs.items()
-        return {f"{run}/{name}": v for run, found in runs for name, v in found.intervals.items()}
+        return {f"{run}/{name}": v for run, each in runs for name, v in each.intervals.items()}
 
     def to_pandas(self) -> "DataFrame":
         """The rows of all its runs, with the column `run`."""
         runs = self.runs.items()
-        return _frame({"run": run} | row for run, found in runs for row in found._rows())
+        return _frame({"run": run} | row for run, each in runs for row in each._rows())
 
     def __str__(self) -> str:
         from mmicl_eval.suites import suite_text
@@ -228,6 +229,7 @@ class RecipeRun(Result):
     def to_dict(self) -> dict[str, Any]:
         """All that its `summary.json` holds, or a study's `results.json`."""
         if (summary := self.path / "summary.json").is_file():
+            check_unaltered(summary)
             return dict(json.loads(summary.read_bytes()))
         return read_results(self.path)
 

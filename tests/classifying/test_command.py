@@ -1,4 +1,4 @@
-"""`mmicl classify`, its Python call, and `mmicl eval` beside it."""
+"""`mmicl classify` and its Python call."""
 
 import csv
 import json
@@ -8,11 +8,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import mmicl
 from fakes import Fake, guess
 from helpers import save_text, tinted
 from mmicl.classifier.core import Classifier
+from mmicl.episodes.replies import CutReply
+from mmicl.io.image_sets import ImageSet
+from mmicl.io.images import pixel_hash
 
 MARKUP = "<img src=x onerror=alert(1)>"
 COLOURS = {"=1+1": "red", MARKUP: "green", "007": "blue"}
@@ -108,8 +112,82 @@ def test_an_interrupted_run_carries_on(cli, here, monkeypatch):
         journal.write('["cut sho')
     classify(cli, "queries")
     assert len(asked) == 10 + 7 and Path("o.csv").read_bytes() == whole
-    Path("examples/007").rename("examples/bond")
-    assert "will be replaced" in classify(cli, "queries").err and rows()[0]["label"] == "bond"
+    journal = Path(".o.csv.jsonl")
+    journal.write_text(journal.read_text().replace('"007"', '"=1+1"', 1))
+    assert "1 damaged" in classify(cli, "queries").err and Path("o.csv").read_bytes() == whole
+
+
+def test_a_table_of_other_work_is_not_replaced(cli, here):
+    classify(cli, "queries/007")
+    first = Path("o.csv").read_bytes()
+    assert "would be lost" in classify(cli, "queries/=1+1", status=2).err
+    assert "other settings" in classify(cli, "queries/007", "shortlist=2", status=2).err
+    shutil.copytree("examples", "renamed")
+    Path("renamed/007").rename("renamed/bond")
+    assert "other examples" in classify(cli, "queries/007", examples="renamed", status=2).err
+    assert Path("o.csv").read_bytes() == first
+    Path("queries/007/3.png").unlink()
+    assert "o.earlier-1.csv" in classify(cli, "queries").err and len(rows()) == 11
+    assert Path("o.earlier-1.csv").read_bytes() == first
+    assert "earlier" not in classify(cli, "queries", "--reject").err
+
+
+@pytest.mark.parametrize("name", ["o.csv", "o.csv.html"])
+def test_an_edit_during_a_run_survives_and_a_second_run_is_refused(cli, here, monkeypatch, name):
+    classify(cli, "queries")
+    monkeypatch.setattr("mmicl.io.outputs.LOCK_WAIT_SECONDS", 0)
+
+    def meanwhile(*_, **__):
+        with pytest.raises(mmicl.UserError, match="Another process"):
+            mmicl.classify("queries", "m", "examples", "o.csv")
+        save_text(Path(name), "mine")
+        return Tints(guess)
+
+    monkeypatch.setattr("mmicl.load", meanwhile)
+    assert f"{name} exists" in classify(cli, "queries", status=2).err
+    assert Path(name).read_text() == "mine"
+
+
+def test_examples_and_training_images_are_labelled_but_not_scored(here):
+    model, queries = Tints(guess), [*Path().glob("*/*/*.png")]
+    examples = [(Image.open(path), path.parent.name) for path in Path("examples").glob("*/*")]
+    trained = [
+        pixel_hash(Image.open(path).convert("RGB")) for path in Path("queries/007").iterdir()
+    ]
+    model.training_images = ImageSet.of(trained)
+    result = mmicl.classify(queries, model, examples)
+    assert result.to_dict()["n"] == 8 and result.metrics["accuracy"] == pytest.approx(87.5)
+    assert result.to_pandas().correct.notna().sum() == 8 and None not in result.labels
+    assert "4 of the queries are images that the model was trained on" in str(result)
+    result = mmicl.classify("examples", model, examples)
+    assert not result.metrics and "9 of the queries are among the examples" in str(result)
+
+
+def test_a_missing_label_is_no_class(here):
+    examples = [(tinted(c, seed), n) for n, c in enumerate(["red", "blue"]) for seed in range(2)]
+    queries = [(tinted("red", 7), 0.0), (tinted("blue", 7), None), (tinted("red", 8), np.nan)]
+    record = mmicl.classify(queries, Tints(guess), examples).to_dict()
+    assert (record["n"], record["metrics"]["accuracy"]) == (1, 100)
+
+
+@pytest.mark.parametrize("words", ["context=0 shots=2", "context=0.5 trials=3", "columns.image=x"])
+def test_a_setting_without_effect_is_refused(cli, here, words):
+    key = words.split()[-1].split("=")[0].split(".")[0]
+    assert key in classify(cli, "queries", *words.split(), status=2).err
+    assert not [*here.glob("*o.csv*")]
+
+
+@pytest.mark.parametrize(("needed", "label"), [(100, "007"), (10**6, MARKUP)])
+def test_a_cut_reply_is_asked_again_and_never_votes(here, needed, label):
+    class Wordy(Tints):
+        scores_any_text = False
+
+        def generate_prompts(self, prompts, images, max_new_tokens=32):
+            return ["007" if max_new_tokens >= needed else CutReply("=1+1")] * len(prompts)
+
+    assert mmicl.classify([tinted("green", 9)], Wordy(guess), "examples", context=1).labels == [
+        label
+    ]
 
 
 def test_a_table_that_was_edited_is_not_overwritten(cli, here):
@@ -136,24 +214,15 @@ def test_bad_input_is_named_before_the_model_loads(cli, here, monkeypatch, chang
     assert not [*here.glob("*o.csv*")]
 
 
-@pytest.mark.parametrize("way", ["folders", "splits", "shots", "question"])
-def test_eval_agrees(cli, here, way):
-    expected = json.loads(classify(cli, "queries", "--json").out)["metrics"]
-    more = {"question": "Which?", "options": "|".join(COLOURS)} if way == "question" else {}
+def test_one_table_gives_its_training_rows_as_examples_and_scores_the_others(cli, here):
     table = [
-        {"image": path, "label": path.parent.name, "split": split} | more
+        {"image": path, "label": path.parent.name, "split": split}
         for folder, split in (("examples", "train"), ("queries", "test"))
         for path in Path(folder).glob("*/*.png")
     ]
     pd.DataFrame(table).to_csv("t.csv", index=False)
-    data = ["queries", "demonstrations=examples"] if way == "folders" else ["t.csv"]
-    words = "eval", "table", "--model", "m", "--data", *data
-    shots = ["--shots", 9] * (way in ("shots", "question"))
-    (trial,) = json.loads(cli(*words, *shots, "--out", "e", "--json").out)["trials"]
-    assert trial["metrics"]["accuracy"] == expected["accuracy"] == pytest.approx(100 * 11 / 12)
-    assert trial["nearest_neighbour"][0] == expected["nearest_neighbour"]
-    if way == "question":
-        assert "The model is asked alone" in cli(*words, "--shots", 2, "--out", "alone").err
+    record = json.loads(classify(cli, "t.csv", "--json", examples="t.csv").out)
+    assert (record["n"], record["metrics"]["accuracy"]) == (12, pytest.approx(100 * 11 / 12))
 
 
 def test_fewshot_prints_nearest_neighbour(cli, here):
@@ -182,15 +251,3 @@ def test_the_python_call_takes_data_in_memory(here):
         mmicl.classify(queries, model, examples, shortlst=3)
     with pytest.raises(mmicl.UserError, match=r"images\[0\] must be a path"):
         mmicl.classify([3], model, examples)
-
-
-def test_a_table_of_transcriptions_is_not_classified(cli, here):
-    table = [
-        {"image": path, "answer": f"word {n}", "split": "train" if n % 2 else "test"}
-        for n, path in enumerate(Path("queries").glob("*/*.png"))
-    ]
-    pd.DataFrame(table).to_csv("t.csv", index=False)
-    model = Fake(lambda *_: "word 0")
-    assert mmicl.evaluate("table", model, "t.csv", "e").metrics["accuracy"] == pytest.approx(
-        100 / 6
-    )

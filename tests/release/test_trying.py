@@ -7,6 +7,7 @@ import pytest
 import mmicl
 from fakes import Fake
 from helpers import image, image_bytes, save_image
+from mmicl.episodes.replies import CutReply
 
 
 def test_images_may_be_paths_bytes_or_pil(trained, tmp_path):
@@ -33,9 +34,8 @@ def test_classify_returns_the_label_shown_beside_the_same_image(made_up):
 def test_ask(cli, trained, classes):
     picture = classes / "kind_0" / "3.png"
     expected = mmicl.load(trained).generate([["What is", picture]])[0]
-    assert json.loads(cli("ask", "--model", trained, "What is", picture, "--json").out) == {
-        "answer": expected
-    }
+    words = "--model", trained, "What is", picture, "--max-new-tokens", 32, "--json"
+    assert json.loads(cli("ask", *words).out)["answer"] == expected
     shares = json.loads(
         cli("ask", "--model", trained, picture, "--choice", "a", "--choice", "b", "--json").out
     )
@@ -44,6 +44,32 @@ def test_ask(cli, trained, classes):
         f"{picture}\tkind_"
     )
     assert "gone.png does not exist" in cli("ask", "--model", trained, "gone.png", status=2).err
+
+
+@pytest.mark.parametrize("reply", ["a fig", CutReply("a fig")])
+def test_ask_marks_a_reply_that_was_cut(cli, monkeypatch, reply):
+    model, is_cut = Fake(None), isinstance(reply, CutReply)
+    model.generate_prompts = lambda *_: [reply]
+    monkeypatch.setattr("mmicl.load", lambda _: model)
+    assert ("cut" in cli("ask", "--model", "m", "What?").out) == is_cut
+    assert json.loads(cli("ask", "--model", "m", "What?", "--json").out).get("cut", False) == is_cut
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["photos/"], "is a folder"),
+        (["photos"], "is a folder"),
+        (["scan.pdf"], "scan.pdf is not"),
+        (["--shots", 2], "goes with --examples"),
+        (["--choice", "a", "--max-new-tokens", 2], "Remove --max-new-tokens"),
+    ],
+)
+def test_ask_refuses_what_it_would_not_use(cli, tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    save_image(tmp_path / "photos" / "a.png", 1)
+    (tmp_path / "scan.pdf").write_text("no image")
+    assert message in cli("ask", "--model", "m", "Is it red", ".", *words, status=2).err
 
 
 def test_doctor_names_a_missing_extra(cli, monkeypatch):

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from mmicl.classifier.batch import Answer, Outcome
-from mmicl.classifier.examples import Examples
+from mmicl.classifier.batch import Answer, Outcome, Seen
+from mmicl.classifier.examples import Examples, label_text
 from mmicl.errors import one_line
-from mmicl.io.images import load_image, thumbnail_uri
+from mmicl.io.bank import ImageBank
+from mmicl.io.images import thumbnail_uri
 from mmicl.io.pages import render_page
 from mmicl_eval.metrics.calibration import calibration_error
 from mmicl_eval.reports import plots, views
@@ -26,17 +27,18 @@ def is_right(answer: Answer, truth: str, labels: set[str], reject: bool) -> bool
 
 
 def score(outcomes: Sequence[Outcome], examples: Examples, reject: bool) -> dict[str, Any]:
-    """The figures, in percent. Empty if no query has a true label."""
-    labels, own = set(map(str, examples.labels)), set(examples.hashes)
-    labelled = [(n, o, o.answer) for n, o in enumerate(outcomes) if o.answer and o.query.truth]
-    if not (scored := [row for row in labelled if row[1].hash not in own] or labelled):
+    """The figures, in percent. Empty if no query that is new to the classifier has a true label."""
+    labels = set(map(label_text, examples.labels))
+    if not (
+        scored := [(n, o, o.answer) for n, o in enumerate(outcomes) if o.answer and o.is_scored]
+    ):
         return {}
-    groups, answers = [o.hash for _, o, _ in scored], [answer for *_, answer in scored]
+    groups, answers = [o.pixels for _, o, _ in scored], [answer for *_, answer in scored]
     truths = np.array([o.query.truth for _, o, _ in scored])
     right = np.array([is_right(a, t, labels, reject) for a, t in zip(answers, truths, strict=True)])
     nearest = np.array([answer.nearest_neighbour for answer in answers]) == truths
-    found = {"accuracy": right, "nearest_neighbour": nearest}
-    figures = {name: mean_percent(1.0 * hits, groups) for name, hits in found.items()}
+    credits = {"accuracy": right.astype(float), "nearest_neighbour": nearest.astype(float)}
+    figures = {name: mean_percent(values, groups) for name, values in credits.items()}
     metrics = {name: value for name, (value, _) in figures.items()}
     if (known := np.isin(truths, [*labels])).any():
         confidences = np.array([answer.confidence for answer in answers])
@@ -47,7 +49,7 @@ def score(outcomes: Sequence[Outcome], examples: Examples, reject: bool) -> dict
         if not hit:
             wrong[outcome.query.truth, answer.columns(reject)["label"]].append(number)
     commonest = sorted(wrong.items(), key=lambda pair: (-len(pair[1]), pair[0]))[:CONFUSIONS]
-    lead = gain(1.0 * right, 1.0 * nearest, groups)
+    lead = gain(credits["accuracy"], credits["nearest_neighbour"], groups)
     return {
         "n": len(scored),
         "metrics": metrics,
@@ -55,27 +57,35 @@ def score(outcomes: Sequence[Outcome], examples: Examples, reject: bool) -> dict
         "gain": [lead.points, [*lead.interval]],
         "classes": {
             name: {"n": count, "known": name in labels}
-            | {"accuracy": mean_percent(1.0 * right[rows], np.array(groups)[rows])}
+            | {"accuracy": mean_percent(credits["accuracy"][rows], np.array(groups)[rows])}
             | {"nearest_neighbour": 100 * float(nearest[rows].mean())}
             for name, count in sorted(Counter(truths.tolist()).items())
             for rows in [truths == name]
         },
         "confusions": [{"truth": t, "label": said, "rows": rows} for (t, said), rows in commonest],
-        "notes": _notes(outcomes, own, int((~known).sum()), reject),
+        "notes": [*_unknown_labels(int((~known).sum()), reject), *left_out(outcomes)],
     }
 
 
-def _notes(outcomes: Sequence[Outcome], own: set[str], unknown: int, reject: bool) -> list[str]:
-    answered = [outcome for outcome in outcomes if outcome.answer]
-    shown = [outcome.hash in own for outcome in answered if outcome.query.truth]
+def _unknown_labels(count: int, reject: bool) -> list[str]:
     rule = 'The right answer is "none of these"' if reject else "Without --reject, all are wrong"
-    effect = "so this says nothing of new images" if all(shown) else "and are not scored"
-    notes = [
-        (unknown, f"have a label that the examples lack. {rule}."),
-        (sum(shown), f"are among the examples, {effect}."),
-        (len(answered) - len(shown), "have no true label, and are not scored."),
-    ]
-    return [f"{count:,} of the queries {text}" for count, text in notes if count]
+    return (
+        [f"{count:,} of the queries have a label that the examples lack. {rule}."] if count else []
+    )
+
+
+def left_out(outcomes: Sequence[Outcome]) -> list[str]:
+    """Which queries are not scored, and why, where some have true labels."""
+    answered = [outcome for outcome in outcomes if outcome.answer]
+    if not any(outcome.query.truth for outcome in answered):
+        return []
+    seen = Counter(outcome.seen for outcome in answered)
+    reasons = {
+        "are among the examples": seen[Seen.EXAMPLES],
+        "are images that the model was trained on": seen[Seen.TRAINING],
+        "have no true label": sum(not outcome.query.truth for outcome in answered),
+    }
+    return [f"{n:,} of the queries {why}, and are not scored." for why, n in reasons.items() if n]
 
 
 def text(results: Results) -> str:
@@ -94,10 +104,11 @@ def text(results: Results) -> str:
         for name, c in worst[:CLASSES_PRINTED]
     ]
     lines += ["", *("  ".join(row) for row in views.aligned(grid, 1))]
-    lines += ["", "Commonest confusions"] * bool(results["confusions"])
-    for found in results["confusions"]:
-        truth, said = one_line(found["truth"]), one_line(found["label"]) or NONE
-        lines.append(f"  {len(found['rows']):>4}  {truth} taken for {said}")
+    if results["confusions"]:
+        lines += ["", "Commonest confusions"]
+    for confusion in results["confusions"]:
+        truth, said = one_line(confusion["truth"]), one_line(confusion["label"]) or NONE
+        lines.append(f"  {len(confusion['rows']):>4}  {truth} taken for {said}")
     return "\n".join([*lines, *results["notes"]])
 
 
@@ -109,17 +120,18 @@ def figures(results: Results) -> dict[str, Any]:
 def page(results: Results, outcomes: Sequence[Outcome], examples: Examples, chosen: str) -> bytes:
     def pair(outcome: Outcome) -> dict[str, Any]:
         assert outcome.answer and outcome.query.image is not None
+        bank = ImageBank()
         return {
             "name": outcome.query.name,
             "answer": outcome.answer,
-            "query": thumbnail_uri(load_image(outcome.query.image)),
+            "query": thumbnail_uri(bank(bank.add(outcome.query.image))),
             "example_name": examples.names[outcome.answer.example],
             "example": thumbnail_uri(examples.images(examples.hashes[outcome.answer.example])),
         }
 
     confusions = [
-        found | {"images": [pair(outcomes[row]) for row in found["rows"][:IMAGES_OF_EACH]]}
-        for found in results["confusions"]
+        each | {"images": [pair(outcomes[row]) for row in each["rows"][:IMAGES_OF_EACH]]}
+        for each in results["confusions"]
     ]
     values = {"title": "Classification", "results": results, "chosen": chosen, "none": NONE}
     return render_page("mmicl_eval", "classification.html", values | {"confusions": confusions})

@@ -63,14 +63,14 @@ def routes(service: Service, access: Access) -> APIRouter:
             raise HTTPException(409, "There are no examples. Start mmicl serve with --examples.")
         upload = read_upload(image, "image", bank := ImageBank())
         with service.model():
-            (found,) = classifier.predict_hashes([upload.hash], bank)
-        return Labelled(image=upload.name, **Answer.of(found).columns(reject))
+            (prediction,) = classifier.predict_hashes([upload.hash], bank)
+        return Labelled(image=upload.name, **Answer.of(prediction).columns(reject))
 
     refusals: dict[int | str, Any] = {
         status: {"model": Refusal, "description": text} for status, text in _REFUSALS.items()
     }
     # The guard checks the key. This only tells OpenAPI of it.
-    keyed = [Depends(HTTPBearer(auto_error=False))] * bool(access.key)
+    keyed = [Depends(HTTPBearer(auto_error=False))] if access.key else []
 
     @router.post("/v1/classify", responses=refusals, dependencies=keyed)
     async def classify(

@@ -12,10 +12,12 @@ from mmicl.classifier.examples import Examples
 from mmicl.episodes.formats import Format
 from mmicl.episodes.prompt import Image, Prompt, Proxy, Segment, declare, frame, image_name
 from mmicl.episodes.records import mention, split_mentions
+from mmicl.episodes.replies import CutReply
 from mmicl.errors import UserError, shorten
 from mmicl.io.bank import ImageBank
 from mmicl.io.images import thumbnail_uri
 from mmicl.predictors.base import probabilities
+from mmicl_cli.options import REPLY_TOKENS
 from mmicl_cli.web.service import Service, read_upload
 
 MAX_FILES, MAX_QUERIES, MAX_PROMPT_IMAGES = 1000, 50, 64
@@ -59,8 +61,8 @@ class _Page:
         with service.model():
             classifier = self._classifier(examples) if examples else service.classifier
             assert classifier
-            found = classifier.predict_hashes([q.hash for q in queries], bank, explain=True)
-            answers = [_explained(each, classifier.examples) for each in found]
+            predictions = classifier.predict_hashes([q.hash for q in queries], bank, explain=True)
+            answers = [_explained(each, classifier.examples) for each in predictions]
         return {"chosen": classifier.describe(), "answers": answers}
 
     def _classifier(self, examples: Examples) -> Classifier:
@@ -89,11 +91,12 @@ class _Page:
             if fits := model.fits(prompt):
                 scores = model.score_prompts([prompt], [candidates], bank)[0] if candidates else []
                 bars = _bars(dict(zip(candidates, probabilities(scores), strict=True)))
-                reply = bars[0][0] if bars else model.generate_prompts([prompt], bank)[0]
+                limit = max(REPLY_TOKENS, model.least_new_tokens)
+                reply = bars[0][0] if bars else model.generate_prompts([prompt], bank, limit)[0]
                 text = model.prompt_text(prompt)
         if not fits:
             raise UserError("Prompt: it has more tokens or images than the model takes.")
-        return {"answer": reply, "bars": bars, "prompt": text}
+        return {"answer": reply, "cut": isinstance(reply, CutReply), "bars": bars, "prompt": text}
 
 
 def write_prompt(text: str, images: Mapping[int, str], form: Format) -> Prompt:
@@ -153,9 +156,9 @@ def _bars(shares: Mapping[Any, float]) -> list[tuple[str, float]]:
     return sorted(((str(key), share) for key, share in shares.items()), key=lambda bar: -bar[1])
 
 
-def _explained(found: Prediction, examples: Examples) -> dict[str, Any]:
+def _explained(prediction: Prediction, examples: Examples) -> dict[str, Any]:
     """An answer, with the model's own vote, its prompt, and the key to that prompt."""
-    assert found.vote
+    assert prediction.vote
     key = [
         {
             "label": examples.labels[examples.classes[shown.example]],
@@ -163,15 +166,15 @@ def _explained(found: Prediction, examples: Examples) -> dict[str, Any]:
             "name": examples.names[shown.example],
             "thumbnail": thumbnail_uri(examples.images(examples.hashes[shown.example])),
         }
-        for shown in found.vote.shown
+        for shown in prediction.vote.shown
     ]
     return {
-        "label": found.label,
-        "confidence": found.confidence,
-        "familiarity": found.familiarity,
-        "familiar": found.familiar,
-        "bars": _bars(found.probabilities)[:BARS],
-        "vote": _bars({examples.labels[n]: share for n, share in found.vote.shares.items()}),
-        "prompt": found.vote.prompt,
+        "label": prediction.label,
+        "confidence": prediction.confidence,
+        "familiarity": prediction.familiarity,
+        "familiar": prediction.familiar,
+        "bars": _bars(prediction.probabilities)[:BARS],
+        "vote": _bars({examples.labels[n]: share for n, share in prediction.vote.shares.items()}),
+        "prompt": prediction.vote.prompt,
         "key": key,
     }

@@ -222,7 +222,8 @@ byId("answer").onclick = () => {
     ...images.items.map(({ file, number }) => [`image-${number}`, file]),
   ];
   free.ask("answer", fields, (found) => {
-    const heading = make("h3", {}, found.answer || "(an empty reply)");
+    const ending = found.cut ? " [cut at its limit of tokens]" : "";
+    const heading = make("h3", {}, found.answer + ending || "(an empty reply)");
     return [make("article", {}, heading, bars(found.bars), make("h2", {}, "The exact prompt"), make("pre", {}, found.prompt))];
   });
 };
