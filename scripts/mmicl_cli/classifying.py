@@ -88,7 +88,7 @@ def serve(
     with server.reserve(host, port) as socket:
         checked = Examples.check(read_examples(examples, **config.reader)) if examples else None
         check_reader(config.reader, [examples] if examples else [])
-        predictor = find_model(name, values)[0]()
+        predictor = find_model(name, values).load()
         classifier = Classifier(predictor, checked, config.classifier) if checked else None
         if classifier:
             note(classifier.describe())

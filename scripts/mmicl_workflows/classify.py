@@ -160,7 +160,7 @@ def classify(
     if not isinstance(reject, bool):
         raise wrong_type("reject", reject, "True or False")
     table = None if out is None else LabelTable(Path(as_text("out", out)))
-    load, _ = find_model(model, values)
+    load = find_model(model, values).load
     with ExitStack() as stack:
         if table:
             stack.enter_context(table.claim())

@@ -34,6 +34,7 @@ def here(tmp_path, monkeypatch):
     """Three examples and four queries of each label. One blue query is filed under red."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("mmicl.load", lambda *_, **__: Tints(guess))
+    Path("m").mkdir()
     for label, colour in COLOURS.items():
         for number in range(7):
             path = Path("examples" if number < 3 else "queries", label, f"{number}.png")
