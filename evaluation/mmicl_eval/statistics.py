@@ -33,15 +33,15 @@ class _Clusters:
 
     def __init__(self, groups: Groups) -> None:
         images, *runs = np.asarray(groups).reshape(len(groups), -1).T
-        self.images, found = _numbered(images), []
+        self.images, counted = _numbered(images), []
         for names in runs:
             if (drawn := names != "").any():
                 sizes = np.bincount(_numbered(names[drawn]))
                 count = round(sizes.sum() ** 2 / (sizes @ sizes))  # Uneven draws count as fewer.
-                found.append((count, _numbered(np.where(drawn, _numbered(names), ~self.images))))
-        found.sort(key=lambda pair: pair[0])
-        self.draws = [members for _, members in found]
-        self.count: int = found[0][0] if found else int(self.images.max()) + 1
+                counted.append((count, _numbered(np.where(drawn, _numbered(names), ~self.images))))
+        counted.sort(key=lambda pair: pair[0])
+        self.draws = [members for _, members in counted]
+        self.count: int = counted[0][0] if counted else int(self.images.max()) + 1
         """The draws of the run with the fewest, or else the images."""
         self.critical = float(stdtrit(max(self.count - 1, 1), 0.975))
 
@@ -81,14 +81,16 @@ class _Bootstrap:
         members, rng = np.frombuffer(key, np.int64), np.random.default_rng(0)
         count = members.max() + 1
         picks = (rng.integers(count, size=count) for _ in range(RESAMPLES))
-        found = (self._at(np.bincount(pick, minlength=count)[members]) for pick in picks)
-        return np.array([[metrics[name] for name in self.point] for metrics in found], dtype=float)
+        resampled = (self._at(np.bincount(pick, minlength=count)[members]) for pick in picks)
+        return np.array(
+            [[metrics[name] for name in self.point] for metrics in resampled], dtype=float
+        )
 
     def percentiles(self) -> dict[str, list[float]]:
         with warnings.catch_warnings(action="ignore"):
             resampled = self._resampled(self.clusters.images.tobytes())
-            found = [np.nanquantile(column, [0.025, 0.975]).tolist() for column in resampled.T]
-        return dict(zip(self.point, found, strict=True))
+            bounds = [np.nanquantile(column, [0.025, 0.975]).tolist() for column in resampled.T]
+        return dict(zip(self.point, bounds, strict=True))
 
     def margins(self) -> dict[str, float]:
         """Student's t times each standard error. It is 0 where the clusters show no spread."""
@@ -96,8 +98,8 @@ class _Bootstrap:
         def variance(members: np.ndarray) -> np.ndarray:
             count = members.max() + 1
             with warnings.catch_warnings(action="ignore"):
-                found = np.nanvar(self._resampled(members.tobytes()), axis=0)
-            return np.asarray(np.nan_to_num(found) * count / max(count - 1, 1))
+                variances = np.nanvar(self._resampled(members.tobytes()), axis=0)
+            return np.asarray(np.nan_to_num(variances) * count / max(count - 1, 1))
 
         errors = np.sqrt(self.clusters.variance(variance)) * (self.clusters.count > 1)
         margins = self.clusters.critical * errors * (errors > _NOTHING)
@@ -165,8 +167,8 @@ def mean_percent(
     values: np.ndarray, groups: Groups, counts: np.ndarray | float = 1.0
 ) -> tuple[float, list[float]]:
     """The mean credit in percent, and its interval. `counts` says how much each item counts."""
-    found = estimate(_mean(values, counts), groups, _is_share(values))
-    return found["metrics"]["mean"], found["intervals"]["mean"]
+    mean = estimate(_mean(values, counts), groups, _is_share(values))
+    return mean["metrics"]["mean"], mean["intervals"]["mean"]
 
 
 def difference(
@@ -237,9 +239,9 @@ def gain(
 ) -> Gain:
     """The `difference` of two mean credits. `counts` says how much each item counts."""
     means, alike = (_mean(worse, counts), _mean(better, counts)), np.allclose(better, worse)
-    found = difference(*means, groups, _is_share(better, worse), alike=alike)
-    low, high = found["intervals"]["mean"]
-    return Gain(found["metrics"]["mean"], (low, high), p_value((better - worse) * counts, groups))
+    gained = difference(*means, groups, _is_share(better, worse), alike=alike)
+    low, high = gained["intervals"]["mean"]
+    return Gain(gained["metrics"]["mean"], (low, high), p_value((better - worse) * counts, groups))
 
 
 def count_draws(groups: Groups) -> int:

@@ -109,7 +109,7 @@ class EndpointPredictor(Predictor):
                 f"{self._url} gave an empty reply: its {max_new_tokens} tokens ran out before the "
                 "answer. A model that reasons first needs more, such as max_new_tokens=4096."
             )
-        replies = [CutReply(_text(c)) if _was_cut_off(c) else _text(c) for c in choices]
+        replies = [_reply(choice) for choice in choices]
         self._name_failures([not reply for reply in replies], "an empty reply")
         return replies
 
@@ -189,6 +189,7 @@ class EndpointPredictor(Predictor):
                     for key in sorted(named - self._refused):
                         note(f"{self._url} refuses {key}: {_REFUSED[key]}.")
                     self._refused |= named
+                    self.settings = {**self.settings, "sampled": "temperature" in self._refused}
 
 
 class _Refusal(UserError):
@@ -281,3 +282,8 @@ def _text(choice: Any) -> str:
 
 def _was_cut_off(choice: Any) -> bool:
     return bool(choice.get("finish_reason") == "length")
+
+
+def _reply(choice: Any) -> str:
+    is_whole = choice.get("finish_reason") not in ("length", "content_filter")
+    return _text(choice) if is_whole else CutReply(_text(choice))

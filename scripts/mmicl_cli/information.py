@@ -59,9 +59,9 @@ def _checks() -> Iterator[tuple[bool, str]]:
 
 def doctor(as_json: Json = False) -> None:
     """Say what this machine has, and what it lacks."""
-    found = list(_checks())
-    lines = (f"{'has  ' if ok else 'LACKS'} {text}" for ok, text in found)
-    print(json.dumps([{"ok": ok, "what": t} for ok, t in found]) if as_json else "\n".join(lines))
+    checks = list(_checks())
+    lines = (f"{'has  ' if ok else 'LACKS'} {text}" for ok, text in checks)
+    print(json.dumps([{"ok": ok, "what": t} for ok, t in checks]) if as_json else "\n".join(lines))
 
 
 def _sections(annotation: Any) -> Iterator[type[Section]]:
@@ -90,7 +90,7 @@ def _rows(
             continue
         default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
         words = [f"`{word}`" for word in get_args(field.annotation) if isinstance(word, str)]
-        meaning = [f"{', '.join(words)}." * bool(words), *_description(section, name).split()]
+        meaning = [f"{', '.join(words)}." if words else "", *_description(section, name).split()]
         yield f"| `{prefix}{name}` | {default} | {' '.join(meaning).strip()} |"
         for inner in (
             list(_sections(field.annotation))[:1] if name not in ("sources", "exclude") else ()
@@ -132,7 +132,9 @@ def reference() -> str:
         "mmicl inspect --model": [*_rows(Shown)],
         "mmicl train": [*_rows(TrainConfig)],
         "mmicl eval, score and audit": [*_rows(Benchmark)],
-        "Every benchmark but fewshot": [*_rows(Published, known=Benchmark)],
+        "Benchmarks other than fewshot, vl_icl, true_micl, smmile and many_icl": [
+            *_rows(Published, known=Benchmark)
+        ],
         "Some benchmarks": own(BUILT_IN, Published),
         "Evaluating a Hugging Face model": [*_rows(Trust, "model.")],
         "An endpoint": [*_rows(EndpointConfig, "model.")],
@@ -144,7 +146,8 @@ def reference() -> str:
     lines = [
         "# Settings",
         "",
-        "Give any as `key=value`, or in a YAML file. `mmicl settings` writes this page.",
+        "Give any as `key=value`. Recipes, builds, training and suites also take them in a YAML "
+        "file. `mmicl settings` writes this page.",
     ]
     for title, rows in tables.items():
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows]

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.config import YAML_SUFFIXES, load_config, preset_names, validate
+from mmicl.io.bank import ImageBank
+from mmicl.io.image_sets import ImageSet
 from mmicl.io.results import read_results
 from mmicl_eval import runner, suites
 from mmicl_eval.benchmarks import Benchmark, find_benchmark
@@ -31,7 +33,7 @@ def evaluate(
     name = as_text("benchmark", benchmark, "the name of a benchmark, or a suite's name or file")
     folder, values = Path(as_text("out", out)), _launcher_ranks() | gather(overrides, settings)
     load, weights, trained = find_model(model, values)
-    if name in preset_names("suites") or name.endswith(YAML_SUFFIXES):
+    if _is_suite(name):
         root = Path(as_text("data", data, "the path of the folder that holds the suite's data"))
         suite = load_config(suites.Suite, name, "suites")
         results = suites.run_suite(suite, root, values, load, folder, weights, trained)
@@ -42,6 +44,27 @@ def evaluate(
         return Evaluation(
             folder, runner.evaluate(name, chosen, load, folder, weights, trained), chosen
         )
+
+
+def check_evaluation(
+    benchmark: str, data: str, settings: Mapping[str, Any], trained: ImageSet = runner.NO_IMAGES
+) -> None:
+    """Refuse what `evaluate` would before it needs a model, one with these training images."""
+    values = gather((), dict(settings))
+    if _is_suite(benchmark):
+        suite, root = load_config(suites.Suite, benchmark, "suites"), Path(data)
+        runs = suite.benchmarks(root, values)
+        chosen = [runs[run][1] for run in suite.present(root, values)]
+    else:
+        chosen = [validate(find_benchmark(benchmark), values | {"data": data})]
+    for each in chosen:
+        reasons = each.without_effect(runner.draw_trials(each, ImageBank(), trained))
+        if len(chosen) == 1:
+            runner.refuse_without_effect(reasons, reasons.keys() - each.changed_settings())
+
+
+def _is_suite(name: str) -> bool:
+    return name in preset_names("suites") or name.endswith(YAML_SUFFIXES)
 
 
 def _runs(

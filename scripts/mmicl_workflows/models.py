@@ -12,7 +12,7 @@ from mmicl.io.image_sets import ImageSet
 from mmicl.models.checkpoint import read_info
 from mmicl.predictors.base import Predictor
 from mmicl.predictors.copies import load_copies
-from mmicl.predictors.loading import check_local, training_images_of
+from mmicl.predictors.loading import check_local, is_endpoint, training_images_of
 from mmicl_eval.runner import Loader
 from mmicl_workflows.arguments import PathLike, as_text
 
@@ -43,6 +43,8 @@ def find_model(model: Model, values: Mapping[str, Any]) -> ChosenModel:
     checkpoint, changes = check_local(name), values.get("model", {})
     if not isinstance(changes, dict):
         raise UserError("Name the model with --model, and change its settings with model.KEY=…")
+    if is_endpoint(name) and "device" in values and "rank" not in values:
+        raise UserError("device has no effect on an endpoint: its server decides. Leave it out.")
     weights = of_settings(read_info(checkpoint)) if checkpoint else ""
     trained = training_images_of(str(checkpoint or changes.get("pretrained") or name))
     return ChosenModel(partial(load_copies, name, values), weights, trained | others)

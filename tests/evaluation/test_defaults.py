@@ -21,6 +21,7 @@ from mmicl_eval.reports import plots
 from mmicl_eval.reports.views import trial_text
 from mmicl_eval.scoring import read_predictions
 from mmicl_eval.submissions import ReplyFile
+from mmicl_workflows.evaluate import check_evaluation
 from published_data import laid_out
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -353,3 +354,12 @@ def test_a_refused_audit_leaves_no_folder(table, tmp_path):
     with pytest.raises(UserError, match="Set --shots"):
         run_audit("demos", "table", benchmark, models, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_an_evaluation_can_be_checked_before_its_model_exists(table):
+    check_evaluation("table", str(table), {"limit": 3})
+    with pytest.raises(UserError, match="seeds has no effect"):
+        check_evaluation("table", str(table), {"seeds": 2})
+    everything = trained_on(Fake(guess), table.parent.glob("*.png")).training_images
+    with pytest.raises(UserError, match="trained on the images of 20 rows"):
+        check_evaluation("table", str(table), {}, everything)

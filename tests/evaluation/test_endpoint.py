@@ -8,6 +8,7 @@ import pytest
 
 import mmicl
 from helpers import image, question_rows, save_table
+from mmicl.episodes.replies import CutReply
 from mmicl.predictors import endpoint
 
 
@@ -135,6 +136,15 @@ def test_a_reply_without_any_candidate_is_not_scored(server, text, top, message)
     server.script, server.top = [(200, text)] * 2, top
     with pytest.raises(mmicl.UserError, match=message):
         mmicl.load(server.url).score([["a"], ["b"]], [["yes", "no"]] * 2)
+
+
+@pytest.mark.parametrize(
+    ("end", "cut"), [("stop", False), ("length", True), ("content_filter", True)]
+)
+def test_a_reply_that_the_server_ended_is_marked(server, end, cut):
+    server.end = end
+    (reply,) = mmicl.load(server.url).generate([["a"]])
+    assert (reply, isinstance(reply, CutReply)) == ("Yes.", cut)
 
 
 def test_a_rate_limit_spaces_the_requests(server, waits):

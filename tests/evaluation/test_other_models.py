@@ -6,6 +6,7 @@ import transformers as hf
 
 import mmicl
 from helpers import image
+from mmicl.episodes.replies import CutReply
 from tiny_models import SMALL, VISION
 
 
@@ -27,3 +28,6 @@ def test_blip_vqa_equals_the_stock_model_and_sees_every_image(tmp_path):
     assert ours == pytest.approx(-2 * float(theirs), rel=1e-4)
     one, other = model.score([[image(n), image(1), "what"] for n in (2, 3)], [["cat"]] * 2)
     assert one != other
+    words = stock.generate(torch.tensor([[2, 6, 7, 3]]), given, max_new_tokens=2)[0].tolist()
+    (reply,) = model.generate([[image(1), ". what is"]], max_new_tokens=2)
+    assert isinstance(reply, CutReply) == (words[-1] != 3)

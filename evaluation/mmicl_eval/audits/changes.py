@@ -25,8 +25,8 @@ def _donor(pool: Sequence[T], rng: random.Random, *wishes: Callable[[T], bool]) 
     """A random member that meets the first wish that any can."""
     for wish in wishes:
         drawn = (rng.choice(pool) for _ in range(_TRIES if pool else 0))
-        if (found := next(filter(wish, drawn), None)) is not None:
-            return found
+        if (donor := next(filter(wish, drawn), None)) is not None:
+            return donor
         if fitting := list(filter(wish, pool)):
             return rng.choice(fitting)
     return None

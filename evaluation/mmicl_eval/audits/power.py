@@ -55,7 +55,7 @@ def _announce(
     needed = next(count for count in range(10, 10**6, 10) if least(count) <= effect)
     expected = [round(least(count), 6) for count in (len(groups), _independent(groups))]
     best, worst = (_amount(value, unit) for value in expected)
-    shared = f", or {worst} if those that share images are answered alike" * (worst != best)
+    shared = "" if worst == best else f", or {worst} if those that share images are answered alike"
     note(
         f"{len(groups):,} questions can detect a difference of about {best}{shared}. "
         f"One of {effect:g} {unit} needs {needed:,} questions, each on its own image."
@@ -84,6 +84,6 @@ def of_scores(
     return _reached(plan, min(max(errors * error, fewest), 100))
 
 
-def of_information(plan: dict[str, Any], found: Unique) -> dict[str, Any]:
+def of_information(plan: dict[str, Any], unique: Unique) -> dict[str, Any]:
     """The plan, and the lead that this sample could detect. A lead brings noise of its own."""
-    return _reached(plan, max(_LEAD * found.lead_error, plan["expected"][0]))
+    return _reached(plan, max(_LEAD * unique.lead_error, plan["expected"][0]))

@@ -106,7 +106,10 @@ class Benchmark(AskingSettings, ABC):
         return set(self.model_dump(exclude_defaults=True))
 
     def score(self, items: Sequence[Item]) -> scores.Scores:
-        return scores.accuracy(items)
+        """Published accuracies use VQA's normal form, which loses signs. The user's own do not."""
+        return (
+            scores.accuracy(items) if self.origin else scores.accuracy(items, scores.states_truth)
+        )
 
     def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
         """Files in the benchmark's official format, by name."""

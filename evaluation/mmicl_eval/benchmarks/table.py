@@ -10,8 +10,6 @@ from mmicl.layouts.rows import MAX_LIST_ITEMS, Row
 from mmicl.layouts.source import Source, is_built
 from mmicl_eval.benchmarks.built import built_rows
 from mmicl_eval.benchmarks.published import Published
-from mmicl_eval.metrics import scores
-from mmicl_eval.questions import Item
 
 
 class Table(Published):
@@ -41,6 +39,3 @@ class Table(Published):
             labelled += [r for r in training if isinstance(r, Row) and r.task == "classification"]
         names = sorted({answer for row in labelled for answer in row.answers})
         return tuple(names) if 1 < len(names) <= min(len(labelled) / 2, MAX_LIST_ITEMS) else ()
-
-    def score(self, items: Sequence[Item]) -> scores.Scores:
-        return scores.accuracy(items, scores.states_truth)

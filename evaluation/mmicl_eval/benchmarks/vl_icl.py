@@ -90,6 +90,8 @@ class VlIcl(Prescribed):
 
 def _officially_right(prediction: Prediction) -> bool:
     """The released scorer, with its faults. It reads up to a new line, or else a full stop."""
+    if prediction.cut:
+        return False
     reply, truth = as_said(prediction).strip().lower(), prediction.truths[0].lower()
     reply = reply.split("\n" if "\n" in reply else ".")[0] or reply
     if prediction.candidates:

@@ -52,7 +52,7 @@ def _tasks(lines: Sequence[Mapping[str, Any]]) -> dict[str, _Task]:
     for line in lines:
         if line["ours"] and line.get("metric") != suites.NEAREST_NEIGHBOUR:
             names[_Task(*(line[key] for key in _Task._fields))].append(line["name"])
-    return {" / ".join(found): task for task, found in names.items()}
+    return {" / ".join(parts): task for task, parts in names.items()}
 
 
 def _credits(arms: Mapping[str, Sequence[Path]], task: _Task) -> dict[str, _Credit]:
@@ -62,7 +62,7 @@ def _credits(arms: Mapping[str, Sequence[Path]], task: _Task) -> dict[str, _Cred
         name, predictions = read_predictions(predictions_file(folder / task.run, task.trial))
         items = [i for i in as_items(predictions) if task.category in (None, i[0].category)]
         runs.append((str(folder / task.run), items))
-    benchmark, found = find_benchmark(name)(data=""), {}
+    benchmark, by_arm = find_benchmark(name)(data=""), {}
     paired = iter(pair(benchmark.text_is_labels, runs))
     for arm, folders in arms.items():
         seeds = [next(paired) for _ in folders]
@@ -72,8 +72,8 @@ def _credits(arms: Mapping[str, Sequence[Path]], task: _Task) -> dict[str, _Cred
         groups = np.pad(groups, ((0, 0), (0, 1 + len(seeds) - groups.shape[1])), constant_values="")
         groups = np.where(groups == "", "", np.char.add(f"{task.run} ", groups))
         values = np.stack([seed.values for seed in scores])
-        found[arm] = _Credit(values, groups, np.ones(len(groups)), chance)
-    return found
+        by_arm[arm] = _Credit(values, groups, np.ones(len(groups)), chance)
+    return by_arm
 
 
 def _pooled(tasks: Sequence[_Credit]) -> _Credit:
@@ -89,19 +89,19 @@ def _pooled(tasks: Sequence[_Credit]) -> _Credit:
 
 def _against_first(arms: Mapping[str, _Credit]) -> dict[str, Any]:
     """Seeds are averaged first, so the intervals are over questions, not over trainings."""
-    first, found = next(iter(arms.values())), {}
+    first, by_arm = next(iter(arms.values())), {}
     for name, arm in arms.items():
         values = arm.values.mean(0)
         score, interval = mean_percent(values, arm.groups, arm.weights)
         groups = np.hstack([first.groups, arm.groups[:, 1:]])
         difference = gain(values, first.values.mean(0), groups, arm.weights)
-        found[name] = {
+        by_arm[name] = {
             "score": score,
             "interval": interval,
             "seeds": [round(100 * float(v), 6) for v in (arm.values * arm.weights).mean(1)],
             "difference": None if arm is first else asdict(difference),
         }
-    return {"chance": first.chance, "n": len(first.groups), "arms": found}
+    return {"chance": first.chance, "n": len(first.groups), "arms": by_arm}
 
 
 def _direction(difference: Mapping[str, Any] | None) -> str:
@@ -131,7 +131,7 @@ def compare_arms(out: Path, arms: Mapping[str, Mapping[str, Any]]) -> dict[str, 
     means = {title: _against_first(table) for title, table in pooled.items()}
     overall = means[ALL]["arms"]
     return results_head("arms") | {
-        "metrics": {name: found["score"] for name, found in overall.items()},
+        "metrics": {name: arm["score"] for name, arm in overall.items()},
         "means": means,
         "tasks": tasks,
         "directions": {
@@ -141,9 +141,9 @@ def compare_arms(out: Path, arms: Mapping[str, Mapping[str, Any]]) -> dict[str, 
     }
 
 
-def _cell(found: Mapping[str, Any]) -> str:
-    if not (difference := found["difference"]):
-        return f"{found['score']:.1f}"
+def _cell(arm: Mapping[str, Any]) -> str:
+    if not (difference := arm["difference"]):
+        return f"{arm['score']:.1f}"
     return views.signed_figure(difference["points"], difference["interval"])
 
 

@@ -50,9 +50,9 @@ class Comparison:
     """Of two evaluations: the two-sided paired test of the questions' credits."""
 
     def to_dict(self) -> dict[str, Any]:
-        found = {"names": self.names, "rows": [asdict(row) for row in self.rows]}
+        record = {"names": self.names, "rows": [asdict(row) for row in self.rows]}
         if self.p is None:
-            return found
+            return record
         metrics = {
             row.metric: {"first": first.value, "second": second.value}
             | {"difference": second.difference, "interval": second.difference_interval}
@@ -60,7 +60,7 @@ class Comparison:
             for first, second in [row.cells]
             if first and second
         }
-        return {"n": self.rows[0].n, "metrics": metrics, "p": self.p} | found
+        return {"n": self.rows[0].n, "metrics": metrics, "p": self.p} | record
 
 
 class _Run:
@@ -73,10 +73,11 @@ class _Run:
         self.benchmark: Benchmark = find_benchmark(self.name)(data="")
         self.items, self._category = as_items(predictions), category
         scores, asked = self.benchmark.score(self.items), self._asked(self.items)
-        found = estimate(scores.measure, groups_of(self.items), scores.shares, asked)
-        self.n: int = found["n"]
+        figures = estimate(scores.measure, groups_of(self.items), scores.shares, asked)
+        self.n: int = figures["n"]
         self.cells = {
-            name: Cell(value, found["intervals"][name]) for name, value in found["metrics"].items()
+            name: Cell(value, figures["intervals"][name])
+            for name, value in figures["metrics"].items()
         }
 
     def _asked(self, items: Sequence[Item]) -> np.ndarray:
@@ -95,7 +96,7 @@ class _Run:
         groups, gains = groups_of(*sides), (after.values - before.values)[asked]
         if warning := views.few_draws(count_draws(groups[asked])):
             note(f"{self.path}: {warning}")
-        found = difference(
+        change = difference(
             before.measure, after.measure, groups, after.shares, asked, alike=not gains.any()
         )
         p = min(1.0, 2 * min(p_value(sign * gains, groups[asked]) for sign in (1, -1)))
@@ -104,10 +105,10 @@ class _Run:
             name: replace(
                 self.cells[name],
                 difference=value,
-                difference_interval=found["intervals"][name],
+                difference_interval=change["intervals"][name],
                 p=p if name in tested else None,
             )
-            for name, value in found["metrics"].items()
+            for name, value in change["metrics"].items()
         }, p
 
 
@@ -171,7 +172,7 @@ class _SuiteRows:
         return [self._row(key) for key in sorted(keys, key=lambda key: tables.index(key[0]))]
 
     def _row(self, key: tuple[str, str, str]) -> Row:
-        lines, cells = [found.get(key) for found in self._lines], list[Cell | None]()
+        lines, cells = [of_suite.get(key) for of_suite in self._lines], list[Cell | None]()
         runs = [
             self._run(folder, line) if line else None
             for folder, line in zip(self._folders, lines, strict=True)
@@ -180,9 +181,9 @@ class _SuiteRows:
             if not line or not run:
                 cells.append(None)
                 continue
-            found = self._against(run, runs[0]) if number and runs[0] else run.cells
+            of_run = self._against(run, runs[0]) if number and runs[0] else run.cells
             # Some figures, such as nearest neighbour's, cannot be had from the predictions.
-            cells.append(found.get(key[2]) or Cell(*line["ours"]))
+            cells.append(of_run.get(key[2]) or Cell(*line["ours"]))
         return Row(*key, max(run.n for run in runs if run), cells)
 
     def _run(self, folder: Path, line: Mapping[str, Any]) -> _Run:

@@ -39,13 +39,13 @@ def as_text(comparison: Comparison) -> str:
     if comparison.p is None:
         rows = views.aligned(*_grid(comparison, one_line))
         return "\n".join("  ".join(row).rstrip() for row in rows)
-    found = comparison.to_dict()
+    record = comparison.to_dict()
     lines = [
         f"{key:<24}{row['first']:.2f} → {row['second']:.2f}, "
         f"difference {views.figure(row['difference'], row['interval'])}"
-        for key, row in found["metrics"].items()
+        for key, row in record["metrics"].items()
     ]
-    return "\n".join([*lines, f"{found['n']:,} questions; two-sided paired p = {found['p']:.2g}"])
+    return "\n".join([*lines, f"{record['n']:,} questions; two-sided paired p = {record['p']:.2g}"])
 
 
 def as_markdown(comparison: Comparison) -> str:

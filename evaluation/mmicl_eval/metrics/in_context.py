@@ -31,8 +31,8 @@ def number_in(reply: str) -> str | None:
     text = re.sub(r"[a-z]+", lambda word: _DIGITS.get(word[0], word[0]), text)
     text = re.sub(r"(?<=[0-9])-", " - ", re.sub(r"(?<=\S) \(.*?\)", "", text))
     for part in reversed(_BEFORE_RESULT.split(text)):
-        if found := set(_NUMBER.findall(part)):
-            return found.pop() if len(found) == 1 else None
+        if numbers := set(_NUMBER.findall(part)):
+            return numbers.pop() if len(numbers) == 1 else None
     return None
 
 
@@ -53,8 +53,10 @@ def right_number_or_text(items: Sequence[Item]) -> Scores:
     if not (truths := [p.truths[0] for p in firsts if not p.candidates]):
         return accuracy(items)
     if all(re.fullmatch(r"-?[0-9]+", truth) for truth in truths):
-        found = [p.answer if p.candidates else number_in(p.answer or "") for p in firsts]
-        return of_values([text in p.truths for text, p in zip(found, firsts, strict=True)], found)
+        answers = [p.answer if p.candidates else number_in(p.answer or "") for p in firsts]
+        return of_values(
+            [text in p.truths for text, p in zip(answers, firsts, strict=True)], answers
+        )
     return of_values([*map(_text_is_right, firsts)], [p.answer for p in firsts])
 
 

@@ -55,9 +55,9 @@ def _first_line(prediction: Prediction) -> str:
 def _is_right(prediction: Prediction) -> bool:
     if prediction.candidates:
         return prediction.answer in prediction.truths
-    found, truths = _first_line(prediction), prediction.truths
-    normal = vqa_normal(found)
-    return found in truths or (bool(normal) and normal in map(vqa_normal, truths))
+    line, truths = _first_line(prediction), prediction.truths
+    normal = vqa_normal(line)
+    return line in truths or (bool(normal) and normal in map(vqa_normal, truths))
 
 
 def _guess(prediction: Prediction) -> float:
@@ -137,9 +137,9 @@ def mme(items: Sequence[Item]) -> Scores:
     names, subtask = np.unique([item[0].category for item in items], return_inverse=True)
 
     def totals(parts: Metrics) -> Metrics:
-        found = {name: value for name, value in parts.items() if value == value}
-        cognition = sum(value for name, value in found.items() if name in COGNITION)
-        total = sum(found.values())
+        asked = {name: value for name, value in parts.items() if value == value}
+        cognition = sum(value for name, value in asked.items() if name in COGNITION)
+        total = sum(asked.values())
         return {"total": total, "perception": total - cognition, "cognition": cognition} | parts
 
     def measure(weights: np.ndarray) -> Metrics:
@@ -205,8 +205,8 @@ def likeliest_yes(items: Sequence[Item]) -> Scores:
 
 
 def winoground(items: Sequence[Item]) -> Scores:
-    found = [{p.part: p.margin_of_yes for p in item} for item in items]
-    (a, b), (c, d) = ([np.array([f[f"c{c}_i{i}"] for f in found]) for i in "01"] for c in "01")
+    margins = [{p.part: p.margin_of_yes for p in item} for item in items]
+    (a, b), (c, d) = ([np.array([f[f"c{c}_i{i}"] for f in margins]) for i in "01"] for c in "01")
     text, image = (a > c) & (d > b), (a > b) & (d > c)
     answers: list[str | None] = [f"text {t}, image {i}" for t, i in zip(text, image, strict=True)]
     measure = _means(group=text & image, text=text, image=image)
@@ -225,12 +225,12 @@ def with_gap(items: Sequence[Item], needs_image: set[str] | None) -> Scores:
         splits.append(("image_needed", "image_not_needed", "language_bias_gap", needed))
 
     def measure(weights: np.ndarray) -> Metrics:
-        found = base.measure(weights)
+        metrics = base.measure(weights)
         for inside, outside, gap, chosen in splits:
-            found[inside] = base.measure(weights * chosen)["accuracy"]
-            found[outside] = base.measure(weights * ~chosen)["accuracy"]
-            found[gap] = found[outside] - found[inside]
-        return found
+            metrics[inside] = base.measure(weights * chosen)["accuracy"]
+            metrics[outside] = base.measure(weights * ~chosen)["accuracy"]
+            metrics[gap] = metrics[outside] - metrics[inside]
+        return metrics
 
     shares = dict(base.shares)
     for inside, outside, _, chosen in splits:

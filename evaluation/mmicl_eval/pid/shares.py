@@ -109,17 +109,17 @@ def grouped_contributions(
     ]
     share, spread = _share(parts), _T * float(np.std([*map(_share, redrawn)], ddof=1))
     interval = max(share - spread, 0.0), min(share + spread, 1.0)
-    constant = [name for name, found in zip(("x1", "x2", "y"), own, strict=True) if not found.any()]
+    constant = [name for name, each in zip(("x1", "x2", "y"), own, strict=True) if not each.any()]
     verdict, reason = judge(
         parts.unique1 + parts.unique2,
-        np.array([found.unique1 + found.unique2 for found in permuted]),
+        np.array([each.unique1 + each.unique2 for each in permuted]),
         parts.unique1 - parts.unique2,
-        float(np.std([found.unique1 - found.unique2 for found in redrawn], ddof=1)),
+        float(np.std([each.unique1 - each.unique2 for each in redrawn], ddof=1)),
         interval,
     )
     if constant:
         verdict, reason = "undetermined", f"{constant[0]} is constant"
-    null = Decomposition(*np.mean([list(found.values()) for found in permuted], axis=0).tolist())
+    null = Decomposition(*np.mean([list(each.values()) for each in permuted], axis=0).tolist())
     other = parts.unique2 / (parts.unique1 + parts.unique2 + 1e-6)
     return Contributions(share, other, verdict, reason, interval, parts, null, size)
 

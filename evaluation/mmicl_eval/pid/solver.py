@@ -97,9 +97,9 @@ def _sweep(p: np.ndarray, tolerance: float, most: int) -> tuple[float, float]:
         b = second / (r.T @ a)
         growth = np.maximum(a @ b.T, _TINY)
         if sweep % _SWEEPS_BETWEEN_CHECKS == 0:
-            found = _lower_bound(r[:, :, None] * a[:, None] * b, first, second)
+            reached = _lower_bound(r[:, :, None] * a[:, None] * b, first, second)
             bound = _upper_bound(a, b, growth, first, second)
-            lower, upper, gap = max(lower, found), min(upper, bound), bound - found
+            lower, upper, gap = max(lower, reached), min(upper, bound), bound - reached
             # Momentum pays while the gap shrinks. When it grows, the plain update takes over.
             stride, last_gap = (min(stride * 1.5 + 1, most) if gap < last_gap else 1.0), gap
         before = growth * before ** (1 - 1 / stride)

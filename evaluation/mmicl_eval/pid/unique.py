@@ -53,8 +53,10 @@ def unique_information(
         return np.stack([*(probe.guess(outputs, size) for probe in probes), outputs], axis=1)
 
     def parts(clusterings: np.ndarray) -> np.ndarray:
-        found = [shares.roughly(list(variables), size) for variables in clusterings]
-        return np.asarray(np.mean([[getattr(each, n) for n in PARTS] for each in found], axis=0))
+        estimates = [shares.roughly(list(variables), size) for variables in clusterings]
+        return np.asarray(
+            np.mean([[getattr(each, n) for n in PARTS] for each in estimates], axis=0)
+        )
 
     seen = parts(own := guessed(labels))
     orders = (groups.permuted(rng) for _ in range(shares.PERMUTATIONS))

@@ -35,7 +35,7 @@ _VERDICTS = {"x2": ["x2"], "symmetric": ["balanced", "undetermined"], "gate": ["
 
 
 def validate(seed: int = 0) -> dict[str, Any]:
-    rng, found = np.random.default_rng(seed), {}
+    rng, by_rule = np.random.default_rng(seed), {}
     normal, bits = rng.normal(size=(2, SAMPLES, 1)), rng.integers(2, size=(2, SAMPLES, 1))
     rules: dict[str, tuple[Rule, str | list[float]]] = {**GAUSSIAN, **GATES}
     few, groups = slice(PROBED), Groups(range(PROBED))
@@ -45,18 +45,18 @@ def validate(seed: int = 0) -> dict[str, Any]:
         probed = unique_information(x1[few], x2[few], y[few], groups, seed)
         faults = [*_faults(result, probed, theory)]
         checked = {"theory": theory, "agrees": not faults, "faults": faults}
-        found[name] = dict(result) | {"unique": dict(probed)} | checked
-    return found
+        by_rule[name] = dict(result) | {"unique": dict(probed)} | checked
+    return by_rule
 
 
-def _faults(found: Contributions, probed: Unique, theory: str | list[float]) -> Iterator[str]:
+def _faults(published: Contributions, probed: Unique, theory: str | list[float]) -> Iterator[str]:
     """Each way in which the two estimates depart from theory."""
-    for name, estimate in (("the published pipeline", found), ("the probes", probed)):
+    for name, estimate in (("the published pipeline", published), ("the probes", probed)):
         if estimate.verdict not in _VERDICTS[theory if isinstance(theory, str) else "gate"]:
             yield f"the verdict of {name} is {estimate.verdict}"
         if theory == "x2" and 1 - estimate.share1 < LEAST_SHARE:
             yield f"X2's share by {name} is {1 - estimate.share1:.2f}"
     if not isinstance(theory, str):
         for part, true in zip(_PARTS, theory, strict=True):
-            if not abs(found.parts[part] - true) <= TOLERANCE:
-                yield f"{part} is {found.parts[part]:.3f} bits, not {true:.3f}"
+            if not abs(published.parts[part] - true) <= TOLERANCE:
+                yield f"{part} is {published.parts[part]:.3f} bits, not {true:.3f}"

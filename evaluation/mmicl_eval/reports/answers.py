@@ -43,9 +43,17 @@ def audit_rows(
 ) -> Iterator[dict[str, Any]]:
     """The answers under each condition of an audit, or the information audit's layers."""
     if results["kind"] == "pid":
-        for layer, found in results["layers"].items():
-            shares = {"text_share": 100 * found["share1"], "image_share": 100 * found["share2"]}
-            yield {"layer": int(layer), **shares, "verdict": found["verdict"], **found["parts"]}
+        for layer, of_layer in results["layers"].items():
+            shares = {
+                "text_share": 100 * of_layer["share1"],
+                "image_share": 100 * of_layer["share2"],
+            }
+            yield {
+                "layer": int(layer),
+                **shares,
+                "verdict": of_layer["verdict"],
+                **of_layer["parts"],
+            }
         return
     models = list(results.get("models", ()))
     voters = {f"model-{n}-": {"model": name} for n, name in enumerate(models, 1)}

@@ -125,7 +125,7 @@ def radar(spokes: Mapping[str, Results]) -> Figure:
     axes: Any = figure.add_subplot(projection="polar", theta_offset=np.pi / 2, theta_direction=-1)
     angles = np.linspace(0, 2 * np.pi, len(spokes), endpoint=False)
     for name, colour in zip(next(iter(spokes.values()))["metrics"], _COLOURS, strict=True):
-        values = [found["metrics"][name] for found in spokes.values()]
+        values = [audit["metrics"][name] for audit in spokes.values()]
         axes.plot([*angles, 0], [*values, values[0]], "o-", color=colour, label=label(name), ms=3)
     axes.set_xticks(angles, [*map(label, spokes)])
     for text, angle in zip(axes.get_xticklabels(), angles, strict=True):
@@ -141,8 +141,8 @@ def by_model(models: Mapping[str, Results]) -> Figure:
     ordered = sorted(models.items(), key=lambda pair: pair[1]["parameters"] or 0)
     places = np.arange(len(ordered))
     for number, name in enumerate(ordered[0][1]["metrics"]):
-        values = [found["metrics"][name] for _, found in ordered]
-        errors = errors_of(values, [found["intervals"][name] for _, found in ordered])
+        values = [audit["metrics"][name] for _, audit in ordered]
+        errors = errors_of(values, [audit["intervals"][name] for _, audit in ordered])
         style = {"color": _COLOURS[number], "label": label(name), "capsize": 2}
         axes.bar(places + (number - 1.5) * 0.2, values, 0.2, yerr=errors, **style)
     sizes = (
@@ -160,11 +160,11 @@ def arms(means: Mapping[str, Results]) -> Figure:
     figure, row = canvas(1.3 + 0.33 * len(names), len(means))
     for axes, (title, table) in zip(row, means.items(), strict=True):
         reference = table["arms"][first]["score"]
-        for place, found in enumerate(table["arms"].values()):
-            difference = found["difference"] or {"points": 0, "interval": (0, 0)}
+        for place, arm in enumerate(table["arms"].values()):
+            difference = arm["difference"] or {"points": 0, "interval": (0, 0)}
             errors = errors_of([difference["points"]], [difference["interval"]])
             axes.errorbar(difference["points"], place, xerr=errors, fmt="o", color=BLUE, ms=4)
-            if len(seeds := np.array(found["seeds"])) > 1:
+            if len(seeds := np.array(arm["seeds"])) > 1:
                 axes.plot(seeds - reference, [place + 0.3] * len(seeds), "|", color=_COLOURS[1])
         axes.axvline(0, color="black", linewidth=0.6)
         axes.set_yticks(range(len(names)), [label(name) * (axes is row[0]) for name in names])
@@ -177,11 +177,11 @@ def arms(means: Mapping[str, Results]) -> Figure:
 
 
 def _shares(axes: Any, points: Mapping[str, Results], name: str) -> None:
-    places, shares = [*map(int, points)], [100 * found["share1"] for found in points.values()]
-    low, high = 100 * np.array([found["interval1"] for found in points.values()]).T
+    places, shares = [*map(int, points)], [100 * point["share1"] for point in points.values()]
+    low, high = 100 * np.array([point["interval1"] for point in points.values()]).T
     axes.fill_between(places, low, high, color=BLUE, alpha=0.15, linewidth=0)
     axes.plot(places, shares, color=BLUE)
-    faces = ["white" if found["verdict"] == "undetermined" else BLUE for found in points.values()]
+    faces = ["white" if point["verdict"] == "undetermined" else BLUE for point in points.values()]
     axes.scatter(places, shares, c=faces, edgecolors=BLUE, zorder=3, clip_on=False)
     axes.set(xlabel=name, ylabel="text share (%)", ylim=(0, 100))
     axes.xaxis.get_major_locator().set_params(integer=True)
@@ -189,11 +189,11 @@ def _shares(axes: Any, points: Mapping[str, Results], name: str) -> None:
 
 def unique_information(results: Results) -> Figure:
     figure, axes = canvas(2.8)
-    swapped = {f"{name} swapped": found for name, found in results["unique_swapped"].items()}
+    swapped = {f"{name} swapped": unique for name, unique in results["unique_swapped"].items()}
     rows = {"as asked": results["unique"]} | swapped
     for number, (key, name) in enumerate(UNIQUE_PARTS.items()):
-        values = [found["bits"][key] for found in rows.values()]
-        errors = errors_of(values, [found["intervals"][key] for found in rows.values()])
+        values = [unique["bits"][key] for unique in rows.values()]
+        errors = errors_of(values, [unique["intervals"][key] for unique in rows.values()])
         style = {"color": _COLOURS[(0, 1, 3)[number]], "label": name, "capsize": 3}
         axes.bar(np.arange(len(rows)) + (number - 1) * 0.25, values, 0.25, yerr=errors, **style)
     axes.set(xticks=range(len(rows)), xticklabels=list(rows), ylabel="bits about the answer")
@@ -205,7 +205,7 @@ def information(results: Results) -> Figure:
     figure, (bits, shares, sweep) = canvas(3.3, 3)
     layers = results["layers"]
     for (key, name), colour in zip(_PARTS.items(), (_COLOURS[3], *_COLOURS[:3]), strict=True):
-        values = [found["parts"][key] - found["null"][key] for found in layers.values()]
+        values = [layer["parts"][key] - layer["null"][key] for layer in layers.values()]
         bits.plot([*map(int, layers)], values, "o-", color=colour, label=name, ms=3)
     bits.axhline(0, color="black", linewidth=0.6)
     bits.set(xlabel="layer", ylabel="bits above the permutation null")
@@ -218,18 +218,18 @@ def information(results: Results) -> Figure:
 
 def validation(rules: Mapping[str, Results]) -> Figure:
     figure, (left, right) = canvas(3.4, 2)
-    gaussian = {name: found for name, found in rules.items() if isinstance(found["theory"], str)}
-    shares = [found["share2"] for found in gaussian.values()]
+    gaussian = {name: rule for name, rule in rules.items() if isinstance(rule["theory"], str)}
+    shares = [rule["share2"] for rule in gaussian.values()]
     errors = errors_of(shares, [[1 - v for v in f["interval1"][::-1]] for f in gaussian.values()])
     left.bar(list(gaussian), shares, yerr=errors, color=BLUE, capsize=3, label="measured")
-    ideal = [0.5 if found["theory"] == "symmetric" else 1 for found in gaussian.values()]
+    ideal = [0.5 if rule["theory"] == "symmetric" else 1 for rule in gaussian.values()]
     left.plot(list(gaussian), ideal, "k_", markersize=30, label="theory")
     left.set(ylabel="share of X2", ylim=(0, 1.05))
     left.tick_params("x", labelrotation=20)
-    gates = {name: found for name, found in rules.items() if name not in gaussian}
+    gates = {name: rule for name, rule in rules.items() if name not in gaussian}
     for number, key in enumerate(_PARTS):
         places = np.arange(len(gates)) + (number - 1.5) * 0.2
-        values = [found["parts"][key] for found in gates.values()]
+        values = [rule["parts"][key] for rule in gates.values()]
         right.bar(places, values, 0.2, color=(_COLOURS[3], *_COLOURS)[number], label=key)
         right.plot(places, [f["theory"][number] for f in gates.values()], "k_", markersize=13)
     right.set(xticks=range(len(gates)), xticklabels=list(gates), ylabel="bits")
@@ -255,9 +255,9 @@ def score_figures(results: Results) -> dict[str, Figure]:
     rows = {f"{metric}, {trial['name']}": (trial["metrics"][metric], trial["intervals"][metric])}
     if "nearest_neighbour" in trial:
         rows["nearest neighbour"] = trial["nearest_neighbour"]
-    for name, found in trial.get("categories", {}).items():
-        if len(trial["categories"]) <= 24 and metric in found["intervals"]:
-            rows[name] = found["metrics"][metric], found["intervals"][metric]
+    for name, category in trial.get("categories", {}).items():
+        if len(trial["categories"]) <= 24 and metric in category["intervals"]:
+            rows[name] = category["metrics"][metric], category["intervals"][metric]
     return {"scores": bars(rows, trial["baselines"]["chance"].get(metric))}
 
 

@@ -18,9 +18,11 @@ def phases(logs: Mapping[str, Sequence[Results]]) -> Figure:
         losses.plot(steps, values, color=GREY, linewidth=0.5)
         smooth = np.convolve(values, np.ones(window) / window, "valid")
         (line,) = losses.plot(steps[window - 1 :], smooth, label=label(name))
-        found = [(0, log[0].get("initial_validation_accuracy"))]
-        found += [(step["step"], step.get("validation_accuracy")) for step in log]
-        if points := [(start + step, 100 * value) for step, value in found if value is not None]:
+        accuracies = [(0, log[0].get("initial_validation_accuracy"))]
+        accuracies += [(step["step"], step.get("validation_accuracy")) for step in log]
+        if points := [
+            (start + step, 100 * value) for step, value in accuracies if value is not None
+        ]:
             accuracy.plot(*zip(*points, strict=True), "o-", color=line.get_color(), ms=4)
         start = int(steps[-1])
     losses.set(xlabel="step", ylabel="loss per target token", ylim=(0, None))

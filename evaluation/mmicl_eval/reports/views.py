@@ -24,9 +24,9 @@ Results = Mapping[str, Any]
 def distinct_names(paths: Sequence[Path]) -> list[str]:
     """The last parts of the paths, as few as tell them apart. A repeated one is numbered."""
     parts, depth = [path.resolve().parts for path in paths], 1
-    while len({found[-depth:] for found in parts}) < len(set(parts)):
+    while len({own[-depth:] for own in parts}) < len(set(parts)):
         depth += 1
-    names = [str(Path(*found[-depth:])) for found in parts]
+    names = [str(Path(*own[-depth:])) for own in parts]
     return [f"{name} ({n + 1})" if name in names[:n] else name for n, name in enumerate(names)]
 
 
@@ -61,11 +61,11 @@ def few_draws(count: int) -> str:
     return f"The queries share {draws} of demonstrations. More draws would narrow the intervals."
 
 
-def metrics_text(found: Results) -> list[str]:
+def metrics_text(scored: Results) -> list[str]:
     """Each metric on a line, with its interval and baselines where it has them."""
     lines = []
-    for name, value in found["metrics"].items():
-        interval, baselines = found["intervals"].get(name), found.get("baselines", {})
+    for name, value in scored["metrics"].items():
+        interval, baselines = scored["intervals"].get(name), scored.get("baselines", {})
         beside = "".join(f"  {kind} {b[name]:.2f}" for kind, b in baselines.items() if name in b)
         lines.append(
             f"  {name:<24}{figure(value, interval) if interval else f'{value:.2f}'}{beside}"
@@ -102,9 +102,9 @@ def trial_text(trial: Results) -> str:
 
 def audit_text(results: Results) -> str:
     if results["kind"] == "pid_validation":
-        return "\n".join(_rule_text(name, found) for name, found in results["rules"].items())
+        return "\n".join(_rule_text(name, rule) for name, rule in results["rules"].items())
     rows = results.get("audits") or results.get("categories", {})
-    verdicts = [f"  {one_line(name):<24}{found['verdict']}" for name, found in rows.items()]
+    verdicts = [f"  {one_line(name):<24}{audit['verdict']}" for name, audit in rows.items()]
     if results["kind"] == "overview":
         return "\n".join(verdicts)
     lines = [f"{results['trial']}: {results['n']:,} questions"]
@@ -114,24 +114,24 @@ def audit_text(results: Results) -> str:
     return "\n".join([*lines, *results.get("notes", ())])
 
 
-def _rule_text(name: str, found: Results) -> str:
-    if isinstance(found["theory"], str):
-        measured = f"share of X2 {found['share2']:.2f}, {found['verdict']}"
+def _rule_text(name: str, rule: Results) -> str:
+    if isinstance(rule["theory"], str):
+        measured = f"share of X2 {rule['share2']:.2f}, {rule['verdict']}"
     else:
         parts = "R {redundancy:.3f}, U1 {unique1:.3f}, U2 {unique2:.3f}, S {synergy:.3f}"
-        measured = parts.format_map(found["parts"])
-    faults = f"DISAGREES with theory: {'; '.join(found['faults'])}"
-    return f"{name:<13}{measured:<40}{'agrees with theory' if found['agrees'] else faults}"
+        measured = parts.format_map(rule["parts"])
+    faults = f"DISAGREES with theory: {'; '.join(rule['faults'])}"
+    return f"{name:<13}{measured:<40}{'agrees with theory' if rule['agrees'] else faults}"
 
 
 def _unique_text(results: Results) -> list[str]:
-    found = results["unique"]
+    unique = results["unique"]
     rows = {
-        f"{name}, bits": figure(found["bits"][key], found["intervals"][key])
+        f"{name}, bits": figure(unique["bits"][key], unique["intervals"][key])
         for key, name in plots.UNIQUE_PARTS.items()
     }
-    rows["the clustered answer, bits"] = f"{found['entropy']:.2f}"
-    rows["text share, %"] = figure(100 * found["share1"], [100 * v for v in found["interval1"]])
+    rows["the clustered answer, bits"] = f"{unique['entropy']:.2f}"
+    rows["text share, %"] = figure(100 * unique["share1"], [100 * v for v in unique["interval1"]])
     published = results["metrics"]["text_share"], results["intervals"]["text_share"]
     rows["  by the published pipeline"] = figure(*published)
     return [f"  {name:<29}{value}" for name, value in rows.items()]
@@ -139,12 +139,12 @@ def _unique_text(results: Results) -> list[str]:
 
 def audit_view(results: Results, figures: Mapping[str, Figure] | None = None) -> dict[str, Any]:
     drawn = figures or plots.audit_figures(results)
-    return {**results, "plots": {name: plots.uri(found) for name, found in drawn.items()}}
+    return {**results, "plots": {name: plots.uri(plot) for name, plot in drawn.items()}}
 
 
 def _evaluation_view(results: Results) -> dict[str, Any]:
     drawn = plots.evaluation_figures(results)
-    return {**results, "plots": {name: plots.uri(found) for name, found in drawn.items()}}
+    return {**results, "plots": {name: plots.uri(plot) for name, plot in drawn.items()}}
 
 
 def evaluation_page(results: Results) -> bytes:
