@@ -5,6 +5,8 @@ python scripts/benchmarks/gpu_check.py --out FOLDER [--only PATTERN ...] [--size
 `xl` is a random InstructBLIP of Flan-T5-XL's size, and `chat` a random Qwen3-VL-2B, both in bf16.
 The full size needs an 80 GB GPU and 50 GB under TMPDIR. The tiny one runs on a CPU too.
 A part that fails is reported, and the rest go on. FOLDER gets `figures.json` and `log.txt`.
+`*-speedup` and `*-peak` hold the targets, at the full size: three times the original method and
+stock transformers with peft, and 40% of the card's peak in a warm step.
 `--only '*'` adds the parts that time `compile=true`.
 """
 
@@ -38,7 +40,8 @@ PHASES = [
         "chat-stop chat-resume chat-zero2 chat-zero3",
     ],
     ["xl-agreement", "chat-agreement"],
-    ["xl-speed xl-original chat-speed xl-compiled chat-compiled"],
+    ["xl-speed xl-original chat-speed chat-stock xl-compiled chat-compiled"],
+    ["xl-speedup xl-peak", "chat-speedup chat-peak"],
 ]
 PARTS = [name for phase in PHASES for lane in phase for name in lane.split()]
 USUAL = [name for name in PARTS if not name.endswith("compiled")]
@@ -54,6 +57,10 @@ def chosen_parts(patterns: Sequence[str]) -> set[str]:
             chosen.add(f"{family}-zero1")
         if action == "resume":
             chosen.add(f"{family}-stop")
+        if action in ("speedup", "peak"):
+            chosen.add(f"{family}-speed")
+        if action == "speedup":
+            chosen.add("xl-original" if family == "xl" else "chat-stock")
     return chosen
 
 
@@ -62,7 +69,7 @@ def run_here(name: str, work: Path, given: argparse.Namespace) -> bool:
         name_accelerator()
         from gpu_parts import Part
 
-        Part(name, work, given.size, given.profile).run()
+        Part(name, work, given.size, given.profile, given.peak_tflops).run()
     except Exception:
         traceback.print_exc()
         return False
@@ -72,7 +79,9 @@ def run_here(name: str, work: Path, given: argparse.Namespace) -> bool:
 def run_apart(name: str, work: Path, given: argparse.Namespace, log: Any) -> bool:
     """In a process of its own, so that its peak memory is its own and a CUDA error ends only it."""
     command = [sys.executable, "-u", __file__, "--part", name, "--out", str(work)]
-    command += ["--size", given.size, *["--profile"] * given.profile]
+    command += ["--size", given.size, *(["--profile"] if given.profile else [])]
+    if given.peak_tflops:
+        command.append(f"--peak-tflops={given.peak_tflops}")
     env = os.environ | {"MMICL_CACHE": str(work / "cache"), "HF_HUB_OFFLINE": "1"}
     try:
         ended = subprocess.run(command, stdout=log, stderr=log, env=env, timeout=PART_SECONDS)
@@ -82,16 +91,9 @@ def run_apart(name: str, work: Path, given: argparse.Namespace, log: Any) -> boo
     return ended.returncode == 0
 
 
-def summary(figures: dict[str, Any], peak_tflops: float) -> dict[str, float]:
-    found = {
-        f"{name}, share of peak": round(own["warm_tflops"] / peak_tflops, 3)
-        for name, own in figures.items()
-        if "warm_tflops" in own
-    }
-    ours, theirs = (
-        figures.get(name, {}).get("episodes_per_second") for name in ("xl-speed", "xl-original")
-    )
-    return found | ({"times the original": round(ours / theirs, 2)} if ours and theirs else {})
+def summary(figures: dict[str, Any]) -> dict[str, float]:
+    """What the parts that have a target reached."""
+    return {name: own["reached"] for name, own in figures.items() if "reached" in own}
 
 
 def check(given: argparse.Namespace, work: Path) -> bool:
@@ -116,14 +118,14 @@ def check(given: argparse.Namespace, work: Path) -> bool:
                 print(line + ("" if passed else f"\n{output[-2000:]}"), flush=True)
                 figures[name] = {"passed": passed, "seconds": seconds}
                 figures[name] |= json.loads(own.read_bytes()) if own.exists() else {}
-                totals = summary(figures, given.peak_tflops)
+                totals = summary(figures)
                 totals["seconds"] = round(time.perf_counter() - start)
                 write_bytes(given.out / "figures.json", to_json(totals | {"parts": figures}))
 
     for phase in PHASES:
         with ThreadPoolExecutor(len(phase)) as lanes:
             list((map if given.one_process else lanes.map)(run_lane, phase))
-    print(json.dumps(summary(figures, given.peak_tflops)))
+    print(json.dumps(summary(figures)))
     return all(own["passed"] for own in figures.values())
 
 
@@ -134,7 +136,7 @@ def main(words: Sequence[str] | None = None) -> int:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--size", choices=["tiny", "full"], default="full")
     parser.add_argument("--only", nargs="+", default=USUAL, help=f"of {', '.join(PARTS)}")
-    parser.add_argument("--peak-tflops", type=float, default=989.4, help="default: an H100 SXM's")
+    parser.add_argument("--peak-tflops", type=float, help="dense bf16; default: by the card's name")
     parser.add_argument("--profile", action="store_true", help="log a warm step's costliest calls")
     parser.add_argument("--one-process", action="store_true", help="quicker at the tiny size")
     parser.add_argument("--part", help=argparse.SUPPRESS)

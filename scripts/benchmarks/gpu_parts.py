@@ -1,6 +1,7 @@
 """The parts of the GPU check. Each raises if it fails, and records its figures as it gets them."""
 
 import json
+import math
 import os
 import shutil
 import statistics
@@ -16,6 +17,7 @@ from typing import Any
 
 import gpu_inputs
 import torch
+from gpu_stock import train_stock
 from torch.utils.flop_counter import FlopCounterMode
 
 import mmicl
@@ -26,12 +28,18 @@ from mmicl.models.hub import fetch_base
 from mmicl.release.export import export
 from mmicl.shards import Dataset
 from mmicl.training.damage import read_log
-from mmicl.training.job import METRICS, Job, prepare_job
+from mmicl.training.job import METRICS, RUN_INFO, Job, prepare_job
 from mmicl.training.loop import Trainer, train
 
 STEPS, STOP_AFTER = 5, 2
 TOLERANCE = 0.03
 """How far two bf16 computations of a loss may differ, as a share of the untrained model's."""
+LEAST_SPEED_UP, LEAST_SHARE_OF_PEAK = 3.0, 0.4
+OTHER_SIDE = {"xl": "xl-original", "chat": "chat-stock"}
+PEAK_TFLOPS = {"H100 PCIe": 756.0, "H100 NVL": 835.0, "H200 NVL": 835.0}
+PEAK_TFLOPS |= {"H100": 989.4, "H200": 989.4, "A100": 312.0}
+"""Dense bf16, by the first of these that the card's name holds."""
+_BRIEF = "batch_size=4", "micro_batch_size=2", f"steps={STEPS}"
 _AVERAGED = ("episodes_per_second", "seconds", "data_wait_seconds", "encoding_seconds", "tokens")
 
 
@@ -40,15 +48,12 @@ class Load:
     episodes: int
     batch: int
     micro_batch: int
+    """Of the other side. Ours follows from the device's memory, as it does by default."""
 
 
 TIMED = {
-    "full": {
-        "xl": Load(1152, 144, 48),
-        "original": Load(1152, 144, 16),  # Padded to 512 tokens, an episode takes more memory.
-        "chat": Load(288, 48, 12),
-    },
-    "tiny": {"xl": Load(8, 8, 8), "original": Load(8, 2, 2), "chat": Load(8, 8, 8)},
+    "full": {"xl": Load(1152, 144, 16), "chat": Load(288, 48, 12)},
+    "tiny": {"xl": Load(8, 4, 2), "chat": Load(8, 4, 2)},
 }
 
 
@@ -71,6 +76,7 @@ class Part:
     work: Path
     size: str
     profile: bool
+    peak_tflops: float | None
 
     def run(self) -> None:
         action = self.name.partition("-")[2] or self.name
@@ -123,7 +129,7 @@ class Part:
         self._train(f"deepspeed={self.name.partition('-')[2]}")
 
     def stop(self) -> None:
-        job = self._job("deepspeed=zero3", f"out={self.work / self.family}-resume")
+        job = self._job(*_BRIEF, "deepspeed=zero3", f"out={self.work / self.family}-resume")
         with suppress(SystemExit):
             train(job, timing.one_rank(), _StopAfter(STOP_AFTER))
         self.record(steps=(steps := len(read_log(job.config.out / METRICS))))
@@ -166,8 +172,8 @@ class Part:
             raise AssertionError("The saved model is not the one that trained.")
         del predictor
         table, out = self.data.with_name("table.csv"), self.work / self.name
-        found = mmicl.evaluate("table", run, table, out, limit=8, precision="bf16")
-        self.record(metrics=dict(found.metrics))
+        evaluation = mmicl.evaluate("table", run, table, out, limit=8, precision="bf16", ranks=1)
+        self.record(metrics=dict(evaluation.metrics))
 
     def export(self) -> None:
         """An export reloads itself, and fails if its scores are not the trained model's."""
@@ -183,13 +189,16 @@ class Part:
 
     def speed(self, *more: str) -> None:
         """Three epochs from a cold cache, and then some steps again with a warm one."""
-        job = self._timed_job(self.family, *more)
+        job = self._timed_job(*more)
         with ExitStack() as stack:
             trainer, total = Trainer(job, timing.one_rank(), stack), job.total_steps
             began, stream = timing.now(), trainer.stream(0, total)
             log = [trainer.step(step, stream, 1e-4) for step in range(total)]
             episodes = total * job.config.batch_size
             self.record(
+                trained_weights=sum(
+                    json.loads((job.config.out / RUN_INFO).read_bytes())["trainable"].values()
+                ),
                 episodes_per_second=round(episodes / (timing.now() - began), 2),
                 tokens_per_episode=round(sum(step["tokens"] for step in log) / episodes),
                 first_and_last_loss=[round(log[n]["loss"], 4) for n in (0, -1)],
@@ -214,32 +223,65 @@ class Part:
                     print(calls.table(sort_by=order, row_limit=50, max_name_column_width=90))
 
     def original(self) -> None:
-        """Its steps all cost the same, so three are timed, after one to warm up."""
-        job = self._timed_job("original")
-        ends = timing.original(job, dynamic=False, steps=4)["step_ends"]
-        self.record(episodes_per_second=round(3 * job.config.batch_size / (ends[3] - ends[0]), 2))
+        job = self._timed_job(f"micro_batch_size={TIMED[self.size]['xl'].micro_batch}")
+        self._record_other_side(job, timing.original(job, dynamic=False, steps=4))
+
+    def stock(self) -> None:
+        job = self._timed_job()
+        self._record_other_side(job, train_stock(job, TIMED[self.size]["chat"].micro_batch, 4))
+
+    def _record_other_side(self, job: Job, figures: dict[str, Any]) -> None:
+        """It has no cache, so its steps all cost the same. The first only warms it up."""
+        ends = figures.pop("step_ends")
+        episodes = (len(ends) - 1) * job.config.batch_size
+        self.record(episodes_per_second=round(episodes / (ends[-1] - ends[0]), 2), **figures)
+
+    def speedup(self) -> None:
+        """Ours includes filling the cache."""
+        ours, theirs = self.figures(f"{self.family}-speed"), self.figures(OTHER_SIDE[self.family])
+        for size in {"trained_weights", "tokens_per_episode"} & theirs.keys():
+            if not math.isclose(ours[size], theirs[size], rel_tol=0.02):
+                raise AssertionError(f"The sides differ in {size}: {ours[size]}, {theirs[size]}.")
+        self._hold(ours["episodes_per_second"] / theirs["episodes_per_second"], LEAST_SPEED_UP)
+
+    def peak(self) -> None:
+        """The share of the card's bf16 peak in a warm step."""
+        card = self.figures(f"{self.family}-model").get("device", "a CPU")
+        known = (tflops for name, tflops in PEAK_TFLOPS.items() if name in card)
+        usual = PEAK_TFLOPS["H100"] if self.size == "tiny" else None
+        if not (peak := self.peak_tflops or next(known, usual)):
+            raise AssertionError(f"The peak of {card} is not known. Give --peak-tflops.")
+        self._hold(self.figures(f"{self.family}-speed")["warm_tflops"] / peak, LEAST_SHARE_OF_PEAK)
+
+    def _hold(self, reached: float, target: float) -> None:
+        """A tiny model's speed says nothing, so only the full size is held to its targets."""
+        self.record(reached=round(reached, 3), target=target, held_to_it=self.size == "full")
+        if self.size == "full" and reached < target:
+            raise AssertionError(f"It reached {reached:.3f}, and the target is {target}.")
 
     def _job(self, *more: str, model: str = "model") -> Job:
         words = [f"model.pretrained={self.home / model}", f"data={self.data}", "log_to=[]"]
-        words += [f"out={self.work / self.name}", f"cache.folder={self.work / self.name}-cache"]
-        words += ["precision=bf16", "batch_size=4", "micro_batch_size=2", f"steps={STEPS}"]
+        words += [f"cache.folder={self.work / self.name}-cache", "precision=bf16"]
         rate = {"xl": 1e-4, "chat": 3e-4}[self.family] if self.size == "full" else 1e-2
         words += [f"optimizer.lr={rate}", "optimizer.schedule=constant", *more]
+        if not any(word.startswith("out=") for word in more):
+            words.append(f"out={self.work / self.name}")
         if self.family == "chat":
             return prepare_job("lora", words)
         return prepare_job("stage2", [*words, "model.qformer_text=none"])  # As in the paper.
 
-    def _timed_job(self, side: str, *more: str) -> Job:
-        load = TIMED[self.size][side]
-        sizes = [f"batch_size={load.batch}", f"micro_batch_size={load.micro_batch}", *more]
-        sizes.append("group_by_length=false")  # It would put an episode's epochs in one batch.
-        model = "model" if side == "chat" else "model-dropout"
+    def _timed_job(self, *more: str) -> Job:
+        load = TIMED[self.size][self.family]
         return self._job(
-            *sizes, f"steps={timing.EPOCHS * load.episodes // load.batch}", model=model
+            f"batch_size={load.batch}",
+            f"steps={timing.EPOCHS * load.episodes // load.batch}",
+            "group_by_length=false",  # It would put an episode's epochs in one batch.
+            *more,
+            model="model" if self.family == "chat" else "model-dropout",
         )
 
     def _train(self, *more: str) -> list[dict[str, Any]]:
-        job = self._job(*more)
+        job = self._job(*_BRIEF, *more)
         with ExitStack() as stack:
             trainer = Trainer(job, timing.one_rank(), stack)
             trainer.run(threading.Event())

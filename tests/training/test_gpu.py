@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import torch
 
+from helpers import save_json
 from jobs import ROOT, StopAfter, assert_same_run, launch, run
 from mmicl.training import launch as launching
 
@@ -51,4 +52,22 @@ def test_the_gpu_check_passes_and_goes_on_after_a_part_that_fails(world, tmp_pat
     failed = [name for name, part in figures["parts"].items() if not part["passed"]]
     assert failed == ["tests"] and "ZeroDivisionError" in log.read_text(), log.read_text()
     assert len(figures["parts"]["xl-agreement"]["loss_gaps"]) == 5
-    assert figures["times the original"] > 0 and "xl-speed, share of peak" in figures
+    assert figures["xl-speedup"] > 0 and figures["chat-speedup"] > 0
+
+
+def test_the_gpu_check_fails_below_its_targets(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
+    from gpu_parts import Part
+
+    save_json(tmp_path / "chat-model.json", {"device": "NVIDIA H100 80GB HBM3"})
+    save_json(tmp_path / "chat-stock.json", {"episodes_per_second": 10})
+    for name, key, short, enough in [
+        ("chat-speedup", "episodes_per_second", 29.9, 30.1),
+        ("chat-peak", "warm_tflops", 395, 396),
+    ]:
+        part = Part(name, tmp_path, "full", False, None)
+        save_json(tmp_path / "chat-speed.json", {key: enough})
+        part.run()
+        save_json(tmp_path / "chat-speed.json", {key: short})
+        with pytest.raises(AssertionError, match="the target is"):
+            part.run()
