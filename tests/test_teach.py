@@ -191,6 +191,7 @@ def test_it_carries_on_after_stops_and_names_test_classes_that_training_saw(
         (12, ["phases.small.data.clases=1"], "Did you mean 'classes'"),
         (12, ["retention.benchmark=mme", "retention.data=absent"], "retention: "),
         (12, ["model=tiny"], "teaches chat models"),
+        (12, ["phases.small.resolution=4000"], "phases.small.resolution=null"),
         (12, ["tuning.steps=5"], "Set phases.NAME.steps"),
         (12, ["tuning.init=run"], "model.pretrained=EXPORT"),
         (12, ["tuning.out=elsewhere"], "Leave out out="),

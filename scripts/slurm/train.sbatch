@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # One training stage on Slurm. From an activated environment:
 #   sbatch --nodes=2 scripts/slurm/train.sbatch --config xl-stage2 data=DATA out=RUN
-# RUN and MMICL_CACHE must be on storage that every node sees.
+# RUN must be on storage that every node sees. MMICL_CACHE may be on each node's own disk.
 #SBATCH --job-name=mmicl
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8

@@ -15,7 +15,7 @@ import pytest
 from helpers import save_text
 from jobs import ROOT, StopAfter, assert_same_run, command, launch, log_of, run, settings
 from mmicl.errors import TrainingError, UserError
-from mmicl.models.checkpoint import find_checkpoint, read_info
+from mmicl.models.checkpoint import list_checkpoints, read_info
 from mmicl.training.job import prepare_job
 from mmicl.training.launch import free_port
 from mmicl.training.meeting import JOIN_SECONDS, Meeting
@@ -28,6 +28,10 @@ def wait_for_steps(child, out, steps):
     while not log.exists() or log.read_bytes().count(b"\n") < steps:
         assert child.poll() is None
         time.sleep(0.01)
+
+
+def last_saved(out):
+    return read_info(list_checkpoints(out)[-1]).step
 
 
 def ranks_of(child):
@@ -62,7 +66,7 @@ def test_sigterm_saves_on_two_ranks_and_one_rank_carries_on(world, data, tmp_pat
         wait_for_steps(child, tmp_path / "a", 2)
         child.terminate()
     assert child.returncode == 143
-    saved = read_info(find_checkpoint(tmp_path / "a")).step
+    saved = last_saved(tmp_path / "a")
     for name, steps in (("a", 2), ("b", saved + 2)):
         with pytest.raises(SystemExit):
             run(world, data, tmp_path / name, ENDLESS, stop=StopAfter(steps))
@@ -84,7 +88,7 @@ def test_a_dead_rank_ends_the_job_and_the_checkpoint_stays_good(data, tmp_path):
         message = child.communicate(timeout=100)[1]
     assert child.returncode != 0
     assert "Another rank has stopped" in message
-    assert read_info(find_checkpoint(tmp_path)).step >= 2
+    assert last_saved(tmp_path) >= 2
 
 
 def test_the_slurm_script_requeues_a_job_that_saved(data, tmp_path):
@@ -103,7 +107,7 @@ def test_the_slurm_script_requeues_a_job_that_saved(data, tmp_path):
         wait_for_steps(child, tmp_path / "run", 1)
         psutil.Process(child.pid).children()[0].send_signal(signal.SIGTERM)
     assert (child.returncode, (tmp_path / "asked").read_text()) == (143, "requeue 7\n")
-    assert read_info(find_checkpoint(tmp_path / "run")).step >= 1
+    assert last_saved(tmp_path / "run") >= 1
 
 
 def test_no_gpu_outside_the_visible_ones_is_taken(cli, data, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import torch
 from mmicl.episodes.fewshot import TERSE, label_words
 from mmicl.episodes.prompt import render
 from mmicl.episodes.records import Episode, ImageRef, Sample
-from mmicl.errors import UserError, note
+from mmicl.errors import UserError
 from mmicl.models.chat.backbone import Chat
 from mmicl.models.chat.tokens import ChatTokenizer
 from mmicl.models.config import ModelConfig
@@ -29,19 +29,20 @@ def _tokenizer(settings: str) -> ChatTokenizer:
     return backbone.tokens
 
 
-def pixels(model: ModelConfig, resolution: int | None) -> int | None:
-    """The `max_pixels` of a resolution, or `None` where the model keeps its own."""
-    return _pixels(model.model_dump_json(exclude_unset=True), resolution) if resolution else None
+def pixels(model: ModelConfig, resolution: int) -> int | None:
+    """The `max_pixels` of a resolution, or `None` where the model sees no fewer at it."""
+    return _pixels(model.model_dump_json(exclude_unset=True), resolution)
 
 
 @lru_cache(maxsize=8)
 def _pixels(settings: str, resolution: int) -> int | None:
     own = _tokenizer(settings)
-    lowered = ModelConfig.model_validate_json(settings).with_defaults(max_pixels=resolution**2)
+    lowered = ModelConfig.model_validate_json(settings).model_copy(
+        update={"max_pixels": resolution**2}
+    )
     try:
         tokens = _tokenizer(lowered.model_dump_json(exclude_unset=True))
-    except UserError as error:
-        note(f"The model keeps its own resolution in place of {resolution}. {error}")
+    except UserError:  # Its images have one size.
         return None
     return lowered.max_pixels if tokens.slots < own.slots else None
 

@@ -22,10 +22,10 @@ from mmicl_workflows.recipes.steps import Step
 _SECTIONS = {"eval": "evaluate", "audit-shuffle": "controls"}
 
 
-def _is_a_presets(name: str, source: Settings) -> bool:
-    """A recipe that extends a preset inherits its sources, whether it wants them or not."""
+def _in_presets(section: str, name: str) -> list[Settings]:
+    """What the presets give a source or a phase. A recipe inherits that, wanted or not."""
     presets = (resolve(preset, "recipes") for preset in preset_names("recipes"))
-    return any(preset.get("sources", {}).get(name) == source for preset in presets)
+    return [preset.get(section, {}).get(name) or {} for preset in presets]
 
 
 class Teach(Recipe):
@@ -77,7 +77,7 @@ class Teach(Recipe):
         for name, source in self.sources.items():
             if "weight" in source:
                 raise ValueError(f"give a source's weight as phases.NAME.data.{name}")
-            if name not in used and not _is_a_presets(name, source):
+            if name not in used and source not in _in_presets("sources", name):
                 raise ValueError(
                     f"no phase draws on the source '{name}'. Add phases.NAME.data.{name}=WEIGHT"
                 )
@@ -192,8 +192,15 @@ class Teach(Recipe):
 
         phase = self.phases[name]
         settings = merge(self.tuning, phase.train) | {"steps": phase.steps}
-        if pixels := capacity.pixels(self.training("lora", settings).model, phase.resolution):
-            settings = merge(settings, {"model": {"max_pixels": pixels}})
+        if phase.resolution:
+            inherited = [each.get("resolution") for each in _in_presets("phases", name)]
+            if pixels := capacity.pixels(self.training("lora", settings).model, phase.resolution):
+                settings = merge(settings, {"model": {"max_pixels": pixels}})
+            elif phase.resolution not in inherited:
+                raise UserError(
+                    f"phases.{name}.resolution={phase.resolution} has no effect: the model reads "
+                    f"an image in no fewer tokens at it. Set phases.{name}.resolution=null."
+                )
         build = validate(DataConfig, self._build(name, out))
         if self._has_data and not any(sufficiency.classes_of(build, "validation").values()):
             return merge(settings, {"validation": {"every": None}})
