@@ -81,6 +81,7 @@ def test_finished_steps_are_skipped_and_changed_ones_refused(cli, finished):
         (5, 3, ["evaluate.limt=1"], "Did you mean 'limit'"),
         (5, 3, ["scenes.classes=20"], "no scenes are generated"),
         (5, 3, ["episodes.shots=3"], "Set episodes.shots=2"),
+        (5, 3, ["evaluate.ways=4"], "set evaluate.ways=2"),
         (5, 3, ["stage2.init=other"], "Leave out init="),
         (5, 3, ["evaluate.class_split.seed=1"], "folders.class_split"),
         (5, 3, ["model.assemble.language=/no/such/model"], "cannot be downloaded"),

@@ -9,7 +9,15 @@ import pytest
 
 import mmicl
 from fakes import Fake, configured, perfect
-from helpers import class_folders, question_rows, save_image, save_json, save_lines, save_table
+from helpers import (
+    class_folders,
+    last_of_each,
+    question_rows,
+    save_image,
+    save_json,
+    save_lines,
+    save_table,
+)
 from mmicl.io.results import read_results
 from mmicl.models.checkpoint import find_checkpoint, read_info
 from mmicl.shards import Dataset
@@ -140,7 +148,8 @@ def test_the_papers_recipes_go_from_raw_data_to_its_tables(cli, monkeypatch, siz
     ],
 )
 def test_mistakes_stop_it_before_any_work(cli, tmp_path, words, message):
-    given = "run", "ablations", "--out", tmp_path / "out", f"data={tmp_path}", *TINY, *words
+    words = last_of_each(f"data={tmp_path}", *TINY, *words)
+    given = "run", "ablations", "--out", tmp_path / "out", *words
     assert message in cli(*given, status=2).err
     assert not (tmp_path / "out").exists()
 

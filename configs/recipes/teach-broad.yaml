@@ -19,7 +19,7 @@ sources:
   same: {rules: same_steps}
 tuning:
   model:
-    lora: {targets: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]}
+    lora: {targets: [attention, mlp]}
   batch_size: 4
   optimizer: {lr: 6.0e-4}
   validation: {every: 200, episodes: 64}

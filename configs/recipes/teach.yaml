@@ -8,7 +8,7 @@ sources:
 tuning:
   config: lora
   model:
-    lora: {rank: 16, alpha: 32, targets: [q_proj, k_proj, v_proj, o_proj], depth: 0.73}
+    lora: {rank: 16, alpha: 32, targets: [attention], depth: 0.73}
   loss_on: repeated
   batch_size: 2
   group_by_length: false

@@ -172,7 +172,8 @@ class Part:
             raise AssertionError("The saved model is not the one that trained.")
         del predictor
         table, out = self.data.with_name("table.csv"), self.work / self.name
-        evaluation = mmicl.evaluate("table", run, table, out, limit=8, precision="bf16", ranks=1)
+        settings = ["limit=8", "precision=bf16", "ranks=1", "training_images=keep"]
+        evaluation = mmicl.evaluate("table", run, table, out, overrides=settings)
         self.record(metrics=dict(evaluation.metrics))
 
     def export(self) -> None:

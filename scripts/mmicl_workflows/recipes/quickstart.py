@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from mmicl.config import merge, parse_overrides, validate
 from mmicl.errors import UserError, note
+from mmicl.io.bank import ImageBank
 from mmicl.layouts.class_folders import MIN_CLASSES_TO_HOLD_OUT, read_class_folders
 from mmicl.layouts.splits import ClassSplit
 from mmicl.training.config import TrainConfig
@@ -40,7 +41,23 @@ class Quickstart(TwoStages):
                 raise UserError(f"With --data no scenes are generated. Leave out {key}.")
         elif recipe.with_scenes:
             recipe = validate(cls, merge(merge(values, recipe.with_scenes), changes), name)
-        return recipe.model_copy(update=_fit_to_data(recipe, changes))
+        recipe = recipe.model_copy(update=_fit_to_data(recipe, changes))
+        recipe._refuse_lowered_ways(changes)
+        return recipe
+
+    def _refuse_lowered_ways(self, asked: Settings) -> None:
+        """The recipe's own ways are lowered to the classes that there are, but not the user's."""
+        sections = {"evaluate": "eval", "shapes": "eval-shapes", "audits": "audit-demos"}
+        for key, name in sections.items():
+            if self.data and "ways" in (asked.get(key) or {}):
+                values = parse_overrides(words(self._evaluations()[name][1])) | {"data": self.data}
+                benchmark = validate(FewShot, values, key)
+                drawn = max(trial.setting["ways"] for trial in benchmark.trials(ImageBank()))
+                if drawn < max(benchmark.ways):
+                    raise UserError(
+                        f"{self.data} has only {drawn} classes to test on. Add classes, or set "
+                        f"{key}.ways={drawn}."
+                    )
 
     def title(self, name: str) -> str:
         return Path(self.data or "scenes").absolute().name
@@ -65,7 +82,8 @@ class Quickstart(TwoStages):
         given = {"data": out / "episodes", "init": first, "out": second}
         yield self.train("stage2", self.stage2, given)
         for name, (stage, settings) in self._evaluations().items():
-            how = "fewshot", out / stage, data, out / name, self.asking(out) | settings
+            alike = {"unseen_by": second} if stage == "stage1" else {}
+            how = "fewshot", out / stage, data, out / name, self.asking(out) | alike | settings
             if (kind := name.removeprefix("audit-")) == name:
                 yield steps.evaluate(*how)
             else:

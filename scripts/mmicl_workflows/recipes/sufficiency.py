@@ -10,6 +10,8 @@ from mmicl.layouts.rows import Row
 from mmicl_data.config import DataConfig
 from mmicl_eval.benchmarks import Benchmark
 from mmicl_eval.benchmarks.fewshot import FewShot
+from mmicl_eval.questions import Trial
+from mmicl_eval.runner import refuse_without_effect
 from mmicl_workflows.recipes.curriculum import Phase
 
 
@@ -50,7 +52,7 @@ def check_held_out(build: DataConfig, benchmarks: Mapping[str, Benchmark]) -> No
             tested = {
                 row.pictures
                 for row in proof.read()
-                if isinstance(row, Row) and asked.split in ("all", row.split)
+                if isinstance(row, Row) and (asked.split or "test") in ("all", row.split)
             }
             trained = (r for r in layout.read() if isinstance(r, Row) and r.split == "train")
             if any(row.pictures in tested for row in trained):
@@ -61,6 +63,12 @@ def check_held_out(build: DataConfig, benchmarks: Mapping[str, Benchmark]) -> No
                 )
 
 
+def refuse_idle_settings(benchmark: Benchmark, trials: list[Trial]) -> None:
+    """The evaluation would refuse them too, but only after the training."""
+    reasons, changed = benchmark.without_effect(trials), benchmark.changed_settings()
+    refuse_without_effect({name: reason for name, reason in reasons.items() if name in changed})
+
+
 def check_proof(benchmarks: Mapping[str, Benchmark]) -> dict[str, list[tuple[int, int]]]:
     """Draw every question. Returns the ways and shots of each evaluation of classes."""
     shapes = {}
@@ -68,6 +76,8 @@ def check_proof(benchmarks: Mapping[str, Benchmark]) -> dict[str, list[tuple[int
         is_optional = where.startswith(("curves.", "suite."))
         try:
             trials = benchmark.trials(ImageBank())
+            if not where.startswith("suite."):  # There a setting may be meant for other runs.
+                refuse_idle_settings(benchmark, trials)
         except UserError as error:
             advice = f" {where}=null leaves it out." if is_optional else ""
             raise UserError(f"{where}: {error}{advice}") from None

@@ -127,7 +127,7 @@ class Teach(Recipe):
             yield steps.evaluate(benchmark, taught, data, out / name, settings)
             if not name.startswith("eval-"):
                 base, before = str(last.model.pretrained), out / f"{name}-before"
-                settings = merge(untuned, settings)
+                settings = merge(untuned, settings) | {"unseen_by": taught}
                 yield steps.evaluate(benchmark, base, data, before, settings)
 
     def check_data(self) -> None:
