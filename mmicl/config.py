@@ -59,7 +59,7 @@ class Section(BaseModel):
             named = get_origin(field.annotation) is dict
             inner = get_args(field.annotation)[1] if named else field.annotation
             if key in getattr(inner, "model_fields", ()):
-                yield f"{name}.{'NAME.' * named}{key}"
+                yield f"{name}.NAME.{key}" if named else f"{name}.{key}"
 
     @classmethod
     def expand(cls, values: Any) -> Any:

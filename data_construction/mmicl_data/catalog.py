@@ -92,6 +92,8 @@ def read_sources(
     unread, doubts = {}, {name: Doubts(layouts[name]) for name in names}
     for source, name in enumerate(names):
         ledger, is_empty = Ledger(), True
+        if layouts[name].encoding and layouts[name].path.lower().endswith((".parquet", ".xlsx")):
+            raise UserError(f"encoding= has no effect on {layouts[name].path}, which is Unicode.")
         for row in layouts[name].rows(ledger):
             is_empty = is_empty and isinstance(row, BadRow)
             if isinstance(row, BadRow):

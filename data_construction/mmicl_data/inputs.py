@@ -15,8 +15,8 @@ from mmicl.config import (
 )
 from mmicl.errors import UserError, note
 from mmicl.layouts import find_layout
-from mmicl.layouts.boxes import yolo_settings
 from mmicl.layouts.source import Source
+from mmicl.layouts.yolo import yolo_settings
 from mmicl_data.config import DataConfig, SourceConfig, absolute
 
 

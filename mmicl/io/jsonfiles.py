@@ -16,7 +16,6 @@ import ijson
 import numpy as np
 
 from mmicl.errors import UserError, first_line
-from mmicl.io.ledger import use_file
 from mmicl.io.text import decode, encoding_of, unreadable
 
 MAX_DEPTH = 32
@@ -54,7 +53,6 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """Open a file, or what a `.gz` holds."""
     if not path.is_file():
         raise UserError(f"The file {path} does not exist.")
-    use_file(path)
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
             yield cast(IO[bytes], stream)

@@ -1,14 +1,12 @@
 """Accounting for a source: which of its files and fields a reader used, and which it left unread.
 
-The functions that open files and parse records report here, so a reader needs no code for it.
+A source's `Opener` reports here, so a reader needs no code for it.
 """
 
 import os
 import re
 from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar, copy_context
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,7 +32,6 @@ _JUNK = re.compile(
 )
 _STORED = re.compile(r".*\.(parquet|arrow)|(state|dataset_dict|dataset_infos?)\.json")
 _OURS = ".mmicl.json"
-_ACTIVE: ContextVar["Ledger | None"] = ContextVar("ledger", default=None)
 
 
 class _Fields:
@@ -117,15 +114,28 @@ class Ledger:
         self._fields: dict[str, _Fields] = {}
         self._parts: dict[str, None] = {}
 
-    def follow(self, items: Iterator[T]) -> Iterator[T]:
-        """Yield the items, recording here whatever is read to make them."""
-        context = copy_context()
-        context.run(_ACTIVE.set, self)
-        while (item := context.run(next, items, None)) is not None:
-            yield item
-
     def use(self, path: str | Path) -> None:
+        """Record that a file is read."""
         self._files.append(hash(os.path.abspath(path)))  # noqa: PTH100 - once for each image
+
+    def leave_unread(self, part: str) -> None:
+        """Record something unread that is neither a file nor a field, such as a sheet."""
+        self._parts[part] = None
+
+    def watch(self, record: T, kind: str = "") -> T:
+        """The record, with its fields accounted for together with those of others of its kind."""
+        if not isinstance(record, dict):
+            return record
+        if kind not in self._fields:
+            self._fields[kind] = _Fields()
+        return self._fields[kind].watch(record)  # type: ignore[return-value]
+
+    def watch_by_shape(self, record: T) -> T:
+        """As `watch`, for records whose fields' meaning depends on which of them are filled."""
+        if not isinstance(record, dict):
+            return record
+        shape = sorted(str(name) for name, value in record.items() if not _is_empty(value))
+        return self.watch(record, repr(shape))
 
     def check_folder(self, root: Path) -> None:
         """Record every file and empty folder under `root` that was not used and is not junk."""
@@ -133,8 +143,8 @@ class Ledger:
 
         def unused(folder: str, names: list[str]) -> list[str]:
             hashes = np.array([hash(f"{folder}/{name}".rstrip("/")) for name in names], "i8")
-            found = np.searchsorted(used, hashes, "right") > np.searchsorted(used, hashes)
-            return [name for name, is_used in zip(names, found, strict=True) if not is_used]
+            are_used = np.searchsorted(used, hashes, "right") > np.searchsorted(used, hashes)
+            return [name for name, is_used in zip(names, are_used, strict=True) if not is_used]
 
         left, stored_used = [], False
         for folder, has_subfolders, names in _walk(base):
@@ -158,6 +168,21 @@ class Ledger:
         """Name what was left unread, once in a process."""
         if unread := self.unread():
             note_once(f"Not read in {source}: {listed(unread)}.")
+
+
+class _NoLedger(Ledger):
+    def use(self, path: str | Path) -> None:
+        pass
+
+    def leave_unread(self, part: str) -> None:
+        pass
+
+    def watch(self, record: T, kind: str = "") -> T:
+        return record
+
+
+NO_LEDGER: Ledger = _NoLedger()
+"""For a reading that nobody keeps account of, such as a look at a file to see what it is."""
 
 
 def _walk(root: str) -> Iterator[tuple[str, bool, list[str]]]:
@@ -185,16 +210,6 @@ def _describe(folder: str, prefix: str, names: list[str]) -> Iterator[str]:
                 yield f"the {'file' if Path(folder, name).exists() else 'dead link'} {prefix}{name}"
 
 
-@contextmanager
-def peeking() -> Iterator[None]:
-    """A look at a file to see what it is, which does not count as reading it."""
-    token = _ACTIVE.set(None)
-    try:
-        yield
-    finally:
-        _ACTIVE.reset(token)
-
-
 def is_junk(name: str) -> bool:
     """Whether a file of this name is known to hold no data."""
     return bool(_JUNK.fullmatch(name))
@@ -203,39 +218,6 @@ def is_junk(name: str) -> bool:
 def is_system_folder(name: str) -> bool:
     """Whether a folder of this name is hidden, or holds a system's thumbnails or deleted files."""
     return bool(re.fullmatch(_SYSTEM_FOLDERS, name, re.IGNORECASE | re.DOTALL))
-
-
-def is_accounting() -> bool:
-    return _ACTIVE.get() is not None
-
-
-def use_file(path: str | Path) -> None:
-    """Record that a file is read."""
-    if ledger := _ACTIVE.get():
-        ledger.use(path)
-
-
-def leave_unread(part: str) -> None:
-    """Record something unread that is neither a file nor a field, such as a sheet."""
-    if ledger := _ACTIVE.get():
-        ledger._parts[part] = None
-
-
-def watch(record: T, kind: str = "") -> T:
-    """The record, with its fields accounted for together with those of others of its kind."""
-    if not isinstance(record, dict) or not (ledger := _ACTIVE.get()):
-        return record
-    if kind not in ledger._fields:
-        ledger._fields[kind] = _Fields()
-    return ledger._fields[kind].watch(record)  # type: ignore[return-value]
-
-
-def watch_by_shape(record: T) -> T:
-    """As `watch`, for records whose fields' meaning depends on which of them are filled."""
-    if not isinstance(record, dict) or not is_accounting():
-        return record
-    shape = sorted(str(name) for name, value in record.items() if not _is_empty(value))
-    return watch(record, repr(shape))
 
 
 def ignore(record: Any, names: Iterable[str]) -> None:

@@ -30,11 +30,11 @@ def find_file(folder: str, written: str) -> str:
     # A path from another machine, such as C:\Users\x\set\img\1.jpg, ends in the part that moved.
     foreign = written[1:3] in (":\\", ":/") or written.startswith("\\\\")
     for start in range(1, len(parts)) if foreign else [0]:
-        found = Path(folder)
+        candidate = Path(folder)
         for part in parts[start:]:
-            found /= _entry(found, part)
-        if os.path.exists(found):  # noqa: PTH110 - Path.exists raises for a name that is too long
-            return str(found)
+            candidate /= _entry(candidate, part)
+        if os.path.exists(candidate):  # noqa: PTH110 - Path.exists raises for a name that is too long
+            return str(candidate)
     return path
 
 
@@ -45,11 +45,11 @@ def _entry(folder: Path, written: str) -> str:
     except (OSError, ValueError):
         return written
     key = one_form(written).lower()
-    found = names.get(key) or stems.get(key, [])
-    found = [n for n in found if one_form(n).startswith(one_form(written))] or found
-    if len(found) > 1 and key not in names:
-        raise UserError(f"{shorten(written)} could be {' or '.join(found)}. Add its suffix")
-    return found[0] if len(found) == 1 else written
+    matches = names.get(key) or stems.get(key, [])
+    matches = [n for n in matches if one_form(n).startswith(one_form(written))] or matches
+    if len(matches) > 1 and key not in names:
+        raise UserError(f"{shorten(written)} could be {' or '.join(matches)}. Add its suffix")
+    return matches[0] if len(matches) == 1 else written
 
 
 @lru_cache(maxsize=1 << 16)

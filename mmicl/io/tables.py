@@ -7,14 +7,14 @@ import re
 import unicodedata
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from mmicl.errors import UserError, shorten
 from mmicl.io.jsonfiles import json_lines, open_bytes, parse_json, read_json
-from mmicl.io.ledger import leave_unread, use_file, watch
+from mmicl.io.ledger import NO_LEDGER, Ledger
 from mmicl.io.text import encoding_of, unreadable
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
@@ -45,6 +45,8 @@ class TableRow:
     """Each column's name as it is written, by its key."""
     number: int = 0
     """Its row in a text table or a sheet."""
+    part: str = ""
+    """The title of its sheet, or the key of its list in a JSON object."""
 
 
 def column_key(name: object) -> str:
@@ -67,21 +69,22 @@ def read_table(
     *,
     encoding: str | None = None,
     sheet: str | None = None,
+    ledger: Ledger = NO_LEDGER,
 ) -> Iterator[TableRow]:
     """The rows that are not empty. `is_header` finds the header, under any title rows."""
     if not path.is_file():
         raise UserError(f"The file {path} does not exist.")
-    use_file(path)
+    ledger.use(path)
     suffix = table_suffix(path)
     if suffix in (".json", ".jsonl", ".ndjson"):
-        return _read_json(path, encoding)
+        return _read_json(path, encoding, ledger)
     if suffix == ".parquet":
-        return keyed_rows(parquet_records(path))
+        return keyed_rows(parquet_records(path), ledger)
     if suffix == ".xlsx":
-        return _read_xlsx(path, is_header, expected, sheet)
+        return _read_xlsx(path, is_header, expected, sheet, ledger)
     if suffix not in TABLE_SUFFIXES:
         raise UserError(f"{path} is not a table. Save it as one of {', '.join(TABLE_SUFFIXES)}.")
-    return _read_delimited(path, is_header, expected, text_encoding(path, encoding))
+    return _read_delimited(path, is_header, expected, text_encoding(path, encoding), ledger)
 
 
 def text_encoding(path: Path, given: str | None = None) -> str:
@@ -116,7 +119,7 @@ def delimited_lines(path: Path, separator: str, encoding: str, *, quoted: bool =
 
 
 def _read_delimited(
-    path: Path, is_header: HeaderTest, expected: str, encoding: str
+    path: Path, is_header: HeaderTest, expected: str, encoding: str, ledger: Ledger
 ) -> Iterator[TableRow]:
     failures = []
     for separator in _SEPARATORS:
@@ -127,7 +130,7 @@ def _read_delimited(
             failures.append(error)
             continue
         if header:
-            return _rows_under(header, lines, str(path))
+            return _rows_under(header, lines, str(path), ledger)
     if len(failures) == len(_SEPARATORS):
         raise failures[0]
     raise _no_header(path, expected, delimited_lines(path, ",", encoding, quoted=False))
@@ -143,11 +146,11 @@ def _find_header(lines: Lines, is_header: HeaderTest) -> list[str] | None:
 
 def _no_header(path: Path, expected: str, lines: Lines) -> UserError:
     first = next((cells for _, cells in lines if any(cells)), None)
-    found = "It is empty." if first is None else f"Its first row is {shorten(first, 200)}."
-    return NoHeader(f"{path} has no header row with {expected}. {found}")
+    start = "It is empty." if first is None else f"Its first row is {shorten(first, 200)}."
+    return NoHeader(f"{path} has no header row with {expected}. {start}")
 
 
-def _rows_under(written: list[str], lines: Lines, place: str) -> Iterator[TableRow]:
+def _rows_under(written: list[str], lines: Lines, place: str, ledger: Ledger) -> Iterator[TableRow]:
     header = [column_key(name) for name in written]
     headers = {column_key(name): _header_text(name) for name in written}
     _check_distinct([key for key in header if key], place)
@@ -170,9 +173,9 @@ def _rows_under(written: list[str], lines: Lines, place: str) -> Iterator[TableR
             column_key(cells[0]) != header[0] or [*map(column_key, cells)] != header
         ):
             for column in (column for column in unnamed if any(cells[column : column + 1])):
-                leave_unread(f"column {column + 1}, which has no header")
+                ledger.leave_unread(f"column {column + 1}, which has no header")
             named = {key: cell for key, cell in zip(header, cells, strict=False) if key}
-            yield TableRow(where, watch(named, "columns"), headers=headers, number=number)
+            yield TableRow(where, ledger.watch(named, "columns"), headers=headers, number=number)
 
 
 def _check_distinct(keys: Sequence[str], place: object) -> None:
@@ -181,7 +184,7 @@ def _check_distinct(keys: Sequence[str], place: object) -> None:
         raise UserError(f"{place} has two columns named '{repeated}'.")
 
 
-def keyed_rows(records: Iterable[tuple[str, Any]]) -> Iterator[TableRow]:
+def keyed_rows(records: Iterable[tuple[str, Any]], ledger: Ledger) -> Iterator[TableRow]:
     """Rows from records that carry their own column names, each with its place."""
     names: tuple[str, ...] = ()
     headers: dict[str, str] = {}
@@ -197,26 +200,28 @@ def keyed_rows(records: Iterable[tuple[str, Any]]) -> Iterator[TableRow]:
                 _check_distinct([column_key(name) for name in names], where)
                 headers = {column_key(name): _header_text(name) for name in names}
             cells = dict(zip(headers, record.values(), strict=True))
-            yield TableRow(where, watch(cells, "columns"), headers=headers)
+            yield TableRow(where, ledger.watch(cells, "columns"), headers=headers)
 
 
-def _read_json(path: Path, encoding: str | None) -> Iterator[TableRow]:
+def _read_json(path: Path, encoding: str | None, ledger: Ledger) -> Iterator[TableRow]:
     """One list, an object around one list, or one object on each line, whatever the suffix."""
     head = [line for _, line in islice(json_lines(path, encoding), 2)]
     one_each = bool(head) and head[0].strip().startswith("{") and head[0].strip().endswith("}")
     if not head or (one_each and (len(head) > 1 or table_suffix(path) != ".json")):
-        return keyed_rows(
-            (f"{path}, line {n}", _parse_line(line)) for n, line in json_lines(path, encoding)
-        )
+        lines = json_lines(path, encoding)
+        return keyed_rows(((f"{path}, line {n}", _parse_line(line)) for n, line in lines), ledger)
     records = read_json(path, numbers_as_text=True, encoding=encoding)
+    part = ""
     if isinstance(records, dict):
         lists = [
             k for k, v in records.items() if isinstance(v, list) and v and isinstance(v[0], dict)
         ]
-        records = watch(records, "file")[lists[0]] if len(lists) == 1 else [records]
+        part = lists[0] if len(lists) == 1 else ""
+        records = ledger.watch(records, "file")[part] if part else [records]
     if not isinstance(records, list):
         raise UserError(f"{path} must hold a list of objects, or one object on each line.")
-    return keyed_rows((f"{path}, item {n}", record) for n, record in enumerate(records, 1))
+    rows = keyed_rows(((f"{path}, item {n}", item) for n, item in enumerate(records, 1)), ledger)
+    return (replace(row, part=part) for row in rows) if part else rows
 
 
 def _parse_line(line: str) -> Any:
@@ -230,7 +235,6 @@ def parquet_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record with its place. Class numbers become the names that the file gives them."""
     import pyarrow.parquet
 
-    use_file(path)
     try:
         file = pyarrow.parquet.ParquetFile(path)
         described = (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
@@ -244,15 +248,15 @@ def parquet_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _class_labels(described: Any) -> dict[str, list[str]]:
     """The names of each `ClassLabel` column's classes, from what `datasets` writes in a file."""
-    found = {}
+    classes = {}
     match described:
         case {"info": {"features": dict(features)}}:
             for key, kind in features.items():
                 match kind:
                     case {"names": names} | {"feature": {"names": names}} | [{"names": names}]:
                         if isinstance(names, list):
-                            found[key] = names
-    return found
+                            classes[key] = names
+    return classes
 
 
 def name_classes(record: dict[str, Any], classes: Mapping[str, Sequence[str]]) -> dict[str, Any]:
@@ -271,7 +275,7 @@ def name_classes(record: dict[str, Any], classes: Mapping[str, Sequence[str]]) -
 
 
 def _read_xlsx(
-    path: Path, is_header: HeaderTest, expected: str, sheet: str | None
+    path: Path, is_header: HeaderTest, expected: str, sheet: str | None, ledger: Ledger
 ) -> Iterator[TableRow]:
     import openpyxl
 
@@ -285,8 +289,8 @@ def _read_xlsx(
         sheets = [s for s in book.worksheets if sheet in (None, s.title)]
         if not sheets:
             raise UserError(f"{path} has no sheet '{sheet}'. Its sheets: {book.sheetnames}.")
-        found = [(s.title, _sheet_lines(s)) for s in sheets]
-        tables = [(t, h, lines) for t, lines in found if (h := _find_header(lines, is_header))]
+        titled = [(s.title, _sheet_lines(s)) for s in sheets]
+        tables = [(t, h, lines) for t, lines in titled if (h := _find_header(lines, is_header))]
         if not tables:
             raise _no_header(path, expected, _sheet_lines(sheets[0]))
         if len(tables) > 1:
@@ -295,8 +299,9 @@ def _read_xlsx(
         title, header, lines = tables[0]
         for other in sheets:
             if other.title != title and any(any(cells) for _, cells in _sheet_lines(other)):
-                leave_unread(f"the sheet {shorten(other.title)}")
-        yield from _rows_under(header, lines, f"{path}, sheet {title}")
+                ledger.leave_unread(f"the sheet {shorten(other.title)}")
+        rows = _rows_under(header, lines, f"{path}, sheet {title}", ledger)
+        yield from (replace(row, part=title) for row in rows)
     except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError) as error:
         raise UserError(f"{path} is not a readable xlsx file: {error}") from None
 

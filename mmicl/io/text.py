@@ -5,8 +5,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
 from typing import IO, Any
 
 from mmicl.errors import UserError, shorten
@@ -15,22 +14,10 @@ _LATIN = ("cp1252", "cp1250", "cp1254", "cp1257")
 _OTHER_SCRIPTS = ("cp1251", "gb18030", "cp932", "cp949", "cp950", "cp1253", "cp1255", "cp1256")
 _NOT_ASCII_WORD = re.compile(rb"[@-~]*+[\x80-\xff][@-\xff]*")
 _LONGEST_LINE = 16 << 20
-_GIVEN: ContextVar[str | None] = ContextVar("encoding", default=None)
-
-
-@contextmanager
-def assuming(encoding: str | None) -> Iterator[None]:
-    """Within this, text that is not Unicode is read in this encoding, if one is given."""
-    token = _GIVEN.set(encoding or _GIVEN.get())
-    try:
-        yield
-    finally:
-        _GIVEN.reset(token)
 
 
 def encoding_of(stream: IO[bytes], given: str | None = None) -> str:
     """The encoding to read a file in. `given` holds only for a file that is not Unicode."""
-    given = given or _GIVEN.get()
     try:
         keeps_ascii = "a".encode(given or "utf-8") == b"a"
     except (LookupError, TypeError, ValueError):
@@ -63,7 +50,8 @@ def unreadable(stream: IO[bytes], where: object, encoding: str) -> UserError:
     if encoding.startswith(("utf-16", "utf-32")) or not number:
         return UserError(f"{where} is not valid {name}. Save it as UTF-8.")
     words = b" ".join(_NOT_ASCII_WORD.findall(line[:_LONGEST_LINE])[:5])
-    is_latin = 2 * sum(byte > 127 for byte in words) < len(words) or len(words) == 1
+    # Only the order of the choices: a Latin word has plain letters beside its accented ones.
+    is_latin = re.search(rb"[a-z]", words) is not None or len(words) == 1
     readings: dict[str, str] = {}
     for page in (*_LATIN, *_OTHER_SCRIPTS) if is_latin else (*_OTHER_SCRIPTS, *_LATIN):
         with suppress(UnicodeError):
@@ -71,7 +59,7 @@ def unreadable(stream: IO[bytes], where: object, encoding: str) -> UserError:
     choices = [f"encoding={page} for {shorten(text, 30)}" for text, page in readings.items()]
     return UserError(
         f"{where}, line {number} is not {name}. Save the file as UTF-8, or set "
-        f"{', '.join(choices[:6]) or 'encoding=NAME'}"
+        f"{', '.join(choices[:8]) or 'encoding=NAME'}"
     )
 
 

@@ -9,7 +9,6 @@ from mmicl.config import suggest
 from mmicl.errors import UserError
 from mmicl.io.sources import ImageSource
 from mmicl.layouts import (
-    boxes,
     captions,
     choices,
     class_folders,
@@ -30,16 +29,15 @@ from mmicl.layouts import (
     table,
     videos,
     vl_icl,
+    voc,
     winoground,
     yes_no,
+    yolo,
 )
 from mmicl.layouts.base import Layout
 from mmicl.layouts.rows import Row
 
-Picture = ImageSource
-"""Its name in the first release."""
-
-__all__ = ["ImageSource", "Layout", "Picture", "Row"]
+__all__ = ["ImageSource", "Layout", "Row"]
 
 BUILT_IN: dict[str, type[Layout]] = {
     "class_folders": class_folders.ClassFolders,
@@ -48,8 +46,8 @@ BUILT_IN: dict[str, type[Layout]] = {
     "imagefolder": labelled.ImageFolder,
     "caption_files": labelled.CaptionFiles,
     "label_studio": labelled.LabelStudio,
-    "voc": boxes.Voc,
-    "yolo": boxes.Yolo,
+    "voc": voc.Voc,
+    "yolo": yolo.Yolo,
     "datasets": hugging_face.Datasets,
     "webdataset": captions.CaptionShards,
     "episodes": episode_shards.EpisodeShards,

@@ -3,32 +3,30 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextvars import copy_context
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PrivateAttr
 
 from mmicl.config import Section, as_list
 from mmicl.errors import UserError
-from mmicl.io.jsonfiles import json_items, json_lines, json_start, parse_json, read_text
-from mmicl.io.ledger import Ledger, watch
+from mmicl.io.ledger import NO_LEDGER, Ledger
+from mmicl.io.opener import Numbered, Opener
+from mmicl.io.opener import Records as Records
 from mmicl.io.paths import find_file
 from mmicl.io.sources import ImageSource
-from mmicl.io.text import assuming, text_of
+from mmicl.io.text import text_of
 from mmicl.layouts.rows import BadRow, Row, convert
+from mmicl.layouts.split_paths import held_out_folders, source_split
 from mmicl.layouts.splits import Split as Split
-from mmicl.layouts.splits import held_out_folders, most_held_out, source_split
+from mmicl.layouts.splits import most_held_out
 from mmicl.layouts.splits import split_in_name as split_in_name
 from mmicl.layouts.splits import split_name as split_name
 
 Rows = Iterator[Row | BadRow]
-Records = Iterator[tuple[str, Any]]
-Numbered = Iterator[tuple[str, int, Any]]
-"""Records with their place, and their line or position in the file, from 1."""
 
 MAX_ROWS = 10**12
 
@@ -60,6 +58,7 @@ class Layout(Section, ABC):
     """Also read test questions whose answers are not published, to write a submission."""
     encoding: str | None = None
     """Of text files that are not Unicode, such as `cp1250`."""
+    _ledger: Ledger = PrivateAttr(default_factory=lambda: NO_LEDGER)
 
     @abstractmethod
     def read(self) -> Rows:
@@ -80,7 +79,9 @@ class Layout(Section, ABC):
         whole = self.limit is None and self.splits is None
         named = (self.path, self.images) if whole else ()
         folders = [Path(name) for name in named if name and Path(name).is_dir()]
-        for row in ledger.follow(self._asked_for()):
+        reading = self.model_copy()
+        reading._ledger = ledger
+        for row in reading._asked_for():
             if folders:
                 ledger.use(row.where.rpartition(", ")[0] or row.where)
                 for image in row.pictures if isinstance(row, Row) else ():
@@ -95,16 +96,8 @@ class Layout(Section, ABC):
     def _all_rows(self) -> Rows:
         return self.read()
 
-    def _in_encoding(self) -> Rows:
-        """Every row. The encoding holds while one is read, and not for the caller in between."""
-        with assuming(self.encoding):
-            context = copy_context()
-        rows = context.run(lambda: iter(self._all_rows()))
-        while (row := context.run(next, rows, None)) is not None:
-            yield row
-
     def _asked_for(self) -> Rows:
-        rows = self._in_encoding() if self.encoding else self._all_rows()
+        rows = self._all_rows()
         if self.named_split != "train":
             rows = self._held_out(rows)
         splits = self.splits
@@ -152,9 +145,10 @@ class Layout(Section, ABC):
     def _held_out_folders(self) -> Callable[[str], list[tuple[str, str]]]:
         return lru_cache(maxsize=1 << 16)(partial(held_out_folders, root=self.folder))
 
-    def text(self, path: Path, encoding: str | None = None) -> str:
-        """The whole of one of the source's text files."""
-        return read_text(path, encoding or self.encoding)
+    @property
+    def opener(self) -> Opener:
+        """What its files are opened with."""
+        return Opener(self.encoding, self._ledger)
 
     @cached_property
     def folder(self) -> Path:
@@ -173,14 +167,14 @@ class Layout(Section, ABC):
         if not path.is_dir():
             raise UserError(f"{path} does not exist.")
         for pattern in patterns:
-            if found := sorted([*path.glob(pattern), *path.glob(f"{pattern}.gz")]):
-                return found
+            if paths := sorted([*path.glob(pattern), *path.glob(f"{pattern}.gz")]):
+                return paths
         raise UserError(f"{path} does not have the expected layout: no {' or '.join(patterns)}.")
 
     def split_files(self, *patterns: str) -> list[tuple[Path, str]]:
         """As `files`, where a file's name gives its split."""
-        found = [(path, split_in_name(path.name)) for path in self.files(*patterns)]
-        return [(path, split) for path, split in found if self.wants(split)]
+        pairs = [(path, split_in_name(path.name)) for path in self.files(*patterns)]
+        return [(path, split) for path, split in pairs if self.wants(split)]
 
     def picture(self, *places: str) -> ImageSource:
         """The first of these relative paths that exists; else the first, to be reported."""
@@ -197,53 +191,6 @@ class Layout(Section, ABC):
         return [str(self.image_folder), *([str(self.folder.absolute().parent)] if below else [])]
 
 
-def list_records(path: Path, key: str = "") -> Records:
-    """The items of a list in a JSON file, each with its place."""
-    return _unnumbered(_numbered_items(path, key))
-
-
-def _numbered_items(path: Path, key: str = "") -> Numbered:
-    count = 0
-    for count, item in enumerate(json_items(path, key), 1):
-        yield f"{path}, {key or 'item'} {count}", count, watch(item, key)
-    if not count:
-        raise UserError(f"{path} does not have the expected layout: no list {key!r} with items.")
-
-
-def keyed_records(path: Path) -> Records:
-    """The `(key, value)` entries of a JSON file that is one object."""
-    entries = json_items(path, pairs=True)
-    return ((f"{path}, id {name}", (name, watch(value))) for name, value in entries)
-
-
-def line_records(path: Path) -> Records:
-    """The objects of a JSON Lines file. A line that is not JSON gives its error."""
-    return _unnumbered(_numbered_lines(path))
-
-
-def _numbered_lines(path: Path) -> Numbered:
-    for number, line in json_lines(path):
-        try:
-            record = parse_json(line, "it")
-        except UserError as error:
-            record = error
-        yield f"{path}, line {number}", number, watch(record)
-
-
-def numbered_records(path: Path) -> Numbered:
-    """A list or JSON Lines, since files of both kinds are named `.json`, with each one's number."""
-    return _numbered_items(path) if json_start(path).startswith("[") else _numbered_lines(path)
-
-
-def any_records(path: Path) -> Records:
-    """As `numbered_records`, without the numbers."""
-    return _unnumbered(numbered_records(path))
-
-
-def _unnumbered(records: Numbered) -> Records:
-    return ((where, record) for where, _, record in records)
-
-
 def convert_numbered(records: Numbered, read: Callable[[str, int, Any], Iterable[Row]]) -> Rows:
     """As `convert`, for a reader that makes ids from the records' numbers."""
     for where, number, record in records:
@@ -252,13 +199,13 @@ def convert_numbered(records: Numbered, read: Callable[[str, int, Any], Iterable
 
 def lookup(records: Records, key: str, *fields: str) -> dict[Any, tuple[Any, ...]]:
     """Some fields of each record by its key, for a join."""
-    found = {}
+    by_key = {}
     for where, record in records:
         try:
-            found[record[key]] = tuple(record[name] for name in fields)
+            by_key[record[key]] = tuple(record[name] for name in fields)
         except (KeyError, TypeError):
             raise UserError(f"{where}: expected the fields {', '.join((key, *fields))}.") from None
-    return found
+    return by_key
 
 
 def commonest_first(answers: Iterable[Any]) -> tuple[str, ...]:

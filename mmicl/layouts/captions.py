@@ -14,15 +14,16 @@ from pydantic import Field
 
 from mmicl.errors import UserError
 from mmicl.io.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES
-from mmicl.io.ledger import is_junk, leave_unread
+from mmicl.io.ledger import Ledger, is_junk
+from mmicl.io.opener import Opener
 from mmicl.io.sources import ImageSource
-from mmicl.io.tables import delimited_lines, read_table, text_encoding
 from mmicl.io.text import decode, text_of
-from mmicl.layouts.base import Layout, Records, Rows, keyed_records, list_records, lookup
+from mmicl.layouts.base import Layout, Records, Rows, lookup
 from mmicl.layouts.coco import ImageCaptions, coco_group, coco_image
 from mmicl.layouts.containers import Fields, Part, file_part
 from mmicl.layouts.rows import LeftOut, Row, convert
-from mmicl.layouts.splits import folder_split, most_held_out, split_in_path
+from mmicl.layouts.split_paths import split_in_path
+from mmicl.layouts.splits import folder_split, most_held_out
 
 
 class Karpathy(ImageCaptions):
@@ -32,7 +33,9 @@ class Karpathy(ImageCaptions):
         return map(self._karpathy_part, self.files("dataset_*.json"))
 
     def _karpathy_part(self, path: Path) -> Part:
-        return file_part(path, None, partial(list_records, key="images"), self._karpathy_fields)
+        return file_part(
+            path, None, partial(self.opener.list_records, key="images"), self._karpathy_fields
+        )
 
     def _karpathy_fields(self, record: Any) -> Fields:
         name, captions = record["filename"], [sentence["raw"] for sentence in record["sentences"]]
@@ -57,7 +60,11 @@ class Flickr30k(Karpathy):
     def file_parts(self) -> Iterator[Part]:
         for path in self.files("dataset_flickr30k.json", "results*.token", "results.csv"):
             is_karpathy = ".json" in path.suffixes
-            yield self._karpathy_part(path) if is_karpathy else file_part(path, "train", _captions)
+            yield (
+                self._karpathy_part(path)
+                if is_karpathy
+                else file_part(path, "train", partial(_captions, self.opener))
+            )
 
     def all_parts(self) -> list[Part]:
         """In the hub form, Karpathy's file or a column `split` overrules the split's own name."""
@@ -68,7 +75,9 @@ class Flickr30k(Karpathy):
             return parts
         splits = None
         if self.karpathy:
-            splits = lookup(list_records(Path(self.karpathy), "images"), "filename", "split")
+            splits = lookup(
+                self.opener.list_records(Path(self.karpathy), "images"), "filename", "split"
+            )
         return [replace(p, split=None, fields=partial(_divided, splits, p.split)) for p in parts]
 
 
@@ -81,18 +90,18 @@ def _divided(splits: dict[Any, Any] | None, named: str | None, record: Any) -> F
         raise LeftOut("it is in none of Karpathy's splits")
 
 
-def _captions(path: Path) -> Records:
+def _captions(opener: Opener, path: Path) -> Records:
     """Each image of a file with one caption on a line, with all its captions."""
     is_csv = ".csv" in path.suffixes
     separator, width = ("|", 3) if is_csv else ("\t", 2)
-    found: dict[str, tuple[int, list[str]]] = {}
-    for number, cells in delimited_lines(path, separator, text_encoding(path), quoted=False):
+    by_image: dict[str, tuple[int, list[str]]] = {}
+    for number, cells in opener.cells(path, separator, quoted=False):
         if len(cells) >= width and cells[0].lower() != "image_name":
             caption = separator.join(cells[width - 1 :])
-            found.setdefault(cells[0].split("#")[0].strip(), (number, []))[1].append(caption)
+            by_image.setdefault(cells[0].split("#")[0].strip(), (number, []))[1].append(caption)
         elif len(cells) < width and any(cells):
             yield f"{path}, row {number}", UserError(f"it has {len(cells)} cells, not {width}")
-    for name, (number, captions) in found.items():
+    for name, (number, captions) in by_image.items():
         yield f"{path}, row {number}", {"row_id": name, "image": name, "answer": captions}
 
 
@@ -106,7 +115,7 @@ class DiffusionDb(Layout):
     def read(self) -> Rows:
         unsafe = set()
         for path in sorted(self.folder.glob("metadata*.parquet")):
-            for row in read_table(path, bool, ""):
+            for row in self.opener.table(path, bool, ""):
                 if (row.cells.get("image_nsfw") or 0) > self.max_nsfw:
                     unsafe.add(row.cells.get("image_name"))
         for path in self.files("part-*/part-*.json", "images/part-*/part-*.json", "part-*.json"):
@@ -119,7 +128,7 @@ class DiffusionDb(Layout):
                     Row(where, name, "image_prompt", (ImageSource.at(folder, name),), (prompt,))
                 ]
 
-            yield from convert(keyed_records(path), rows)
+            yield from convert(self.opener.keyed_records(path), rows)
 
 
 class CaptionShards(Layout):
@@ -128,7 +137,8 @@ class CaptionShards(Layout):
     def read(self) -> Rows:
         for url in self._urls():
             yield from convert(
-                _tar_samples(url), partial(self._rows, split_in_path(url.split("/")[-1:]))
+                _tar_samples(url, self.opener.ledger),
+                partial(self._rows, split_in_path(url.split("/")[-1:])),
             )
 
     def _rows(self, split: str, where: str, record: Any) -> list[Row]:
@@ -151,35 +161,37 @@ class CaptionShards(Layout):
         return [file.full_name if "://" in self.path else file.path for file in files]
 
 
-def _tar_samples(url: str) -> Records:
+def _tar_samples(url: str, ledger: Ledger) -> Records:
     def key(member: tarfile.TarInfo) -> str:
         folder, slash, name = member.name.rpartition("/")
         return folder + slash + name.split(".")[0]
 
     try:
         with fsspec.open(url) as stream, tarfile.open(None, "r|*", stream) as tar:
-            for name, members in groupby(filter(_is_field, tar), key):
+            for name, members in groupby(filter(partial(_is_field, ledger), tar), key):
                 fields, taken = dict[str, bytes](), dict[str, str]()
                 for member in members:  # Other fields, pickles among them, are never read.
                     suffix = Path(member.name).suffix.lower()
                     wanted = suffix in (".txt", *IMAGE_SUFFIXES) and member.size <= MAX_IMAGE_BYTES
                     if not wanted or not (content := tar.extractfile(member)):
-                        leave_unread(f"the members named *{member.name[len(name) :]}")
+                        ledger.leave_unread(f"the members named *{member.name[len(name) :]}")
                         continue
                     field = "text" if suffix == ".txt" else "picture"
                     if field in taken:  # Of two images or two texts, the last one counts.
-                        leave_unread(f"the members named *{taken[field]}")
+                        ledger.leave_unread(f"the members named *{taken[field]}")
                     fields[field], taken[field] = content.read(), member.name[len(name) :]
                 yield f"{url}, key {name}", (f"{url.rsplit('/', 1)[-1]}/{name}", fields)
     except tarfile.TarError as error:
         raise UserError(f"{url} is damaged: {error}") from None
 
 
-def _is_field(member: tarfile.TarInfo) -> bool:
+def _is_field(ledger: Ledger, member: tarfile.TarInfo) -> bool:
     """Whether a member is a file named `key.field`. Any other is named as unread, or is junk."""
     name = member.name.rpartition("/")[2]
     if member.isfile() and name.find(".") > 0:
         return True
     if not member.isdir() and not is_junk(name):
-        leave_unread("the members without a suffix" if member.isfile() else "the links in a tar")
+        ledger.leave_unread(
+            "the members without a suffix" if member.isfile() else "the links in a tar"
+        )
     return False

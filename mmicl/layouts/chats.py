@@ -9,7 +9,7 @@ from typing import Any, Literal
 from mmicl.episodes.records import Speaker
 from mmicl.errors import UserError, shorten
 from mmicl.io.jsonfiles import parse_json
-from mmicl.io.ledger import ignore, leave_unread
+from mmicl.io.ledger import Ledger, ignore
 from mmicl.io.text import text_of
 from mmicl.layouts.rows import LeftOut
 
@@ -77,6 +77,7 @@ class Dialect:
     columns: Mapping[str, str]
     tags: Mapping[str, str]
     """LLaMA-Factory's `role_tag`, `content_tag`, `user_tag`, `assistant_tag` and `system_tag`."""
+    ledger: Ledger
 
     def field(self, record: Any, name: str) -> Any:
         """The first of a field's keys that holds something."""
@@ -165,7 +166,7 @@ class Dialect:
         parts = _parts(_first(turn, self.tags.get("content_tag", "value"), "content", "text"))
         if more:
             parts = (*(Media("image", image) for image in turn.get("images") or ()), *parts)
-        yield Message(roles[name], parts, not more or _is_learnt(turn))
+        yield Message(roles[name], parts, not more or _is_learnt(turn, self.ledger))
 
 
 _ORDER: tuple[Speaker, ...] = ("system", "user", "assistant")
@@ -180,11 +181,11 @@ def _first(record: Any, *keys: str) -> Any:
     return None
 
 
-def _is_learnt(turn: Any) -> bool:
+def _is_learnt(turn: Any, ledger: Ledger) -> bool:
     """OpenAI's `weight`, and ms-swift's `loss` and `loss_scale`, where they are 0 or 1."""
     keys = turn.keys() & {"weight", "loss", "loss_scale", "train"}
     for key in sorted(key for key in keys if turn[key] not in (None, 0, 1)):
-        leave_unread(f"a turn's {key} where it is neither 0 nor 1")
+        ledger.leave_unread(f"a turn's {key} where it is neither 0 nor 1")
     return all(turn[key] != 0 for key in keys)
 
 
@@ -221,9 +222,9 @@ def with_objects(
     values = {"<ref-object>": map(text_of, objects.get("ref") or ()), "<bbox>": boxes}
 
     def value(match: re.Match[str]) -> str:
-        if (found := next(values[match[0]], None)) is None:
+        if (text := next(values[match[0]], None)) is None:
             raise UserError(f"it has more {match[0]} than its objects give")
-        return found
+        return text
 
     def filled(part: str | Media) -> str | Media:
         return re.sub("|".join(values), value, part) if isinstance(part, str) else part

@@ -17,11 +17,10 @@ from PIL import Image
 from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError, shorten
 from mmicl.io.images import MAX_IMAGE_BYTES, encode_image
-from mmicl.io.jsonfiles import read_json
+from mmicl.io.opener import Opener
 from mmicl.io.sources import ImageSource
-from mmicl.io.tables import read_table
 from mmicl.io.text import text_of
-from mmicl.layouts.base import Layout, Records, Rows, keyed_records, line_records, split_in_name
+from mmicl.layouts.base import Layout, Records, Rows, split_in_name
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part
 from mmicl.layouts.rows import Row, convert
 
@@ -54,7 +53,7 @@ class IconQa(DataSet):
             yield Part(name, split_in_name(name), records.copy, self._fields)
 
     def _fields(self, path: Path) -> Fields:
-        record, folder = read_json(path), path.parent
+        record, folder = self.opener.json(path), path.parent
         kind = folder.parent.name
         shown = record.get("ques_type", kind) == "choose_img"
         files = record.get("choices", ()) if shown else ()
@@ -99,7 +98,7 @@ class ScienceQa(DataSet):
 
     def file_parts(self) -> Iterator[Part]:
         for path in self.files("problems.json"):
-            yield file_part(path, None, keyed_records, self._fields)
+            yield file_part(path, None, self.opener.keyed_records, self._fields)
 
     def _fields(self, entry: Any) -> Fields:
         name, record = entry
@@ -123,7 +122,9 @@ class PuzzleVqa(DataSet):
 
     def file_parts(self) -> Iterator[Part]:
         for path in self.files("data/*.json", "*.json"):
-            yield file_part(path, "train", line_records, partial(self._fields, path.stem))
+            yield file_part(
+                path, "train", self.opener.line_records, partial(self._fields, path.stem)
+            )
 
     def _fields(self, pattern: str, record: Any) -> Fields:
         yield record | {"row_id": Path(text_of(record["image"])).stem, "category": pattern}
@@ -181,7 +182,9 @@ class MmBench(DataSet):
 
     def file_parts(self) -> Iterator[Part]:
         for path in self.files("*.tsv"):
-            yield file_part(path, split_in_name(path.name), _rows_with_images, _decoded)
+            yield file_part(
+                path, split_in_name(path.name), partial(_rows_with_images, self.opener), _decoded
+            )
 
     def rows_of(self, record: Record) -> Iterator[Row]:
         def given(*names: str) -> str:
@@ -201,15 +204,15 @@ class MmBench(DataSet):
         )
 
 
-def _rows_with_images(path: Path) -> Records:
+def _rows_with_images(opener: Opener, path: Path) -> Records:
     """Each row, with the `image` cell of every row by its index."""
-    table = list(read_table(path, {"index", "a"}.issubset, "the columns index, A and B"))
+    table = list(opener.table(path, {"index", "a"}.issubset, "the columns index, A and B"))
     images = {row.cells.get("index"): row.cells.get("image", "") for row in table}
     return ((row.where, (row, images)) for row in table)
 
 
-def _decoded(found: Any) -> Fields:
-    row, images = found
+def _decoded(record: Any) -> Fields:
+    row, images = record
     if row.problem:
         raise UserError(row.problem)
     cell = row.cells["image"]

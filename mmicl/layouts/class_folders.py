@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -13,8 +13,8 @@ from mmicl.config import suggest
 from mmicl.errors import UserError, note, shorten
 from mmicl.io.files import OWNER_FILE
 from mmicl.io.images import IMAGE_SUFFIXES
-from mmicl.io.jsonfiles import read_text
 from mmicl.io.ledger import Ledger, is_system_folder
+from mmicl.io.opener import Opener
 from mmicl.io.sources import ImageSource
 from mmicl.io.text import decode, one_form
 from mmicl.layouts.base import Layout, Rows
@@ -56,7 +56,7 @@ def walk(root: Path) -> Files:
     """The files of every folder under `root`, in a fixed order, without the hidden ones."""
     if not root.is_dir():
         raise UserError(f"The folder {root} does not exist.")
-    found = {}
+    listing = {}
     for folder, subfolders, files in os.walk(root, followlinks=True):
         if OWNER_FILE in files and Path(folder) != root:  # The output of one of our commands.
             subfolders.clear()
@@ -67,8 +67,8 @@ def walk(root: Path) -> Files:
         if any(map(is_image, files)) and Path(folder) != root:  # Copies of the images beside them.
             shown = (name for name in shown if not _DERIVED.fullmatch(name))
         subfolders[:] = sorted(shown, key=one_form)
-        found[Path(folder)] = sorted((n for n in files if not n.startswith(".")), key=one_form)
-    return found
+        listing[Path(folder)] = sorted((n for n in files if not n.startswith(".")), key=one_form)
+    return listing
 
 
 def is_image(name: str) -> bool:
@@ -76,15 +76,15 @@ def is_image(name: str) -> bool:
 
 
 def _images_by_folder(files: Files) -> dict[Path, list[Path]]:
-    found = {}
+    images = {}
     for folder, names in files.items():
         paths = [folder / name for name in names if is_image(name)]
         for path in paths:
             if re.search("[\ud800-\udfff]", str(path)):
                 raise UserError(f"The name of {os.fsencode(path)!r} is not UTF-8. Rename it.")
         if paths:
-            found[folder] = paths
-    return found
+            images[folder] = paths
+    return images
 
 
 def find_images(root: Path) -> list[Path]:
@@ -97,27 +97,27 @@ def classes_of(root: Path, folders: Collection[Path]) -> dict[Path, tuple[str, s
     parts = {f: tuple(map(one_form, f.relative_to(root).parts)) for f in folders if f != root}
     parts = dict(zip(parts, _with_splits_apart([*parts.values()]), strict=True))
     splitting = _split_folders(parts.values())
-    found: dict[Path, tuple[Parts, str | None]] = {}
+    places: dict[Path, tuple[Parts, str | None]] = {}
     for folder, path in parts.items():
         levels = [n for n in range(len(path)) if path[: n + 1] in splitting]
         name = tuple(part for n, part in enumerate(path) if n not in levels)
         if name:
-            found[folder] = (
+            places[folder] = (
                 name,
                 most_held_out(folder_split(path[n]) for n in levels) if levels else None,
             )
-    if {split for _, split in found.values()} > {"train", None}:
+    if {split for _, split in places.values()} > {"train", None}:
         # Beside train/ and test/, a folder such as unlabelled/ is in neither, and is no class.
         beside = {path[:-1] for path in splitting}
-        known = {name for name, split in found.values() if split}
-        found = {
+        known = {name for name, split in places.values() if split}
+        places = {
             folder: (name, split)
-            for folder, (name, split) in found.items()
+            for folder, (name, split) in places.items()
             if split or name in known or not any(name[:n] in beside for n in range(len(name)))
         }
-    names = [name for name, _ in found.values()]
+    names = [name for name, _ in places.values()]
     shared = min([len(os.path.commonprefix(names)), *(len(name) - 1 for name in names)])  # noqa: RUF071
-    return {f: ("/".join(name[shared:]), split or "train") for f, (name, split) in found.items()}
+    return {f: ("/".join(name[shared:]), split or "train") for f, (name, split) in places.items()}
 
 
 def _children(paths: Iterable[Parts]) -> dict[Parts, set[str]]:
@@ -155,7 +155,7 @@ def _with_splits_apart(paths: list[Parts]) -> list[Parts]:
 def _split_folders(paths: Collection[Parts]) -> set[Parts]:
     """The folders that stand for splits. Among `bus` and `car`, `train` is a class."""
     children = _children(paths)
-    found: set[Parts] = set()
+    splitting: set[Parts] = set()
     lone: set[Parts] = set()
     for parent, names in children.items():
         named = {(*parent, name) for name in names if folder_split(name)}
@@ -163,16 +163,23 @@ def _split_folders(paths: Collection[Parts]) -> set[Parts]:
         several = len({folder_split(path[-1]) for path in named}) > 1
         outermost = all(len(children[parent[:n]]) == 1 for n in range(len(parent)))
         if (several and hold_folders) or (len(named) == len(names) and (several or outermost)):
-            found |= named
+            splitting |= named
         elif outermost:
-            found |= hold_folders
+            splitting |= hold_folders
         elif len(names) == 1:
             lone |= named
+        if not any(map(folder_split, parent)):
+            splitting |= {path for path in named if _is_never_a_class(path[-1])}
     # A lone folder is a split if others are: dog/train beside cat/train and cat/test.
-    return found | lone if found or len(lone) > 1 else found
+    return splitting | lone if splitting or len(lone) > 1 else splitting
 
 
-def find_class_folders(root: Path, read: Callable[[Path], str] = read_text) -> list[ClassFolder]:
+def _is_never_a_class(name: str) -> bool:
+    """`valid` may lie beside `invalid`, and `train` beside `bus`."""
+    return folder_split(name) == "test" or name.lower() in ("val", "validation")
+
+
+def find_class_folders(root: Path, opener: Opener) -> list[ClassFolder]:
     """The images of each class's folder, at any depth, by split. There must be two classes."""
     images = _images_by_folder(files := walk(root))
     classes, counts = classes_of(root, images), Counter[str]()
@@ -180,27 +187,33 @@ def find_class_folders(root: Path, read: Callable[[Path], str] = read_text) -> l
         counts[name] += len(images[folder])
     spelt = usual_spellings(counts)
     others = (f / name for f in files if f not in classes for name in files[f])
-    lists, found = SplitLists(read).add_all(p for p in others if not is_image(p.name)), []
+    lists, class_folders = (
+        SplitLists(opener.text).add_all(p for p in others if not is_image(p.name)),
+        [],
+    )
     for folder, (name, own) in classes.items():
         by_split: dict[str, list[Path]] = {}
         for path in images[folder]:
             listed = lists.of(path)
             by_split.setdefault(most_held_out([own, listed]) if listed else own, []).append(path)
-        found += [ClassFolder(spelt[name], split, paths) for split, paths in by_split.items()]
-    if (count := len({folder.name for folder in found})) < 2:
+        class_folders += [
+            ClassFolder(spelt[name], split, paths) for split, paths in by_split.items()
+        ]
+    if (count := len({folder.name for folder in class_folders})) < 2:
         splits = sorted({f.name for f in images if f != root and folder_split(f.name)})
         cause = f" The folders {', '.join(splits)} are splits, not classes." if splits else ""
         raise UserError(
             f"{root} has {count} folders with images of a class, and at least 2 are needed."
             f"{cause} Give a folder with one subfolder for each class, or a table of labels."
         )
-    return found
+    return class_folders
 
 
 def read_class_folders(root: Path) -> dict[str, list[Path]]:
     """The images of each class. Of a folder with splits, only the training images, if any."""
     classes: dict[str, list[Path]] = {}
-    folders, ledger = find_class_folders(root), Ledger()
+    ledger = Ledger()
+    folders = find_class_folders(root, Opener(ledger=ledger))
     for folder in [folder for folder in folders if folder.split == "train"] or folders:
         classes.setdefault(folder.name, []).extend(folder.images)
         for path in folder.images:
@@ -221,7 +234,7 @@ def _listed(path: Path, root: Path, classes: Collection[str], encoding: str | No
     """The classes of `root` that a file lists. A name that is none of them is a mistake."""
     if not path.is_file():
         raise UserError(f"leave_out: {path} does not exist. Give a text file of class names.")
-    known, found = {name.casefold(): name for name in classes}, set()
+    known, listed = {name.casefold(): name for name in classes}, set()
     for number, line in enumerate(decode(path.read_bytes(), path, encoding).splitlines(), 1):
         cells = [one_form(cell.strip()).casefold() for cell in line.split("\t") if cell.strip()]
         if not cells or cells[0].startswith("#"):
@@ -232,10 +245,10 @@ def _listed(path: Path, root: Path, classes: Collection[str], encoding: str | No
                     f"{path}, line {number}: {root} has no class {shorten(name)}. "
                     f"{suggest(name, classes)}"
                 )
-            found.add(known[name])
-    if not found:
+            listed.add(known[name])
+    if not listed:
         note(f"{path} lists no class of {root}, so none is left out.")
-    return found
+    return listed
 
 
 class ClassFolders(Layout):
@@ -258,7 +271,7 @@ class ClassFolders(Layout):
         root = Path(self.path)
         if self.images:
             raise UserError(f"images= has no effect on {root}, whose class folders hold them.")
-        folders = find_class_folders(root, self.text)
+        folders = find_class_folders(root, self.opener)
         if all(folder.split == "train" for folder in folders):
             folders = [folder._replace(split=self.named_split) for folder in folders]
         labels = self.labels(dict.fromkeys(folder.name for folder in folders))

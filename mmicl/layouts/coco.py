@@ -12,12 +12,13 @@ from pydantic import Field
 
 from mmicl.episodes.records import mention
 from mmicl.errors import UserError
+from mmicl.io.opener import Opener
 from mmicl.io.sources import ImageSource
 from mmicl.io.text import text_of
-from mmicl.layouts.base import Layout, Rows, list_records, lookup, split_in_name
+from mmicl.layouts.base import Layout, Rows, lookup, split_in_name
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part
 from mmicl.layouts.rows import BadRow, LeftOut, Row, convert
-from mmicl.layouts.splits import split_in_path
+from mmicl.layouts.split_paths import split_in_path
 
 LICENCE = "annotations CC BY 4.0; photographs under their Flickr owners' terms"
 INSTANCE_FILES = (
@@ -89,11 +90,11 @@ class ImageCaptions(Captioned, DataSet):
         )
 
 
-def _photographs(path: Path, *fields: str) -> Iterator[tuple[str, Any]]:
+def _photographs(opener: Opener, path: Path, *fields: str) -> Iterator[tuple[str, Any]]:
     """Each image of an annotation file, with some fields of each of its annotations."""
-    names = lookup(list_records(path, "images"), "id", "file_name")
+    names = lookup(opener.list_records(path, "images"), "id", "file_name")
     notes: dict[Any, list[tuple[Any, ...]]] = {image_id: [] for image_id in names}
-    for where, record in list_records(path, "annotations"):
+    for where, record in opener.list_records(path, "annotations"):
         try:
             notes[record["image_id"]].append(tuple(record[name] for name in fields))
         except (KeyError, TypeError):
@@ -117,7 +118,10 @@ class Captions(ImageCaptions):
     def file_parts(self) -> Iterator[Part]:
         for path in self.files("annotations/captions_*.json", "captions_*.json"):
             yield file_part(
-                path, split_in_name(path.name), lambda p: _photographs(p, "caption"), self._fields
+                path,
+                split_in_name(path.name),
+                lambda p: _photographs(self.opener, p, "caption"),
+                self._fields,
             )
 
     def _fields(self, record: Any) -> Fields:
@@ -143,8 +147,8 @@ class Instances(Layout):
             inner = path.relative_to(self.folder)
             if not self.wants(split := split_in_path(inner.parts)):
                 continue
-            names = lookup(list_records(path, "categories"), "id", "name")
-            records = _photographs(path, "id", "category_id", "bbox", "iscrowd")
+            names = lookup(self.opener.list_records(path, "categories"), "id", "name")
+            records = _photographs(self.opener, path, "id", "category_id", "bbox", "iscrowd")
             for where, record in records:
                 if isinstance(record, UserError):
                     yield BadRow(where, str(record))
@@ -153,9 +157,9 @@ class Instances(Layout):
                 scene = self.picture(*places, str(inner.parent / name))
                 base = Row(where, name, "region", (scene,), (), group=group, split=split)
                 objects = ((f"{where}, object {note[0]}", note) for note in notes)
-                found = list(convert(objects, partial(self._object, base, names)))
-                yield from found
-                yield from _left_or_right(base, [row for row in found if isinstance(row, Row)])
+                rows = list(convert(objects, partial(self._object, base, names)))
+                yield from rows
+                yield from _left_or_right(base, [row for row in rows if isinstance(row, Row)])
 
     def _object(self, base: Row, names: dict[Any, Any], where: str, note: Any) -> list[Row]:
         number, category, box, crowd = note

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from mmicl.errors import UserError
 from mmicl.io.tables import column_key
-from mmicl.layouts.splits import other_split_fields
+from mmicl.layouts.split_fields import other_split_fields
 
 # Each column, and the other names by which it is found.
 COLUMNS = {
@@ -66,10 +66,12 @@ def find_meaning(
     labels: bool,
     classes: bool,
     unlabelled: bool = False,
+    split_names_in: Collection[str] = (),
 ) -> Meaning:
     """`mapping` is the user's. With `labels`, the table is known to give images their labels.
 
     With `unlabelled` it may have none, so no column is taken for them just because it is left over.
+    `split_names_in` are the columns that hold nothing but names of splits.
     """
     meaning = Meaning({name: key for name in COLUMNS if (key := find_column(name, keys, mapping))})
     named = meaning.named
@@ -84,7 +86,8 @@ def find_meaning(
         return [key for key in keys if key and key not in used]
 
     if "split" not in named:
-        meaning.may_be_splits = other_split_fields(free())
+        by_content = [key for key in free() if key in split_names_in and key not in LABEL_NAMES]
+        meaning.may_be_splits = [*dict.fromkeys([*other_split_fields(free()), *by_content])]
 
     def guess(name: str, key: str | None) -> None:
         if key and name not in mapping:
@@ -101,12 +104,12 @@ def find_meaning(
                 f"its column '{boxes[0]}' holds boxes, so a label is not the whole image's. "
                 "If it is, set columns.answer=NAME"
             )
-        if len(found := [key for key in free() if key in (*LABEL_NAMES, "text")]) > 1:
-            raise UserError(f"its answer could be {' or '.join(found)}. Set columns.answer=NAME")
+        if len(likely := [key for key in free() if key in (*LABEL_NAMES, "text")]) > 1:
+            raise UserError(f"its answer could be {' or '.join(likely)}. Set columns.answer=NAME")
         if unlabelled and not labels:
-            guess("answer", next((key for key in found if key != "text"), None))
-        elif found or ((labels or classes) and len(free()) == 1):
-            guess("answer", (found or free())[0])
+            guess("answer", next((key for key in likely if key != "text"), None))
+        elif likely or ((labels or classes) and len(free()) == 1):
+            guess("answer", (likely or free())[0])
         elif len(free()) > 1:
             meaning.one_hot = free()
         elif not free():

@@ -128,7 +128,11 @@ class DataSet(Layout):
         if not self.on_hub:
             return list(self.file_parts())
         return [
-            Part(name, self.split_of(name), partial(hub_records, load, self.path, name))
+            Part(
+                name,
+                self.split_of(name),
+                partial(hub_records, load, self.path, name, self.opener.ledger),
+            )
             for name, load in self._hub_splits.items()
         ]
 
@@ -151,11 +155,11 @@ class DataSet(Layout):
     def read(self) -> Rows:
         for part in self.usual_parts() if self.parts is None else self.named_parts(self.parts):
             if part.split is None or self.wants(part.split):
-                for number, found in enumerate(part.records()):
-                    if isinstance(found, BadRow):
-                        yield found
+                for number, record in enumerate(part.records()):
+                    if isinstance(record, BadRow):
+                        yield record
                     else:
-                        yield from convert([found], partial(self._rows, part, number))
+                        yield from convert([record], partial(self._rows, part, number))
 
     def _rows(self, part: Part, number: int, where: str, record: Any) -> Iterator[Row]:
         for fields in part.fields(record):

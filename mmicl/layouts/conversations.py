@@ -14,21 +14,17 @@ from pydantic import Field, field_validator
 from mmicl.config import suggest
 from mmicl.episodes.records import Turn
 from mmicl.errors import UserError
-from mmicl.io.jsonfiles import json_items, read_json
-from mmicl.io.ledger import leave_unread, peeking, watch_by_shape
+from mmicl.io.opener import Numbered, Opener
 from mmicl.io.paths import find_file
 from mmicl.io.sources import DEFAULT_FRAMES, ImageSource
-from mmicl.io.tables import column_key, parquet_records, read_table, table_suffix
+from mmicl.io.tables import column_key, table_suffix
 from mmicl.io.text import text_of
 from mmicl.layouts import coco, placing
 from mmicl.layouts.base import (
     Layout,
-    Numbered,
     Records,
     Rows,
     convert_numbered,
-    list_records,
-    numbered_records,
 )
 from mmicl.layouts.boxes import upright_size
 from mmicl.layouts.cells import items_of
@@ -37,15 +33,9 @@ from mmicl.layouts.class_folders import walk
 from mmicl.layouts.hugging_face import SAVED_MARKERS, Datasets
 from mmicl.layouts.own_files import RECENT_IMAGES, OwnFiles, is_name
 from mmicl.layouts.rows import MAX_IMAGES, LeftOut, Row, UnreadableSource, convert
-from mmicl.layouts.splits import (
-    folder_split,
-    most_held_out,
-    other_split_fields,
-    split_affix,
-    split_in_other_fields,
-    split_in_path,
-    split_in_record,
-)
+from mmicl.layouts.split_fields import other_split_fields, split_in_other_fields, split_in_record
+from mmicl.layouts.split_paths import split_in_path
+from mmicl.layouts.splits import folder_split, most_held_out, split_affix
 
 CHAT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
 MAX_TURNS = 1000
@@ -62,28 +52,27 @@ class _Seen(NamedTuple):
     fields: set[str]
 
 
-def chat_records(path: Path, columns: Mapping[str, str] | None = None) -> Numbered:
+def chat_records(opener: Opener, path: Path, columns: Mapping[str, str] | None = None) -> Numbered:
     """The records of a JSON, JSON Lines or Parquet file, or the rows of another table."""
     if (suffix := table_suffix(path)) == ".parquet":
-        return _in_order(parquet_records(path), 1)
+        return _in_order(opener.parquet_records(path), 1)
     if suffix in (".csv", ".tsv", ".xlsx"):
-        rows = read_table(
+        rows = opener.table(
             path, partial(is_chat, columns=columns), "messages, or a prompt and a response"
         )
         return ((r.where, r.number, UserError(r.problem) if r.problem else r.cells) for r in rows)
-    return numbered_records(path)
+    return opener.numbered_records(path)
 
 
 def _in_order(records: Records, first: int) -> Numbered:
     return ((where, number, record) for number, (where, record) in enumerate(records, first))
 
 
-def first_record(path: Path) -> dict[str, Any]:
+def first_record(path: Path, encoding: str | None) -> dict[str, Any]:
     """The first record of such a file, or an empty one."""
     try:
-        with peeking():
-            found = (record for _, _, record in islice(chat_records(path), 20))
-            return next((record for record in found if isinstance(record, dict)), {})
+        first = (record for _, _, record in islice(chat_records(Opener(encoding), path), 20))
+        return next((record for record in first if isinstance(record, dict)), {})
     except UserError:
         return {}
 
@@ -128,7 +117,13 @@ class Conversations(OwnFiles):
         root, seen = Path(self.path), _Seen(set(), set())
         if any((root / name).exists() for name in SAVED_MARKERS):
             for name, split, records in Datasets(path=self.path).parts():
-                chats = _Chats(self, Dialect(self.columns, {}), self.image_folder, name, seen)
+                chats = _Chats(
+                    self,
+                    Dialect(self.columns, {}, self.opener.ledger),
+                    self.image_folder,
+                    name,
+                    seen,
+                )
                 yield from convert_numbered(_in_order(records, 0), partial(chats.rows, split))
         else:
             for path in self._files():
@@ -136,7 +131,7 @@ class Conversations(OwnFiles):
                 split = split_in_path(inner.parts, self.named_split)
                 name = inner.with_name(path.name.split(".")[0] or path.name).as_posix()
                 chats = _Chats(self, dialect, path.parent, name, seen)
-                numbered = chat_records(path, dialect.columns)
+                numbered = chat_records(self.opener, path, dialect.columns)
                 yield from convert_numbered(numbered, partial(chats.rows, split))
         for name, key in self.columns.items():
             if seen.fields and seen.fields.isdisjoint((key, column_key(key))):
@@ -148,29 +143,33 @@ class Conversations(OwnFiles):
             return [root]
         if (llava := root / "llava_instruct_150k.json").is_file():
             return [llava]
-        found = [
+        paths = [
             path
             for path in chat_files(root, walk(root)) or sorted(root.glob("*/*.parquet"))  # Subsets.
-            if is_chat(first_record(path), self._dialect(path).columns)
+            if is_chat(first_record(path, self.encoding), self._dialect(path).columns)
         ]
-        if not found:
+        if not paths:
             raise UserError(
                 f"{root} does not have the expected layout: no JSON, JSON Lines or Parquet file "
                 "of chats. columns.messages=NAME maps another key."
             )
-        return found
+        return paths
 
     def _dialect(self, path: Path) -> Dialect:
         """What LLaMA-Factory's `dataset_info.json` says of a file beside it, and the settings."""
         if table_suffix(path) not in CHAT_SUFFIXES:
-            return Dialect({name: column_key(key) for name, key in self.columns.items()}, {})
+            return Dialect(
+                {name: column_key(key) for name, key in self.columns.items()},
+                {},
+                self.opener.ledger,
+            )
         info = path.with_name(_DATASET_INFO)
-        entries = read_json(info) if info.is_file() else {}
+        entries = self.opener.json(info) if info.is_file() else {}
         for entry in entries.values() if isinstance(entries, dict) else ():
             if isinstance(entry, dict) and entry.get("file_name") == path.name:
                 columns, tags = (_names(entry.get(key)) for key in ("columns", "tags"))
-                return Dialect(columns | self.columns, tags)
-        return Dialect(self.columns, {})
+                return Dialect(columns | self.columns, tags, self.opener.ledger)
+        return Dialect(self.columns, {}, self.opener.ledger)
 
     def find_image(self, value: Any, beside: Path) -> ImageSource:
         """An image beside its file, in `images/`, one folder up, or among COCO's."""
@@ -204,7 +203,7 @@ class _Chats:
         self._markers = re.compile(f"({markers})") if layout.marker else None
 
     def rows(self, split: str, where: str, position: int, record: Any) -> Iterator[Row]:
-        record = watch_by_shape(record)
+        record = self._dialect.ledger.watch_by_shape(record)
         messages = self._dialect.messages(record)
         self._fields.update(record.keys())
         if isinstance(objects := dict.get(record, "objects"), dict) and objects:
@@ -217,7 +216,7 @@ class _Chats:
         if not any(messages[n].learnt for n in answers):
             raise LeftOut("none of its answers is marked to be learnt")
         if answers[-1] < len(messages) - 1:
-            leave_unread("the turns after a chat's last answer")
+            self._dialect.ledger.leave_unread("the turns after a chat's last answer")
         plain = any(isinstance(part, Media) for message in messages for part in message.parts)
         written = [self._with_markers(message, plain) for message in messages]
         listed = {
@@ -330,9 +329,12 @@ class VisDial(Layout):
 
     def read(self) -> Rows:
         for path, split in self.split_files("visdial_1.0_val.json", "visdial_1.0_*.json"):
-            texts = {key: list(json_items(path, f"data.{key}")) for key in ("questions", "answers")}
+            texts = {
+                key: list(self.opener.items(path, f"data.{key}"))
+                for key in ("questions", "answers")
+            }
             yield from convert(
-                list_records(path, "data.dialogs"), partial(self._rows, texts, split)
+                self.opener.list_records(path, "data.dialogs"), partial(self._rows, texts, split)
             )
 
     def _rows(self, texts: Any, split: str, where: str, record: Any) -> Iterator[Row]:

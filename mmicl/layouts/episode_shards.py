@@ -22,7 +22,7 @@ from mmicl.errors import UserError, first_line, shorten
 from mmicl.io.files import OWNER_FILE, Folder, check_format
 from mmicl.io.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, content_hash
 from mmicl.io.jsonfiles import parse_json
-from mmicl.io.ledger import is_accounting, leave_unread, use_file
+from mmicl.io.ledger import NO_LEDGER, Ledger
 from mmicl.io.sources import ImageSource
 from mmicl.layouts.base import Layout, Records, Rows, split_in_name
 from mmicl.layouts.rows import Row, convert
@@ -59,16 +59,16 @@ def tar_samples(stream: IO[bytes], where: object) -> Iterator[TarSample]:
         with tarfile.open(None, "r|", stream) as tar:
             files = (member for member in tar if member.isfile() and split(member)[1])
             for key, members in groupby(files, lambda member: split(member)[0]):
-                found, start, stop = dict[str, bytes](), 0, 0
+                contents, start, stop = dict[str, bytes](), 0, 0
                 for member in members:
-                    start = start if found else member.offset
+                    start = start if contents else member.offset
                     stop = member.offset_data + member.size + -member.size % tarfile.BLOCKSIZE
                     if member.size > MAX_IMAGE_BYTES or stop - start > MAX_SAMPLE_BYTES:
                         limits = f"{MAX_IMAGE_BYTES >> 20} MB in a file, or 2 GB in all"
                         raise UserError(f"{where}, key {shorten(key)} has more than {limits}.")
                     content = tar.extractfile(member)
-                    found[split(member)[1]] = content.read() if content else b""
-                yield TarSample(key, found, start, stop)
+                    contents[split(member)[1]] = content.read() if content else b""
+                yield TarSample(key, contents, start, stop)
             # tarfile takes a cut or garbled header for the end. The true end is two empty blocks.
             rest = tar.fileobj.read(tarfile.BLOCKSIZE)
             if rest != bytes(tarfile.BLOCKSIZE):
@@ -87,7 +87,9 @@ def episode_images(episode: Episode) -> list[str]:
     return [image.hash for sample in samples for image in sample.images]
 
 
-def read_sample(sample: Mapping[str, Any]) -> tuple[Episode, dict[str, bytes]]:
+def read_sample(
+    sample: Mapping[str, Any], ledger: Ledger = NO_LEDGER
+) -> tuple[Episode, dict[str, bytes]]:
     """A webdataset sample's episode, and its images by their hashes. Raises `UserError`."""
     if RECORD not in sample:
         raise UserError(f"it has no .{RECORD} file")
@@ -101,12 +103,12 @@ def read_sample(sample: Mapping[str, Any]) -> tuple[Episode, dict[str, bytes]]:
     for digest in episode_images(episode):
         if not isinstance(digest, str) or digest not in images:
             raise UserError(f"its image {digest!s:.64} is missing, or was altered")
-    if is_accounting():
+    if ledger is not NO_LEDGER:
         for name in sorted(record.keys() - _KNOWN):
-            leave_unread(f"the field {shorten(name)}")
+            ledger.leave_unread(f"the field {shorten(name)}")
         used = set(episode_images(episode))
         for field in (f for f in sample if f != RECORD and hashes.get(f) not in used):
-            leave_unread(f"the samples' .{field:.60} files")
+            ledger.leave_unread(f"the samples' .{field:.60} files")
     return episode, images
 
 
@@ -210,9 +212,11 @@ class EpisodeShards(Layout):
             raise UserError(f"{self.path} does not have the expected layout: no *.tar.")
         self._check_listing()
         for url in urls:
-            use_file(url)
+            self.opener.ledger.use(url)
             if self.wants(split := split_in_name(Path(url).name)):
-                yield from convert(self._samples(url), partial(_rows, Path(url).stem, split))
+                yield from convert(
+                    self._samples(url), partial(_rows, self.opener.ledger, Path(url).stem, split)
+                )
 
     def _check_listing(self) -> None:
         """An export must be finished, and have every shard that it lists."""
@@ -221,8 +225,8 @@ class EpisodeShards(Layout):
             if folder.exists(OWNER_FILE):
                 raise UserError(f"{folder} is unfinished: it has no {LISTING}. {advice}")
             return
-        use_file(folder.locate(LISTING))
-        use_file(folder.locate("index/training-images.npy"))
+        self.opener.ledger.use(folder.locate(LISTING))
+        self.opener.ledger.use(folder.locate("index/training-images.npy"))
         try:
             splits = folder.read_record(LISTING, LISTING_FORMAT)["episodes"].values()
             digests = {str(s["name"]): s.get("sha256") for shards in splits for s in shards}
@@ -234,7 +238,7 @@ class EpisodeShards(Layout):
             with folder.open(name) as stream:
                 if digest and hashlib.file_digest(stream, "sha256").hexdigest() != digest:
                     raise UserError(f"{folder}/{name} is damaged, or was altered. {advice}")
-            use_file(folder.locate(f"index/{Path(name).stem}.npy"))
+            self.opener.ledger.use(folder.locate(f"index/{Path(name).stem}.npy"))
 
     def _samples(self, url: str) -> Records:
         with fsspec.open(url) as stream:
@@ -242,8 +246,8 @@ class EpisodeShards(Layout):
                 yield f"{url}, key {sample.key}", sample
 
 
-def _rows(shard: str, split: str, where: str, sample: TarSample) -> list[Row]:
-    episode, images = read_sample(sample.fields)
+def _rows(ledger: Ledger, shard: str, split: str, where: str, sample: TarSample) -> list[Row]:
+    episode, images = read_sample(sample.fields, ledger)
     check_episode(episode)
     sources = tuple(ImageSource(data=images[digest]) for digest in episode_images(episode))
     query, key = episode.query, f"{shard}/{sample.key}"

@@ -13,7 +13,7 @@ from typing import Any
 from mmicl.errors import UserError, first_line
 from mmicl.io.files import PARTIAL, fingerprint, writing
 from mmicl.io.images import read_image_file
-from mmicl.io.ledger import use_file, watch
+from mmicl.io.ledger import Ledger
 from mmicl.io.tables import name_classes
 from mmicl.layouts.base import Records, split_in_name
 from mmicl.layouts.embedded import deferred
@@ -23,7 +23,7 @@ _IMAGE_COLUMN = re.compile(r"(\w+_)?image(_\d+)?")
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\s]{65,}")
 _ROWS_AT_ONCE = 256
 
-Splits = dict[str, Callable[[], Any]]
+Splits = dict[str, Callable[[Ledger], Any]]
 """By each split's name, a function that gives its `datasets.Dataset`."""
 
 
@@ -32,7 +32,7 @@ def is_hub_form(path: str) -> bool:
     if Path(path).is_file():
         return Path(path).suffix.lower() == ".parquet"
     # A downloaded repository may have a folder for each configuration, which its card lists.
-    signs = [*FOLDER_SIGNS, *["*/*.parquet"] * (Path(path) / "README.md").is_file()]
+    signs = [*FOLDER_SIGNS, "*/*.parquet"] if Path(path, "README.md").is_file() else FOLDER_SIGNS
     return is_hub_name(path) or any(any(Path(path).glob(sign)) for sign in signs)
 
 
@@ -62,21 +62,27 @@ def find_splits(path: str, subset: str | None, revision: str | None, usual: str)
             subset = usual
         if (
             given.is_dir()
-            and (found := datasets.load_dataset_builder(path, subset)).name == "parquet"
+            and (builder := datasets.load_dataset_builder(path, subset)).name == "parquet"
         ):
-            listed = found.config.data_files.items()
+            listed = builder.config.data_files.items()
             return {str(name): partial(_from_parquet, files) for name, files in listed}
         return _splits_of(datasets.load_dataset(path, subset, revision=revision))
 
 
 def _splits_of(loaded: Any) -> Splits:
     named = loaded if isinstance(loaded, dict) else {str(loaded.split or "train"): loaded}
-    return {name: partial(named.get, name) for name in named}
+    return {name: partial(_loaded, named[name]) for name in named}
 
 
-def _from_parquet(files: Sequence[str]) -> Any:
+def _loaded(dataset: Any, _ledger: Ledger) -> Any:
+    return dataset
+
+
+def _from_parquet(files: Sequence[str], ledger: Ledger) -> Any:
     import datasets
 
+    for file in files:
+        ledger.use(file)
     root = Path(datasets.config.HF_DATASETS_CACHE) / "mmicl-arrow-v1"
     shards = [datasets.Dataset.from_file(str(_as_arrow(Path(file), root))) for file in files]
     return datasets.concatenate_datasets(shards)
@@ -87,7 +93,6 @@ def _as_arrow(source: Path, cache: Path) -> Path:
     import pyarrow.ipc
     import pyarrow.parquet
 
-    use_file(source)
     stat = source.stat()
     path = cache / f"{fingerprint([source.resolve(), stat.st_size, stat.st_mtime_ns])}.arrow"
     if not path.is_file():
@@ -105,14 +110,14 @@ def _as_arrow(source: Path, cache: Path) -> Path:
     return path
 
 
-def hub_records(load: Callable[[], Any], path: str, name: str) -> Records:
+def hub_records(load: Callable[[Ledger], Any], path: str, name: str, ledger: Ledger) -> Records:
     """A split's records, with class numbers as names, and each image as a source or `None`."""
     with _loading(path):
-        dataset = load()
+        dataset = load(ledger)
     for folder in {Path(path), Path(path) / name}:
         for sign in (*SAVED_MARKERS, "dataset_info.json", "*.arrow"):
             for file in folder.glob(sign):
-                use_file(file)
+                ledger.use(file)
     table = dataset.data.table
     classes = {key: kind.names for key, kind in dataset.features.items() if hasattr(kind, "names")}
     images = {key: table[key] for key in table.column_names if _holds_images(key, table[key])}
@@ -122,7 +127,7 @@ def hub_records(load: Callable[[], Any], path: str, name: str) -> Records:
         for key, column in images.items():
             read = partial(_image_bytes, column, number)
             record[key] = deferred(read) if present[key][number] else None
-        yield f"{path}, {name} row {number}", watch(name_classes(record, classes))
+        yield f"{path}, {name} row {number}", ledger.watch(name_classes(record, classes))
 
 
 def _holds_images(name: str, column: Any) -> bool:

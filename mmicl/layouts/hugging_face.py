@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.errors import UserError, first_line
-from mmicl.io.ledger import is_accounting, use_file, watch
+from mmicl.io.ledger import NO_LEDGER
 from mmicl.io.tables import keyed_rows, name_classes
 from mmicl.layouts.base import Rows
 from mmicl.layouts.class_folders import walk
 from mmicl.layouts.labelled import METADATA, loose_tables, metadata_files, read_tables
-from mmicl.layouts.splits import split_in_path
+from mmicl.layouts.split_paths import split_in_path
 from mmicl.layouts.table import Columns
 
 SAVED_MARKERS = ("dataset_dict.json", "state.json")
@@ -31,7 +31,7 @@ class Datasets(Columns):
             yield from read_tables(self, tables)
             return
         for name, split, records in self.parts():
-            yield from self.read_rows(keyed_rows(records), split, f"{name}-")
+            yield from self.read_rows(keyed_rows(records, self.opener.ledger), split, f"{name}-")
 
     def _own_tables(self) -> list[Path]:
         """A plain folder's tables, which are read as any table is.
@@ -63,11 +63,11 @@ class Datasets(Columns):
                 loaded = datasets.load_from_disk(self.path)
             else:
                 loaded = datasets.load_dataset(self.path, self.subset, revision=self.revision)
-                if is_accounting() and Path(self.path).is_dir():
+                if self.opener.ledger is not NO_LEDGER and Path(self.path).is_dir():
                     builder = datasets.load_dataset_builder(self.path, self.subset)
                     for files in builder.config.data_files.values():
                         for file in files:
-                            use_file(file)
+                            self.opener.ledger.use(file)
         except Exception as error:  # It raises the errors of Arrow, HTTP libraries and its own.
             cause = first_line(error)
             if cause.startswith("Config name is missing"):
@@ -85,4 +85,4 @@ class Datasets(Columns):
         for number, record in enumerate(
             record for batch in batches for record in batch.to_pylist()
         ):
-            yield f"{self.path}, {name} row {number}", watch(name_classes(record, classes))
+            yield f"{self.path}, {name} row {number}", name_classes(record, classes)

@@ -9,18 +9,19 @@ from typing import Any, ClassVar
 
 from mmicl.errors import UserError, shorten
 from mmicl.io.jsonfiles import open_bytes
-from mmicl.io.ledger import ignore
+from mmicl.io.ledger import Ledger, ignore
 from mmicl.io.sources import ImageSource
 from mmicl.io.tables import TABLE_SUFFIXES, NoHeader, TableRow, keyed_rows, table_suffix
 from mmicl.io.text import decode, one_form, text_of
-from mmicl.layouts.base import Layout, Rows, any_records
-from mmicl.layouts.boxes import is_yolo_text
+from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.class_folders import Files, is_image, walk
 from mmicl.layouts.columns import find_meaning
 from mmicl.layouts.rows import MAX_TEXT_CHARACTERS, BadRow, LeftOut, Row, convert
-from mmicl.layouts.splits import folder_split, most_held_out, split_affix, split_in_path
+from mmicl.layouts.split_paths import split_in_path
+from mmicl.layouts.splits import folder_split, most_held_out, split_affix
 from mmicl.layouts.table import Columns
 from mmicl.layouts.table_rows import MARKS, ROBOFLOW_TABLE
+from mmicl.layouts.yolo import is_yolo_text
 
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet", ROBOFLOW_TABLE)
 _SPLIT_ORDER = ("train", "validation", "test")
@@ -62,18 +63,18 @@ def read_tables(layout: Columns, paths: list[Path]) -> Rows:
     }
     for path in sorted(paths, key=lambda path: _SPLIT_ORDER.index(splits[path])):
         split = splits[path]
-        table = (_without_file_name(row) for row in layout.open_table(path))
+        table = (_without_file_name(row, layout.opener.ledger) for row in layout.open_table(path))
         for row in layout.read_rows(table, split, f"{split}-", file=path, first=counts[split]):
             counts[split] += 1
             yield row
 
 
-def _without_file_name(row: TableRow) -> TableRow:
+def _without_file_name(row: TableRow, ledger: Ledger) -> TableRow:
     """`datasets` reads the column `image_1_file_name` as `image_1`."""
     if not any(key.endswith(("_file_name", "_file_names")) for key in row.cells):
         return row
     cells = {re.sub(r"(?<=.)_file_names?$", "", key): value for key, value in row.cells.items()}
-    return next(keyed_rows([(row.where, cells)]), row)
+    return next(keyed_rows([(row.where, cells)], ledger), row)
 
 
 class ImageFolder(Columns):
@@ -99,9 +100,9 @@ class ImageFolder(Columns):
 
     def _answered(self, paths: list[Path]) -> list[Path]:
         """The tables that have answers. A column that is none in one table is none in another."""
-        found = {path: self._answer_columns(path) for path in paths}
-        others = {key for keys, answers in found.values() for key in keys - answers}
-        return [path for path, (_, answers) in found.items() if answers - others]
+        columns = {path: self._answer_columns(path) for path in paths}
+        others = {key for keys, answers in columns.values() for key in keys - answers}
+        return [path for path, (_, answers) in columns.items() if answers - others]
 
     def _answer_columns(self, path: Path) -> tuple[set[str], set[str]]:
         """A table's columns, and those that hold its answers."""
@@ -121,13 +122,13 @@ class ImageFolder(Columns):
 
 def caption_files(files: Files) -> dict[Path, Path]:
     """Each image that has a text file of the same name beside it, with that file."""
-    found = {}
+    pairs = {}
     for folder, names in files.items():
         texts = {name[:-4]: name for name in names if name.lower().endswith(".txt")}
         for name in names if texts else ():
             if is_image(name) and (text := texts.get(name.rpartition(".")[0])):
-                found[folder / name] = folder / text
-    return found
+                pairs[folder / name] = folder / text
+    return pairs
 
 
 class CaptionFiles(Layout):
@@ -144,6 +145,7 @@ class CaptionFiles(Layout):
         return convert(((str(text), (image, text)) for image, text in pairs), self._rows)
 
     def _rows(self, where: str, pair: tuple[Path, Path]) -> list[Row]:
+        self.opener.ledger.use(pair[1])
         with open_bytes(pair[1]) as stream:
             caption = decode(stream.read(4 * MAX_TEXT_CHARACTERS + 4), "it", self.encoding).strip()
         if not caption:
@@ -165,7 +167,7 @@ class LabelStudio(Columns):
         unlabelled: list[BadRow] = []
 
         def records() -> Iterator[tuple[str, Any]]:
-            for where, task in any_records(Path(self.path)):
+            for where, task in self.opener.any_records(Path(self.path)):
                 try:
                     yield where, task if isinstance(task, UserError) else self._flat(task)
                 except LeftOut as reason:
@@ -175,7 +177,7 @@ class LabelStudio(Columns):
                 except (KeyError, TypeError, AttributeError):
                     yield where, UserError("it is not a Label Studio task with data and results")
 
-        yield from self.read_rows(keyed_rows(records()))
+        yield from self.read_rows(keyed_rows(records(), self.opener.ledger))
         yield from unlabelled
 
     def _flat(self, task: Any) -> dict[str, Any]:
@@ -206,7 +208,7 @@ def _flat_task(task: Any, join: Callable[[list[str]], Any]) -> dict[str, Any]:
 
 def _results(annotation: Any) -> dict[str, tuple[str, list[str]]]:
     """Each control's kind of value, and its texts."""
-    found = {}
+    controls = {}
     for result in annotation["result"]:
         ignore(result, (*_BOOKKEEPING, "type"))
         value = result["value"]
@@ -218,5 +220,5 @@ def _results(annotation: Any) -> dict[str, tuple[str, list[str]]]:
             )
         items = [item[-1] if isinstance(item, list) else item for item in value[kind]]
         texts = list(map(text_of, items))
-        found[result["from_name"]] = kind, [" ".join(texts)] if kind == "text" else sorted(texts)
-    return found
+        controls[result["from_name"]] = kind, [" ".join(texts)] if kind == "text" else sorted(texts)
+    return controls

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from mmicl.errors import UserError
-from mmicl.io.tables import delimited_lines, text_encoding
+from mmicl.io.opener import Opener
 from mmicl.layouts.base import Layout, Records, Rows
 from mmicl.layouts.rows import Row, convert
 
@@ -16,8 +16,8 @@ _QUESTIONS = {
 }
 
 
-def _lines(path: Path, separator: str = ",") -> Records:
-    for number, cells in delimited_lines(path, separator, text_encoding(path)):
+def _lines(opener: Opener, path: Path, separator: str = ",") -> Records:
+    for number, cells in opener.cells(path, separator):
         if any(cells):
             yield f"{path}, row {number}", cells
 
@@ -30,9 +30,11 @@ class Wikiart(Layout):
     def read(self) -> Rows:
         for path, split in self.split_files("*_*.csv", "*/*_*.csv"):
             if (aspect := path.name.split("_")[0]) in _QUESTIONS:
-                classes = _lines(path.with_name(f"{aspect}_class.txt"), " ")
+                classes = _lines(self.opener, path.with_name(f"{aspect}_class.txt"), " ")
                 names = {cells[0]: " ".join(cells[1:]).replace("_", " ") for _, cells in classes}
-                yield from convert(_lines(path), partial(self._rows, aspect, names, split))
+                yield from convert(
+                    _lines(self.opener, path), partial(self._rows, aspect, names, split)
+                )
 
     def _rows(
         self, aspect: str, names: dict[str, str], split: str, where: str, cells: Any
@@ -54,7 +56,9 @@ class MiniImageNet(Layout):
     def read(self) -> Rows:
         for path, split in self.split_files("*.csv"):
             records = (
-                (where, cells) for where, cells in _lines(path) if cells[0].lower() != "filename"
+                (where, cells)
+                for where, cells in _lines(self.opener, path)
+                if cells[0].lower() != "filename"
             )
             yield from convert(records, partial(self._rows, path.name.split(".")[0], split))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from mmicl.errors import UserError, shorten
-from mmicl.io.tables import delimited_lines, text_encoding
+from mmicl.io.opener import Opener
 from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.rows import Row, convert
 
@@ -17,16 +17,17 @@ _FLAG = re.compile(r"[01]([.,]0*)?")
 Lines = list[tuple[str, list[str]]]
 
 
-def _table(path: Path) -> tuple[list[str], Lines]:
+def _table(opener: Opener, path: Path) -> tuple[list[str], Lines]:
     """The header, which is the first row that names two classes, and the rows under it."""
     if not path.is_file():
         raise UserError(
             f"{path.parent} has no {path.name}. Give a folder with demo.csv, test.csv and images/."
         )
-    encoding, tables = text_encoding(path), []
+    opener.text(path)  # Its bytes are refused here, where no wrong separator can be the cause.
+    tables = []
     for separator in ",;\t":
         with suppress(UserError):  # With the wrong separator, quotes look misplaced.
-            read = delimited_lines(path, separator, encoding)
+            read = opener.cells(path, separator)
             lines = [(f"{path}, row {n}", [cell.strip() for cell in cells]) for n, cells in read]
             tables.append(list(dropwhile(lambda line: len(_classes(line[1])) < 2, lines)))
     lines = max(tables, key=len, default=[])
@@ -50,8 +51,8 @@ class ManyIcl(Layout):
 
     def read(self) -> Rows:
         tables = {
-            "train": _table(self.folder / "demo.csv"),
-            "test": _table(self.folder / "test.csv"),
+            "train": _table(self.opener, self.folder / "demo.csv"),
+            "test": _table(self.opener, self.folder / "test.csv"),
         }
         classes, tested = (_classes(header) for header, _ in tables.values())
         if odd := sorted({*classes} ^ {*tested}):

@@ -12,7 +12,7 @@ from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError
 from mmicl.io.sources import ImageSource
 from mmicl.io.text import text_of
-from mmicl.layouts.base import Layout, Rows, convert_numbered, numbered_records
+from mmicl.layouts.base import Layout, Rows, convert_numbered
 from mmicl.layouts.rows import MAX_IMAGES, Row
 
 _VIDEO_SUFFIXES = (".mp4", ".avi", ".webm", ".mkv", ".mov")
@@ -32,7 +32,8 @@ class Mic(Layout):
     def read(self) -> Rows:
         for path, split in self.split_files("*.jsonl", "*.json"):
             yield from convert_numbered(
-                numbered_records(path), partial(self._rows, path.name.split(".")[0], split)
+                self.opener.numbered_records(path),
+                partial(self._rows, path.name.split(".")[0], split),
             )
 
     def _rows(self, file: str, split: str, where: str, number: int, record: Any) -> list[Row]:

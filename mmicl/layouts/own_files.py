@@ -55,9 +55,9 @@ def _unwrapped(value: Any) -> bytes | str:
     """An image's bytes, or else its path or address."""
     if isinstance(value, dict):
         ignore(value, ["path", "detail"])  # A name beside the bytes, and a hint for a server.
-        if not (found := value.get("bytes") or value.get("path") or value.get("url")):
+        if not (inner := value.get("bytes") or value.get("path") or value.get("url")):
             raise UserError(f"the image {shorten(value)} has no bytes, path or url")
-        value = found
+        value = inner
     if isinstance(value, str) and (value.startswith("data:") or is_base64_image(value)):
         try:
             return base64.b64decode(value.rpartition(",")[2])
@@ -87,11 +87,13 @@ class OwnFiles(Layout):
         for name in self._spellings(written):
             if _is_file(first := find_file(str(folder), name)):
                 return ImageSource(first)
-            found = [path for f in folders[1:] if _is_file(path := find_file(str(f), name))]
-            if len(found) > 1:
-                raise UserError(f"{shorten(written)} could be {' or '.join(found)}. Set images=…")
-            if found:
-                return ImageSource(found[0])
+            elsewhere = [path for f in folders[1:] if _is_file(path := find_file(str(f), name))]
+            if len(elsewhere) > 1:
+                raise UserError(
+                    f"{shorten(written)} could be {' or '.join(elsewhere)}. Set images=…"
+                )
+            if elsewhere:
+                return ImageSource(elsewhere[0])
             missing = missing or first
         if _SERVED.fullmatch(written):
             raise UserError(

@@ -37,7 +37,8 @@ def bind(written: Written, listed: dict[Any, list[Any]], marker: str) -> list[Me
             name = "<video>" if kind == "video" else marker or "image"
             advice = f". columns.{kind}s=NAME names their field, and marker= makes markers text"
             raise UserError(
-                f"it has {len(taken)} {name} markers for {len(given)} {kind}s{advice * (not given)}"
+                f"it has {len(taken)} {name} markers for {len(given)} {kind}s"
+                f"{'' if given else advice}"
             )
         for position, n in enumerate(taken):
             index = placed[n].source if isinstance(placed[n].source, int) else position
@@ -62,7 +63,7 @@ def texts(written: Written, sizes: list[int]) -> Iterator[tuple[str, str, int]]:
                 pieces += [piece] if isinstance(piece, str) else range(shown, shown + count)
                 shown += count
             two_texts = bool(exact) and isinstance(exact[-1], str) and isinstance(pieces[0], str)
-            exact += ["\n"] * two_texts + pieces
+            exact += ["\n", *pieces] if two_texts else pieces
             flat += [" ", *pieces]
         yield _flat_text(flat, sum(sizes)), _linked(exact), shown
 
@@ -74,7 +75,8 @@ def _linked(pieces: list[str | int]) -> str:
         if is_text:
             text += escape_mentions("".join(map(str, run)))
         else:  # Right after a brace, a mention could read as an escaped one.
-            text += " " * text.endswith("{") + "".join(mention(int(number)) for number in run)
+            text += " " if text.endswith("{") else ""
+            text += "".join(mention(int(number)) for number in run)
     return text
 
 

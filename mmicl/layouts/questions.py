@@ -8,16 +8,13 @@ from typing import Any, ClassVar
 
 from mmicl.errors import UserError
 from mmicl.io.files import fingerprint
-from mmicl.io.jsonfiles import read_json
+from mmicl.io.opener import Opener
 from mmicl.io.sources import ImageSource
-from mmicl.io.tables import read_table
 from mmicl.io.text import text_of
 from mmicl.layouts import coco
 from mmicl.layouts.base import (
     Records,
     commonest_first,
-    keyed_records,
-    list_records,
     split_in_name,
 )
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part
@@ -74,12 +71,14 @@ class VqaV2(Questions):
         """A file's questions. While they are read, `notes` holds their annotations."""
         name = path.name.replace("OpenEnded_", "").replace("questions", "annotations")
         if split != "test" or (path.parent / name).exists():
-            found = convert(list_records(path.parent / name, "annotations"), partial(_note, notes))
-            yield from (row for row in found if isinstance(row, BadRow))
+            noted = convert(
+                self.opener.list_records(path.parent / name, "annotations"), partial(_note, notes)
+            )
+            yield from (row for row in noted if isinstance(row, BadRow))
         elif not self.unanswered:
             yield BadRow(str(path), _UNANSWERED, fault=False)
             return
-        yield from list_records(path, "questions")
+        yield from self.opener.list_records(path, "questions")
         notes.clear()
 
     def _joined(self, notes: dict[Any, Any], folder: str, record: Any) -> Fields:
@@ -139,7 +138,7 @@ class FlatQuestions(Questions):
     default_task: ClassVar[str] = "text_vqa"
 
     def records(self, path: Path) -> Records:
-        return list_records(path, "data")
+        return self.opener.list_records(path, "data")
 
     @abstractmethod
     def describe(self, record: Any) -> tuple[Any, ImageSource, Any]:
@@ -180,7 +179,7 @@ class VizWiz(FlatQuestions):
     default_task: ClassVar[str] = "vqa"
 
     def records(self, path: Path) -> Records:
-        return list_records(path)
+        return self.opener.list_records(path)
 
     def describe(self, record: Any) -> tuple[Any, ImageSource, Any]:
         name = record["image"]
@@ -209,7 +208,7 @@ class Gqa(FlatQuestions):
     default_task: ClassVar[str] = "vqa"
 
     def records(self, path: Path) -> Records:
-        return keyed_records(path)
+        return self.opener.keyed_records(path)
 
     def describe(self, record: Any) -> tuple[Any, ImageSource, Any]:
         name = f"{record['imageId']}.jpg"
@@ -228,10 +227,12 @@ class WebSrc(Questions):
 
     def file_parts(self) -> Iterator[Part]:
         lists = (folder / "dataset_split.json" for folder in (self.folder, self.folder / "data"))
-        sites: Any = next((read_json(path) for path in lists if path.exists()), {})
+        sites: Any = next((self.opener.json(path) for path in lists if path.exists()), {})
         for path in self.files("*/*/dataset.csv", "data/*/*/dataset.csv"):
             fields = partial(self._fields, sites, path.parent)
-            yield Part("/".join(path.parts[-3:-1]), None, partial(_site_rows, path), fields)
+            yield Part(
+                "/".join(path.parts[-3:-1]), None, partial(_site_rows, self.opener, path), fields
+            )
 
     def _fields(self, sites: Any, folder: Path, row: Any) -> Fields:
         if row.problem:
@@ -249,6 +250,6 @@ class WebSrc(Questions):
         }
 
 
-def _site_rows(path: Path) -> Records:
-    table = read_table(path, {"id", "question"}.issubset, "the columns id and question")
+def _site_rows(opener: Opener, path: Path) -> Records:
+    table = opener.table(path, {"id", "question"}.issubset, "the columns id and question")
     return ((row.where, row) for row in table)

@@ -10,7 +10,6 @@ from mmicl.errors import UserError
 from mmicl.io.jsonfiles import json_start
 from mmicl.io.tables import column_key, table_suffix
 from mmicl.layouts import foreign
-from mmicl.layouts.boxes import is_voc, is_yolo_text, yolo_labels, yolo_settings
 from mmicl.layouts.chats import FIELDS, is_chat
 from mmicl.layouts.class_folders import Files, classes_of, is_image, walk
 from mmicl.layouts.coco import INSTANCE_FILES
@@ -21,6 +20,8 @@ from mmicl.layouts.hugging_face import SAVED_MARKERS
 from mmicl.layouts.labelled import METADATA, caption_files, loose_tables, metadata_files
 from mmicl.layouts.splits import file_split
 from mmicl.layouts.table import Table
+from mmicl.layouts.voc import is_voc
+from mmicl.layouts.yolo import is_yolo_text, yolo_labels, yolo_settings
 
 DESCRIPTIONS = {
     "class_folders": "class folders",
@@ -38,6 +39,25 @@ DESCRIPTIONS = {
     "coco_instances": "COCO's boxes",
     "mic": "MIC records",
 }
+# Files that only one published data set has. Its folders would otherwise pass for classes.
+# Of patterns in one text, all must match.
+_PUBLISHED = {
+    "coco": ("annotations/captions_*.json",),
+    "coco_instances": INSTANCE_FILES,
+    "vqav2": ("v2_OpenEnded_mscoco_*_questions.json",),
+    "okvqa": ("OpenEnded_mscoco_*_questions.json",),
+    "textvqa": ("TextVQA_0.5*.json",),
+    "gqa": ("*_balanced_questions.json",),
+    "iconqa": ("choose_img/*/data.json", "*/choose_img/*/data.json"),
+    "scienceqa": ("problems.json images/*/*/image.png",),
+    "raven": ("*/RAVEN_*.npz",),
+    "raven_iq": ("exp-*/answer-a.png",),
+    "websrc": ("*/*/processed_data/*.html", "data/*/*/processed_data"),
+    "nlvr": ("train/images/0/train-*-0.png", "dev/images/0/dev-*-0.png"),
+    "mme": ("commonsense_reasoning/*.txt",),
+    "sugarcrepe": ("swap_obj.json", "data/swap_obj.json"),
+    "vl_icl": ("support.json query.json",),
+}
 _FILES_LOOKED_AT = 20
 _COCO = re.compile(
     r'^\W*(info|licenses)"\s*:|"images"\s*:\s*\[\s*\{[^}]*"file_name"|"annotations"\s*:\s*\['
@@ -53,18 +73,22 @@ def is_built(path: str | Path) -> bool:
     return Path(path, "manifest.json").exists() and any(Path(path).glob("episodes-*.tar"))
 
 
-def recognise(path: Path, columns: Collection[str] = ()) -> list[str]:
+def recognise(path: Path, columns: Collection[str] = (), encoding: str | None = None) -> list[str]:
     """The layouts that a file or folder could have, the likeliest first.
 
     `columns` are the names that the user maps.
     """
     if is_built(path):
         raise UserError(f"{path} is already a built data set.")
-    kinds = _folder_kinds(path, columns) if path.is_dir() else _file_kinds(path, columns)
+    kinds = (
+        _folder_kinds(path, columns, encoding)
+        if path.is_dir()
+        else _file_kinds(path, columns, encoding)
+    )
     return list(dict.fromkeys(kinds)) or ["class_folders"]
 
 
-def _file_kinds(path: Path, columns: Collection[str]) -> Iterator[str]:
+def _file_kinds(path: Path, columns: Collection[str], encoding: str | None) -> Iterator[str]:
     suffix = table_suffix(path)
     if suffix == ".tar":
         yield tar_kind(str(path))
@@ -76,7 +100,7 @@ def _file_kinds(path: Path, columns: Collection[str]) -> Iterator[str]:
         yield "voc"
     elif suffix not in CHAT_SUFFIXES:
         is_listed = any(name in FIELDS and name not in COLUMNS for name in columns)
-        is_chats = suffix in (".csv", ".tsv") and "messages" in first_record(path)
+        is_chats = suffix in (".csv", ".tsv") and "messages" in first_record(path, encoding)
         yield "conversations" if is_listed or (is_chats and "answer" not in columns) else "table"
     else:
         start = "" if suffix == ".parquet" else json_start(path)
@@ -87,7 +111,7 @@ def _file_kinds(path: Path, columns: Collection[str]) -> Iterator[str]:
             has_boxes = '"bbox"' in start or '"categories"' in start or "instances" in path.name
             yield "coco_instances" if has_boxes and '"caption"' not in start else "coco"
         else:
-            foreign.refuse_record(path, record := first_record(path))
+            foreign.refuse_record(path, record := first_record(path, encoding))
             yield from _record_kinds(record, columns)
 
 
@@ -104,19 +128,19 @@ def _record_kinds(record: dict[str, object], columns: Collection[str]) -> Iterat
         yield "mic"
     elif is_mapped or (is_chat(record) and (not answered or (has_turns and not is_table))):
         yield "conversations"
-        yield from ["table"] * answered
+        if answered:
+            yield "table"
     else:
         yield "table"
-        yield from ["conversations"] * has_turns
+        if has_turns:
+            yield "conversations"
 
 
-def _folder_kinds(root: Path, columns: Collection[str]) -> Iterator[str]:
-    if any(root.glob("annotations/captions_*.json")):
-        yield "coco"
-        return
-    if any(any(root.glob(pattern)) for pattern in INSTANCE_FILES):
-        yield "coco_instances"
-        return
+def _folder_kinds(root: Path, columns: Collection[str], encoding: str | None) -> Iterator[str]:
+    for kind, patterns in _PUBLISHED.items():
+        if any(all(any(root.glob(p)) for p in together.split()) for together in patterns):
+            yield kind
+            return
     if any((root / name).exists() for name in SAVED_MARKERS):
         described = [*root.glob("dataset_info.json"), *root.glob("*/dataset_info.json")]
         turns = any(re.search(r'"(messages|conversations)"\s*:', json_start(p)) for p in described)
@@ -132,15 +156,17 @@ def _folder_kinds(root: Path, columns: Collection[str]) -> Iterator[str]:
         and not (path.stem.isdecimal() and path.with_suffix("").is_dir())
     ]
     if shards:
-        kinds = _file_kinds(shards[0], columns)
+        kinds = _file_kinds(shards[0], columns, encoding)
         yield from ("conversations" if kind == "conversations" else "datasets" for kind in kinds)
     if tars:
         yield tar_kind(str(root))
     if not shards and not tars:
-        yield from _image_folder_kinds(root, walk(root), columns)
+        yield from _image_folder_kinds(root, walk(root), columns, encoding)
 
 
-def _image_folder_kinds(root: Path, files: Files, columns: Collection[str]) -> Iterator[str]:
+def _image_folder_kinds(
+    root: Path, files: Files, columns: Collection[str], encoding: str | None
+) -> Iterator[str]:
     """Class folders come first, unless the folders cannot be classes."""
     counts = {folder: sum(map(is_image, names)) for folder, names in files.items()}
     classes = classes_of(root, [folder for folder, count in counts.items() if count])
@@ -156,7 +182,7 @@ def _image_folder_kinds(root: Path, files: Files, columns: Collection[str]) -> I
         others.append("imagefolder")
     for path in chat_files(root, files)[:_FILES_LOOKED_AT]:
         with suppress(foreign.ForeignLayout):
-            if (kind := next(_file_kinds(path, columns))) in ("conversations", "mic"):
+            if (kind := next(_file_kinds(path, columns, encoding))) in ("conversations", "mic"):
                 others.append(kind)
                 tables = [table for table in tables if table != path]
     if "yolo" not in others and 2 * len(caption_files(files)) > sum(counts.values()):
@@ -165,7 +191,7 @@ def _image_folder_kinds(root: Path, files: Files, columns: Collection[str]) -> I
         others.append("imagefolder")
     if not others and not any(counts.values()):
         for path in sorted(root.glob("*/*.parquet"))[:1]:  # One folder for each configuration.
-            is_chats = next(_file_kinds(path, columns)) == "conversations"
+            is_chats = next(_file_kinds(path, columns, encoding)) == "conversations"
             others.append("conversations" if is_chats else "datasets")
     if not others and not are_classes:
         for path in islice(_files_but_images(files), _FILES_LOOKED_AT):
@@ -178,7 +204,9 @@ def _image_folder_kinds(root: Path, files: Files, columns: Collection[str]) -> I
         or not are_classes
         or (one_folder and "conversations" in others)
         or any((root / name).exists() for name in ("JPEGImages", "labels", "data.yaml"))
-        or any(map(_outranks_folders, [*metadata, *tables][:_FILES_LOOKED_AT]))
+        or any(
+            _outranks_folders(path, encoding) for path in [*metadata, *tables][:_FILES_LOOKED_AT]
+        )
         or any(
             file_split(path.name) for path in chat_files(root, files) if "conversations" in others
         )
@@ -209,10 +237,12 @@ def _refuse_foreign_files(root: Path, files: Files, are_classes: bool) -> None:
         foreign.refuse_file(path)
 
 
-def _outranks_folders(path: Path) -> bool:
+def _outranks_folders(path: Path, encoding: str | None) -> bool:
     """Whether a table says what folders of images cannot: questions, or which rows are held out."""
     try:
-        keys = dict.fromkeys(chain.from_iterable(Table(path=str(path)).first_cells(path)))
+        keys = dict.fromkeys(
+            chain.from_iterable(Table(path=str(path), encoding=encoding).first_cells(path))
+        )
         meaning = find_meaning(keys, {}, labels=True, classes=False)
     except UserError:
         return False

@@ -11,11 +11,10 @@ from pydantic import Field
 
 from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError
-from mmicl.io.jsonfiles import parse_json, read_json
-from mmicl.io.tables import read_table
+from mmicl.io.jsonfiles import parse_json
 from mmicl.io.text import text_of
 from mmicl.layouts import coco
-from mmicl.layouts.base import Layout, Rows, line_records, list_records, split_in_name, split_name
+from mmicl.layouts.base import Layout, Rows, split_in_name, split_name
 from mmicl.layouts.containers import numbered
 from mmicl.layouts.rows import LeftOut, Row, convert
 from mmicl.layouts.table import image_from
@@ -31,10 +30,12 @@ class RefCoco(Layout):
             if path.suffix == ".p":
                 raise UserError(f"{path} is a pickle, which is never loaded. Use Parquet or JSON.")
             if path.suffix == ".parquet":
-                records = ((row.where, row.cells) for row in read_table(path, bool, ""))
+                records = ((row.where, row.cells) for row in self.opener.table(path, bool, ""))
                 yield from convert(numbered(records), partial(self._rows, path))
             else:
-                yield from convert(numbered(list_records(path)), partial(self._rows, path))
+                yield from convert(
+                    numbered(self.opener.list_records(path)), partial(self._rows, path)
+                )
 
     def _rows(self, path: Path, where: str, item: Any) -> Iterator[Row]:
         place, record = item
@@ -70,7 +71,7 @@ class Vcr(Layout):
     def read(self) -> Rows:
         for path, split in self.split_files("*.jsonl"):
             for step in ("answer", "rationale"):
-                yield from convert(line_records(path), partial(self._rows, step, split))
+                yield from convert(self.opener.line_records(path), partial(self._rows, step, split))
 
     def _rows(self, step: str, split: str, where: str, record: Any) -> list[Row]:
         if f"{step}_label" not in record:
@@ -90,7 +91,7 @@ class Vcr(Layout):
             self.picture(f"vcr1images/{record[key]}", record[key])
             for key in ("img_fn", "metadata_fn")
         )
-        boxes = read_json(Path(metadata.path))["boxes"]
+        boxes = self.opener.json(Path(metadata.path))["boxes"]
         crops = [scene.crop(boxes[index], text_of(record["objects"][index])) for index in objects]
         question, *options = (_sentence(text, objects) for text in texts)
         answers = (options[record[f"{step}_label"]],)

@@ -6,9 +6,7 @@ from typing import TypeVar
 
 from mmicl.episodes.records import ImageRef, Links, Sample, Turn
 from mmicl.errors import UserError
-from mmicl.io.ledger import watch
 from mmicl.io.sources import ImageSource
-from mmicl.moved import keep_earlier_names
 
 MAX_TEXT_CHARACTERS = 100_000
 MAX_LIST_ITEMS = 1000
@@ -92,7 +90,7 @@ def convert(
         try:
             if isinstance(record, UserError):
                 raise record
-            rows = list(read(where, watch(record) if type(record) is dict else record))
+            rows = list(read(where, record))
         except LeftOut as reason:
             yield BadRow(where, str(reason), fault=False)
         except UnreadableSource:
@@ -136,6 +134,3 @@ def at_place(where: str, reason: object) -> str:
 def refusal(problem: str) -> UserError:
     """The error for a bad row under `on_error=stop`."""
     return UserError(f"{problem.rstrip('.')}. Mend it, or set on_error=skip to leave it out.")
-
-
-keep_earlier_names(__name__)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from mmicl.errors import UserError
-from mmicl.io.tables import TableRow, read_table
+from mmicl.io.tables import TableRow
 from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.rows import Row, convert
@@ -24,7 +24,9 @@ class Smmile(Layout):
     def read(self) -> Rows:
         problems: dict[str, list[TableRow]] = {}
         for path in self.files(*_TABLES):
-            for row in read_table(path, self._is_header, f"the columns {', '.join(_COLUMNS)}"):
+            for row in self.opener.table(
+                path, self._is_header, f"the columns {', '.join(_COLUMNS)}"
+            ):
                 if row.problem or not (name := text_of(row.cells.get("problem_id"))):
                     raise UserError(f"{row.where}: {row.problem or 'it has no problem_id'}.")
                 problems.setdefault(name, []).append(row)

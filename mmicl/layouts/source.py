@@ -8,7 +8,6 @@ from typing import Any
 from mmicl.config import merge, validate
 from mmicl.errors import UserError
 from mmicl.io.sources import ImageSource
-from mmicl.io.text import assuming
 from mmicl.layouts import BUILT_IN, Layout, find_layout
 from mmicl.layouts.class_folders import ClassFolders, FoldersAsNamed, find_images
 from mmicl.layouts.episode_shards import tar_kind
@@ -44,8 +43,7 @@ class Source:
         if Path(path).exists():
             columns = given["columns"] if isinstance(given.get("columns"), dict) else {}
             try:
-                with assuming(given.get("encoding")):
-                    kind, *others = recognise(Path(path), columns)
+                kind, *others = recognise(Path(path), columns, given.get("encoding"))
             except ForeignLayout as refusal:
                 if Path(path).is_file():
                     raise

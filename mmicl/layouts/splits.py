@@ -1,12 +1,10 @@
 """The usual names of splits, and the division of classes into training, validation and test."""
 
 import hashlib
-import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from functools import lru_cache
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field, model_validator
 
@@ -32,25 +30,11 @@ _RARER = {
 _FILLER = r"(?:(?:data)?(?:set)?|images?|imgs?|pics|photos|split|files|dir|seg|new|final)"
 _WORD = re.compile(r"[A-Z]+(?![a-z])[0-9]*|[A-Z]?[^\W_A-Z]+")
 _ALSO_IN_NAMES = {"holdout": "test", "heldout": "test", "eval": "validation"}
-# Above a source, these are as often someone's working folders.
-_WORKING_FOLDERS = {"dev", "development", "eval", "evaluation", "tests"}
-_HOLDS_FILES = {"images", "image", "img", "imgs", "annotations", "labels", "data"}
-_SPLIT_FIELD = re.compile(
-    r"(\w+_)?(split|set|subset|dataset|partition|fold|phase|stage|usage|mode)(_(name|type))?"
-    r"|train_(or_)?test"
-)
-# Fields that hold a flag, with the splits that they mean when it is off and when it is on.
-_FLAGS = {
-    **dict.fromkeys(("is_test", "is_holdout", "holdout", "held_out"), ("train", "test")),
-    **dict.fromkeys(("is_val", "is_valid", "is_validation"), ("train", "validation")),
-    **dict.fromkeys(("is_train", "is_training", "is_training_img"), ("test", "train")),
-}
-_IS_SET = {"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
 
 
 def _named(word: str, names: dict[str, str]) -> str | None:
-    found = (split for split, name in names.items() if re.fullmatch(rf"({name})(20\d\d)?", word))
-    return next(found, None)
+    splits = (split for split, name in names.items() if re.fullmatch(rf"({name})(20\d\d)?", word))
+    return next(splits, None)
 
 
 @lru_cache(maxsize=1024)
@@ -75,7 +59,7 @@ def mentioned_split(name: str) -> str | None:
 
 def split_in_name(name: str) -> str:
     """The split that a file's name mentions; else `train`."""
-    return mentioned_split(name) or "train"
+    return mentioned_split(name) or file_split(name) or "train"
 
 
 def most_held_out(splits: Iterable[str | None]) -> str:
@@ -116,100 +100,6 @@ def split_affix(name: str) -> tuple[str, str] | None:
     return None
 
 
-def _split_with_twin(folder: Path) -> str | None:
-    """The held-out split of a folder that lies beside one for training, as `pets_train` is."""
-    split, rest = split_affix(folder.name) or (folder_split(folder.name), "")
-    if split in (None, "train"):
-        return None
-    try:
-        names = os.listdir(folder.parent)  # noqa: PTH208
-    except OSError:
-        return None
-    if rest:
-        return split if ("train", rest) in map(split_affix, names) else None
-    return split if "train" in map(folder_split, names) else None
-
-
-def _plain_split(name: str) -> str | None:
-    return None if name.lower() in _WORKING_FOLDERS else folder_split(name)
-
-
-def source_split(given: str) -> str:
-    """The split that a source's path names: by its own name, or by the folder that it lies in.
-
-    A folder further up counts only if one for training lies beside it, as in `data/test/a/b.csv`.
-    """
-    path = Path(os.path.abspath(given))  # noqa: PTH100 - a link's own name counts
-    if not os.path.exists(path):  # noqa: PTH110 - a URL, or a name on the hub
-        return "train"
-    if path.is_file():
-        own = file_split(path.name)
-    else:
-        split, rest = split_affix(path.name) or (None, "")
-        is_named = rest.isalpha() or path.name.startswith(rest)
-        own = folder_split(path.name) or (split if is_named else None)
-    if own:
-        return own
-    is_near = path.is_file() or path.name.lower() in _HOLDS_FILES
-    for folder in path.parents:
-        if split := (is_near and _plain_split(folder.name)) or _split_with_twin(folder):
-            return split
-        is_near = is_near and folder.name.lower() in _HOLDS_FILES
-    return "train"
-
-
-def held_out_folders(folder: str, root: Path) -> list[tuple[str, str]]:
-    """The name and split of each held-out folder on the way to images of the source at `root`.
-
-    The folders that the source or the user works in are not on that way.
-    """
-    root, here = Path(os.path.abspath(root)), Path.cwd()  # noqa: PTH100
-    path, held_out = Path(os.path.abspath(folder)), []  # noqa: PTH100
-    for each in (path, *path.parents):
-        if root.is_relative_to(each):
-            break
-        if each.is_relative_to(root) or here in each.parents:
-            split = folder_split(each.name)
-        else:
-            split = None if here.is_relative_to(each) else _plain_split(each.name)
-        if (split := split or _split_with_twin(each)) and split != "train":
-            held_out.append((each.name, split))
-    return held_out
-
-
-def split_in_path(parts: Iterable[str], default: str = "train") -> str:
-    """The split of one of a source's several files, from its folders and its name."""
-    *folders, name = parts
-    named = [folder_split(f) or (split_affix(f) or (None,))[0] for f in folders]
-    return most_held_out([*named, file_split(name)]) if any(named) else file_split(name) or default
-
-
-def split_in_record(record: Mapping[str, Any], key: str | None) -> str | None:
-    """The split that a record's field gives. An empty one gives none."""
-    written = text_of(record.get(key)) if key else ""
-    return split_name(written) if written else None
-
-
-def other_split_fields(keys: Iterable[str]) -> list[str]:
-    """The fields that may give a record's split under another name, such as `subset`."""
-    return [key for key in keys if _SPLIT_FIELD.fullmatch(key.lower()) or key.lower() in _FLAGS]
-
-
-def split_in_other_fields(record: Mapping[str, Any], keys: Iterable[str]) -> str | None:
-    """As `split_in_record`. A value that names no split is something else, and stays unread."""
-    splits = []
-    for key in keys:
-        value = dict.get(record, key)  # type: ignore[call-overload]
-        text = "" if isinstance(value, dict | list | bytes) else text_of(value).lower()
-        if key.lower() not in _FLAGS:
-            split = folder_split(text) if text else None
-        else:
-            split = _FLAGS[key.lower()][_IS_SET[text]] if text in _IS_SET else None
-        if split and record[key] is not None:
-            splits.append(split)
-    return most_held_out(splits) if splits else None
-
-
 class ClassSplit(Section):
     """Which classes are held out. It ignores the run's seed, so test classes stay test classes."""
 
@@ -243,16 +133,16 @@ class ClassSplit(Section):
         splits = ["train"] * train + ["validation"] * validation + ["test"] * test
         return dict(zip(names, splits, strict=True))
 
-    def place(self, found: Collection[tuple[str, str]]) -> dict[tuple[str, str], str | None]:
+    def place(self, pairs: Collection[tuple[str, str]]) -> dict[tuple[str, str], str | None]:
         """The split for each pair of a class and the source's own split. `None` leaves it out.
 
         What the source holds out never goes to training.
         """
-        splits = self.assign({name for name, _ in found})
-        divided = any(own != "train" for _, own in found)
+        splits = self.assign({name for name, _ in pairs})
+        divided = any(own != "train" for _, own in pairs)
         if divided and (self == ClassSplit() or set(splits.values()) == {"train"}):
-            return {(name, own): own for name, own in found}
+            return {(name, own): own for name, own in pairs}
         return {
             (name, own): None if splits[name] == "train" != own else splits[name]
-            for name, own in found
+            for name, own in pairs
         }

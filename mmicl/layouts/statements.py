@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 
 from mmicl.episodes.records import escape_mentions, mention
 from mmicl.errors import UserError
-from mmicl.io.jsonfiles import json_lines
+from mmicl.io.opener import Opener
 from mmicl.io.sources import ImageSource
 from mmicl.io.text import text_of
 from mmicl.layouts import coco
-from mmicl.layouts.base import Records, line_records, split_in_name
+from mmicl.layouts.base import Records, split_in_name
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part
 from mmicl.layouts.rows import Row
 from mmicl.layouts.yes_no import yes_or_no
@@ -32,7 +32,9 @@ class Statements(DataSet):
     def file_parts(self) -> Iterator[Part]:
         for path in self.files(*self.patterns):
             fields = partial(self._fields, path.name.split(".")[0])
-            yield file_part(path, split_in_name(path.name), _numbered_lines, fields)
+            yield file_part(
+                path, split_in_name(path.name), partial(_numbered_lines, self.opener), fields
+            )
 
     def _fields(self, name: str, line: tuple[int, Any]) -> Fields:
         number, record = line
@@ -51,9 +53,9 @@ class Statements(DataSet):
         )
 
 
-def _numbered_lines(path: Path) -> Records:
+def _numbered_lines(opener: Opener, path: Path) -> Records:
     """The records of a JSON Lines file, each with the number of its line."""
-    for (number, _), (where, record) in zip(json_lines(path), line_records(path), strict=True):
+    for where, number, record in opener.numbered_lines(path):
         yield where, record if isinstance(record, UserError) else (number, record)
 
 

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator
 from mmicl.config import as_list, suggest
 from mmicl.errors import UserError
 from mmicl.io.text import text_of
-from mmicl.layouts.base import Layout, Rows, keyed_records
+from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.rows import Row, convert
 
 KINDS = (
@@ -34,7 +34,9 @@ class SugarCrepe(Layout):
 
     def read(self) -> Rows:
         for path in self._files():
-            yield from convert(keyed_records(path), partial(self._rows, path.name.split(".")[0]))
+            yield from convert(
+                self.opener.keyed_records(path), partial(self._rows, path.name.split(".")[0])
+            )
 
     def _files(self) -> list[Path]:
         if Path(self.path).is_file():

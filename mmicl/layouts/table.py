@@ -12,9 +12,9 @@ from pydantic import Field, field_validator
 
 from mmicl.config import suggest
 from mmicl.errors import UserError
-from mmicl.io.ledger import peeking
+from mmicl.io.ledger import NO_LEDGER
 from mmicl.io.sources import DEFAULT_FRAMES
-from mmicl.io.tables import NoHeader, TableRow, column_key, read_table, table_suffix
+from mmicl.io.tables import NoHeader, TableRow, column_key, table_suffix
 from mmicl.layouts.answer_places import AnswerIs
 from mmicl.layouts.base import Rows
 from mmicl.layouts.columns import (
@@ -77,9 +77,7 @@ class Columns(OwnFiles, MayBeClasses):
 
     def open_table(self, path: Path, sheet: str | None = None) -> Iterator[TableRow]:
         """A file's rows. Its header names inputs and answers, or failing that, one of the two."""
-        read = partial(
-            read_table, path, expected=self.expected, encoding=self.encoding, sheet=sheet
-        )
+        read = partial(self.opener.table, path, expected=self.expected, sheet=sheet)
         for test in (lambda k: self.is_header(k) and self._names_inputs(k), self._names_inputs):
             with suppress(NoHeader):
                 rows = read(test)
@@ -88,8 +86,9 @@ class Columns(OwnFiles, MayBeClasses):
 
     def first_cells(self, path: Path, sheet: str | None = None) -> list[dict[str, Any]]:
         """A file's first rows, to see what it holds."""
-        with peeking():
-            return [row.cells for row in islice(self.open_table(path, sheet), _PEEKED_ROWS)]
+        peeking = self.model_copy()
+        peeking._ledger = NO_LEDGER
+        return [row.cells for row in islice(peeking.open_table(path, sheet), _PEEKED_ROWS)]
 
     def read_rows(
         self,

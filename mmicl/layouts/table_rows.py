@@ -24,7 +24,8 @@ from mmicl.layouts.columns import (
 )
 from mmicl.layouts.own_files import RECENT_IMAGES, is_base64_image, is_name, is_path
 from mmicl.layouts.rows import MAX_IMAGES, LeftOut, Row, UnreadableSource, convert
-from mmicl.layouts.splits import folder_split, most_held_out, split_in_other_fields, split_in_record
+from mmicl.layouts.split_fields import names_split, split_in_other_fields, split_in_record
+from mmicl.layouts.splits import folder_split, most_held_out
 
 if TYPE_CHECKING:
     from mmicl.layouts.table import Columns
@@ -88,7 +89,7 @@ class Reading:
         stated = split_in_record(cells, "split")
         if meaning.may_be_splits:
             stated = split_in_other_fields(row.cells, meaning.may_be_splits)
-        if self._keys.keys() >= _IMG2DATASET and row.cells.get("status") != "success":
+        if "error_message" in self._keys and self._was_not_fetched(row):
             raise LeftOut("img2dataset could not fetch its image")
         answers = self._answers(row, cells)
         images, numbers = self._sources_of(row, cells, stated)
@@ -97,7 +98,8 @@ class Reading:
         if "split" in cells and stated:
             split = stated
         else:
-            split = most_held_out([stated, self._split, in_folder])
+            in_part = folder_split(row.part) if row.part else None
+            split = most_held_out([stated, self._split, in_folder, in_part])
         is_unwanted = meaning.one_hot or (split != "train" and not layout.unanswered)
         if not answers and is_unwanted and not layout.unlabelled:
             raise LeftOut("it has no label")
@@ -116,6 +118,9 @@ class Reading:
             split=split,
             **fields,
         )
+
+    def _was_not_fetched(self, row: TableRow) -> bool:
+        return self._keys.keys() >= _IMG2DATASET and row.cells.get("status") != "success"
 
     def _meaning_of(self, row: TableRow) -> Meaning:
         if not row.cells.keys() <= self._keys.keys():
@@ -146,7 +151,7 @@ class Reading:
             raise UnreadableSource(
                 f"{setting}: {self._file} has no column '{key}'. {suggest(key, keys)}"
             )
-        self._keys, self._meaning = keys, self._find_meaning(keys)
+        self._keys, self._meaning = keys, self._find_meaning(keys, row)
         meaning, named = self._meaning, self._meaning.named
         for key in (key for key, name in mapped.items() if name not in named):
             raise UnreadableSource(f"columns.{mapped[key]} has no effect on a table of classes.")
@@ -156,16 +161,29 @@ class Reading:
         for name, key in sorted(meaning.guessed.items() - {("image", "file_name")}):
             note_once(f"{layout.path}: the column '{key}' is read as columns.{name}.")
 
-    def _find_meaning(self, keys: dict[str, None]) -> Meaning:
+    def _find_meaning(self, keys: dict[str, None], row: TableRow) -> Meaning:
         layout = self._layout
         if self._file.name == ROBOFLOW_TABLE and not layout.columns:
             image, *classes = keys
             return Meaning({"image": image}, one_hot=classes)
-        kinds = {"labels": layout.holds_labels, "classes": layout.classes}
         try:
-            return find_meaning(keys, layout.columns, **kinds, unlabelled=layout.unlabelled)
+            return find_meaning(
+                keys,
+                layout.columns,
+                labels=layout.holds_labels,
+                classes=layout.classes,
+                unlabelled=layout.unlabelled,
+                split_names_in=self._columns_of_split_names(row),
+            )
         except UserError as error:
             raise UnreadableSource(f"{self._file}: {error}") from None
+
+    def _columns_of_split_names(self, row: TableRow) -> set[str]:
+        keys = {key for key, value in dict.items(row.cells) if names_split(value)} - {"split"}
+        ahead = self._ahead()
+        while keys and (later := next(ahead, None)):
+            keys = {key for key in keys if names_split(dict.get(later.cells, key) or "train")}
+        return keys
 
     def _unexpected(self) -> UserError:
         columns = ", ".join(self._keys)

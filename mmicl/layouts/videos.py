@@ -6,11 +6,9 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from mmicl.io.jsonfiles import read_json
 from mmicl.io.sources import DEFAULT_FRAMES, ImageSource
-from mmicl.io.tables import delimited_lines, read_table, text_encoding
 from mmicl.io.text import text_of
-from mmicl.layouts.base import Layout, Rows, keyed_records, list_records, split_name
+from mmicl.layouts.base import Layout, Rows, split_name
 from mmicl.layouts.choices import with_options
 from mmicl.layouts.coco import Captioned
 from mmicl.layouts.containers import numbered
@@ -45,7 +43,7 @@ class VideoCaptions(Clips, Captioned):
             return self.caption_rows(where, name, self.clip(name), captions)
 
         for path in self.files("*.json"):
-            yield from convert(keyed_records(path), rows)
+            yield from convert(self.opener.keyed_records(path), rows)
 
 
 class Msrvtt(Clips, Captioned):
@@ -66,8 +64,8 @@ class Msrvtt(Clips, Captioned):
             )
 
         for path in self.files("*_videodatainfo.json"):
-            yield from convert(list_records(path, "sentences"), remember)
-            yield from convert(list_records(path, "videos"), rows)
+            yield from convert(self.opener.list_records(path, "sentences"), remember)
+            yield from convert(self.opener.list_records(path, "videos"), rows)
 
 
 class MsrvttQa(Clips):
@@ -75,10 +73,12 @@ class MsrvttQa(Clips):
 
     def read(self) -> Rows:
         mapping = self.folder / "youtube_mapping.txt"
-        lines = delimited_lines(mapping, " ", text_encoding(mapping)) if mapping.is_file() else ()
+        lines = self.opener.cells(mapping, " ") if mapping.is_file() else ()
         files = {cells[-1]: f"{cells[0]}.avi" for _, cells in lines if cells}
         for path, split in self.split_files("*_qa.json"):
-            yield from convert(numbered(list_records(path)), partial(self._rows, files, split))
+            yield from convert(
+                numbered(self.opener.list_records(path)), partial(self._rows, files, split)
+            )
 
     def _rows(self, files: dict[str, str], split: str, where: str, item: Any) -> list[Row]:
         place, record = item
@@ -94,9 +94,9 @@ class NextQa(Clips):
 
     def read(self) -> Rows:
         files = self.split_files("*.csv")
-        places = read_json(self.folder / "map_vid_vidorID.json")
+        places = self.opener.json(self.folder / "map_vid_vidorID.json")
         for path, split in files:
-            table = read_table(path, {"video", "qid"}.issubset, "the columns video and qid")
+            table = self.opener.table(path, {"video", "qid"}.issubset, "the columns video and qid")
             records = ((row.where, row.cells) for row in table)
             yield from convert(records, partial(self._rows, places, split))
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from mmicl.errors import UserError, shorten
 from mmicl.io.text import text_of
-from mmicl.layouts.base import Layout, Records, Rows, list_records
+from mmicl.layouts.base import Layout, Records, Rows
 from mmicl.layouts.rows import Row, convert
 
 OPERATORS = ("+", "-", "x")
@@ -39,10 +39,13 @@ class VlIcl(Layout):
         if not self.folder.is_dir():
             raise UserError(f"{self.path} does not exist.")
         if not (path := self.folder / name).is_file():
-            tasks = sorted(str(found.parent) for found in self.folder.glob("*/query.json"))
+            tasks = sorted(str(query.parent) for query in self.folder.glob("*/query.json"))
             remedy = f"Give one task's folder: {', '.join(tasks)}" if tasks else ""
             raise UserError(f"{self.folder} has no {name}. {remedy or 'Download the task again'}.")
-        return ((where, (str(n), item)) for n, (where, item) in enumerate(list_records(path)))
+        return (
+            (where, (str(n), item))
+            for n, (where, item) in enumerate(self.opener.list_records(path))
+        )
 
     def _row(self, where: str, name: str, record: Any, answer: Any, category: str) -> Row:
         paths = record["image"] if isinstance(record["image"], list) else [record["image"]]

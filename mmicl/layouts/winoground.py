@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from mmicl.episodes.records import escape_mentions, mention
 from mmicl.io.sources import ImageSource
 from mmicl.io.text import text_of
-from mmicl.layouts.base import line_records
 from mmicl.layouts.containers import DataSet, Part, Record, file_part
 from mmicl.layouts.rows import Row
 
@@ -15,7 +14,7 @@ class Winoground(DataSet):
 
     def file_parts(self) -> Iterator[Part]:
         for path in self.files("examples.jsonl", "data/examples.jsonl"):
-            yield file_part(path, "test", line_records)
+            yield file_part(path, "test", self.opener.line_records)
 
     def find_image(self, name: str) -> ImageSource:
         return self.picture(f"images/{name}.png", f"data/images/{name}.png")

@@ -10,10 +10,9 @@ from typing import Any
 from mmicl.errors import UserError, shorten
 from mmicl.io.images import IMAGE_SUFFIXES, load_image
 from mmicl.io.sources import ImageSource
-from mmicl.io.tables import delimited_lines, text_encoding
 from mmicl.io.text import text_of
 from mmicl.layouts import coco
-from mmicl.layouts.base import Layout, Rows, line_records, list_records, split_in_name
+from mmicl.layouts.base import Layout, Rows, split_in_name
 from mmicl.layouts.containers import DataSet, Fields, Part, Record, file_part, numbered
 from mmicl.layouts.rows import LeftOut, Row, convert
 
@@ -31,9 +30,9 @@ class Mme(DataSet):
     """One folder for each subtask, with `x.txt` beside `x.jpg`, or in `questions_answers_YN/`."""
 
     def file_parts(self) -> Iterator[Part]:
-        found = self.files("*/*.txt", "*/questions_answers_YN/*.txt")
-        found += self.folder.glob("*/questions_answers_YN/*.txt")
-        files = [(str(path), path) for path in sorted(set(found))]
+        texts = self.files("*/*.txt", "*/questions_answers_YN/*.txt")
+        texts += self.folder.glob("*/questions_answers_YN/*.txt")
+        files = [(str(path), path) for path in sorted(set(texts))]
         yield Part("test", "test", lambda: files, self._fields)
 
     def _fields(self, path: Path) -> Fields:
@@ -42,7 +41,7 @@ class Mme(DataSet):
         folder = f"{subtask.name}/images" if apart else subtask.name
         suffixes = (".jpg", *sorted(IMAGE_SUFFIXES))
         image = self.picture(*(f"{folder}/{path.stem}{suffix}" for suffix in suffixes))
-        lines = delimited_lines(path, "\t", text_encoding(path), quoted=False)
+        lines = self.opener.cells(path, "\t", quoted=False)
         if len(pairs := [cells for _, cells in lines if any(cells)]) != 2:
             raise UserError(f"it has {len(pairs)} questions, not 2")
         shared = {"question_id": image.path, "image": image, "category": subtask.name}
@@ -81,7 +80,9 @@ class Pope(DataSet):
         for path in paths:
             subset = path.name.split(".")[0].rsplit("_", 1)[-1]
             prefix = f"{subset}-" if len(paths) > 1 else ""
-            yield file_part(path, "test", line_records, partial(self._fields, subset, prefix))
+            yield file_part(
+                path, "test", self.opener.line_records, partial(self._fields, subset, prefix)
+            )
 
     def _fields(self, subset: str, prefix: str, record: Any) -> Fields:
         name = f"{prefix}{record['question_id']}"
@@ -108,7 +109,7 @@ class HatefulMemes(DataSet):
 
     def file_parts(self) -> Iterator[Part]:
         for path in self.files("*.jsonl"):
-            yield file_part(path, split_in_name(path.name), line_records)
+            yield file_part(path, split_in_name(path.name), self.opener.line_records)
 
     def usual_parts(self) -> list[Part]:
         """The unseen splits repeat ids of the seen ones."""
@@ -134,7 +135,9 @@ class BongardHoi(Layout):
     def read(self) -> Rows:
         for path, split in self.split_files("bongard_hoi_*.json"):
             name = path.name.split(".")[0].split("_", 3)[-1]
-            yield from convert(numbered(list_records(path)), partial(self._rows, name, split))
+            yield from convert(
+                numbered(self.opener.list_records(path)), partial(self._rows, name, split)
+            )
 
     def _rows(self, name: str, split: str, where: str, item: Any) -> Iterator[Row]:
         place, record = item
@@ -144,7 +147,7 @@ class BongardHoi(Layout):
             if len(side) != 7:
                 raise UserError(f"it has {len(side)} images on a side, not 7")
             for number, entry in enumerate(side):
-                texts = (answer,), question, (), name, key * (number == 6)
+                texts = (answer,), question, (), name, key if number == 6 else ""
                 row = Row(where, f"{key}-{answer}{number}", "vqa", (self._crop(entry),), *texts)
                 yield replace(row, split=split, demonstrations=shown) if number == 6 else row
 

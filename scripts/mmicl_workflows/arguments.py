@@ -116,13 +116,13 @@ def _spelt(value: Any) -> Any:
 
 def words(settings: Mapping[str, Any], prefix: str = "") -> list[str]:
     """Settings as the `key=value` words of a command."""
-    found = []
+    spelt = []
     for key, given in settings.items():
         value = plain(f"{prefix}{key}", given)
         if isinstance(value, dict):
-            found += words(value, f"{prefix}{key}.")
+            spelt += words(value, f"{prefix}{key}.")
         elif isinstance(value, list) and value and all(isinstance(item, int) for item in value):
-            found.append(f"{prefix}{key}={','.join(map(str, value))}")
+            spelt.append(f"{prefix}{key}={','.join(map(str, value))}")
         else:
-            found.append(f"{prefix}{key}={value if isinstance(value, str) else json.dumps(value)}")
-    return found
+            spelt.append(f"{prefix}{key}={value if isinstance(value, str) else json.dumps(value)}")
+    return spelt

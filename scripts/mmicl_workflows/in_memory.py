@@ -196,8 +196,8 @@ def _path_columns(columns: Iterable[Any], settings: Settings) -> list[Any]:
         return []
     with suppress(UserError):  # The reader raises it again, with the place.
         named = find_meaning(keys, mapping, labels=False, classes=False).named
-        found = {key for name, key in named.items() if name.startswith(("image", "video"))}
-        return [name for key, name in keys.items() if key in found]
+        path_keys = {key for name, key in named.items() if name.startswith(("image", "video"))}
+        return [name for key, name in keys.items() if key in path_keys]
     return []
 
 

@@ -25,33 +25,36 @@ WESTERN = [
 ]
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16"])
-def test_unicode_and_excels_western_csv_need_no_setting(tmp_path, encoding, capsys):
-    for answers in (*([word] for word in WESTERN), WESTERN):
-        assert answers_in(table(tmp_path / "t.csv", answers, encoding)) == answers
-    assert ("so that it holds 'zèbre'" in capsys.readouterr().err) == (encoding == "cp1252")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("given", [None, "cp1250"])
+def test_unicode_is_read_as_it_is_whatever_the_setting(tmp_path, encoding, given):
+    for answers in (WESTERN, ["汽车", "飞机"], ["plain"]):
+        assert answers_in(table(tmp_path / "t.csv", answers, encoding), encoding=given) == answers
 
 
 @pytest.mark.parametrize(
     ("encoding", "word"),
     [
-        *(("cp1250", word) for word in ("kočka", "kůň", "łódź", "żółć", "szőlő", "pisică")),
+        ("cp1252", "crème brûlée"),
+        *(("cp1250", word) for word in ("kočka", "łódź")),
+        ("cp1254", "ağaç"),
+        ("cp1257", "katė"),
         ("cp1251", "кошка"),
         ("cp1253", "γάτα"),
-        ("shift_jis", "これは猫です"),
-        ("gbk", "这是一只猫"),
+        ("cp932", "これは猫です"),
+        ("gb18030", "这是一只猫"),
     ],
 )
-def test_another_code_page_is_refused_until_it_is_named(tmp_path, encoding, word):
+def test_other_bytes_are_refused_with_the_setting_that_reads_them(tmp_path, encoding, word):
     path = table(tmp_path / "t.csv", ["dog", word], encoding)
-    with pytest.raises(UserError, match="set encoding="):
+    with pytest.raises(UserError, match=f"line 3 is not UTF-8.* encoding={encoding} for '{word}'"):
         answers_in(path)
     assert answers_in(path, encoding=encoding) == ["dog", word]
 
 
-def test_one_word_far_down_a_table_is_seen(tmp_path):
-    with pytest.raises(UserError, match=r"1250 it holds 'kočka', and as Windows-1252, 'koèka'"):
-        answers_in(table(tmp_path / "t.csv", ["kočka"], "cp1250", before=60_000))
+def test_one_word_far_down_a_table_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"line 60002 .*set encoding=cp1252 for 'café'"):
+        answers_in(table(tmp_path / "t.csv", ["café"], "cp1252", before=60_000))
 
 
 def test_an_unknown_encoding_is_named(tmp_path):

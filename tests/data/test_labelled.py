@@ -55,6 +55,11 @@ def labels_of(path, **settings):
         ("archive/train/{}", "archive/eval/{}", "validation"),
         ("{}/train", "{}/test", "test"),
         ("{}", "test/{}", "test"),
+        ("pets_train/{}", "pets_test/{}", "test"),
+        ("TrainPets/{}", "ValPets/{}", "validation"),
+        ("pets/{}", "pets held-out/{}", "test"),
+        ("studio_train/{}", "field_test/{}", "test"),
+        ("{}_train", "{}_test", "test"),
     ],
 )
 def test_split_folders_are_splits_under_their_usual_names(tmp_path, trained, held_out, split):
@@ -73,6 +78,11 @@ def test_split_folders_are_splits_under_their_usual_names(tmp_path, trained, hel
         ("rail/train road/car", {"rail train", "road car"}),
         ("train/bus train/train test/bus test/train", {"bus", "train"}),
         ("train_station/a test_tube/b", {"train station a", "test tube b"}),
+        ("blood blood_test bullet_train", {"blood", "blood test", "bullet train"}),
+        ("cat cat/@eaDir/2.png cat/thumbs dog #recycle/eel", {"cat", "dog"}),
+        ("cat dog test", {"cat", "dog"}),
+        ("cat cat/test dog", {"cat", "dog"}),
+        ("valid invalid", {"valid", "invalid"}),
         ("train/cat train/dog test", {"cat", "dog"}),
         ("train/cat train/dog test/cat test/dog unlabelled/x", {"cat", "dog"}),
     ],

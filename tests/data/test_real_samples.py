@@ -11,7 +11,8 @@ def test_one_mixed_build_over_the_real_samples_trains(samples, world, tmp_path):
     dataset = built(config, tmp_path / "set", f"root={samples}", "workers=2", "episodes=600")
     assert verify(dataset) == []
     rows = {name: source["rows"] for name, source in dataset.manifest.sources.items()}
-    expected = {"caltech101": 2400, "omniglot": 600, "vqav2": 39, "refcoco": 85, "vsr": 28}
+    expected = {"caltech101": 2400, "omniglot": 600, "vqav2": 39, "refcoco": 85, "vsr": 19}
+    # Nine of VSR's 28 photographs are in COCO's validation split, and so are not trained on.
     expected |= {"nlvr": 303, "iconqa": 90, "puzzlevqa": 400, "raven": 40}
     assert {name: rows[name] for name in expected} == expected
     assert Counter(e.source for e in dataset.episodes("train")).keys() == rows.keys()
