@@ -1,6 +1,7 @@
 """Each released command, run again into the folder that the first release left, reuses it."""
 
 import json
+import re
 import shlex
 import shutil
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from helpers import digests, image
 from jobs import assert_same_run
 from mmicl.episodes.records import Template
 from mmicl.identity import spell
+from mmicl.io.results import read_results
 from mmicl.predictors.backbone import BackbonePredictor
 from mmicl.training.job import prepare_job
 from mmicl.training.loop import train
@@ -20,6 +22,10 @@ from mmicl.training.loop import train
 STORED = Path(__file__).with_name("stored")
 FIRST = STORED / "v1-commands"
 COMMANDS = (FIRST / "commands.txt").read_text().splitlines()
+FLAT = {"chat-eval", "suite", "shuffle", "pid"}
+"""A stock chat model was asked in the mic format then."""
+OUTDATED = {"eval", "demos", "chat-run-eval"}
+"""Their demonstrations came from the queries, or their replies were cut without a mark."""
 ASKED = [["What is", image(1)]], [["a0", "a1"]]
 
 
@@ -36,28 +42,36 @@ def costly(out):
     return {path: path.is_dir() or path.read_bytes() for path in files}
 
 
-@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.split("out")[-1][1:12])
-def test_a_rerun_reuses_the_folder(cli, copied, monkeypatch, command):
+BY_FOLDER = {re.findall(r"out[ =](\S+)", command)[0]: shlex.split(command) for command in COMMANDS}
+
+
+@pytest.mark.parametrize("name", [name for name in BY_FOLDER if name not in OUTDATED])
+def test_a_rerun_reuses_the_folder(cli, copied, monkeypatch, name):
     for method in ("score_prompts", "generate_prompts", "represent"):
         monkeypatch.setattr(BackbonePredictor, method, lambda *_: pytest.fail("It asked again."))
-    words = shlex.split(command.replace(" out=", " --out "))
-    out = Path(words[words.index("--out") + 1])
+    words, out = [*BY_FOLDER[name], *(["model.format=mic"] if name in FLAT else [])], Path(name)
     before, results = costly(out), out / "results.json"
     metrics = results.exists() and json.loads(results.read_text())["metrics"]
-    outcome = cli(*shlex.split(command))
+    outcome = cli(*words)
     assert costly(out) == before
     assert words[0] != "train" or "already trained" in outcome.err
-    assert metrics == (results.exists() and json.loads(results.read_text())["metrics"])
+    if metrics:  # The last digit of a sum depends on the number of threads.
+        assert read_results(out)["metrics"] == pytest.approx(metrics, rel=1e-12)
+
+
+@pytest.mark.parametrize("name", ["eval", "demos"])
+def test_a_folder_of_other_questions_is_left_as_it_is_and_still_opens(cli, copied, name):
+    before = digests(Path(name))
+    cli(*BY_FOLDER[name], status=2)
+    assert digests(Path(name)) == before and read_results(Path(name))["metrics"]
 
 
 def test_a_new_folder_is_asked_in_the_models_own_format(cli, copied):
     words = "eval", "table", "--model", "llava", "--data", "in/t.csv", "--limit", 3
-    old = cli(*words, "letters=true", "calibrate=true", "--out", "chat-eval")
-    assert "holds answers in the mic format" in old.err
     cli(*words, "--out", "new")
     assert "image 0 is" not in Path("new/predictions/0-shot.jsonl").read_text()
     before = digests(Path("new/answers"))
-    assert "mic format" not in cli(*words, "--out", "new").err
+    cli(*words, "--out", "new")
     assert digests(Path("new/answers")) == before
 
 
