@@ -22,7 +22,7 @@ def encoding_of(stream: IO[bytes], given: str | None = None) -> str:
         keeps_ascii = "a".encode(given or "utf-8") == b"a"
     except (LookupError, TypeError, ValueError):
         raise UserError(f"encoding={given} is unknown. Give a name such as cp1250.") from None
-    encoding = json.detect_encoding(stream.read(4))
+    encoding: str = json.detect_encoding(stream.read(4))
     stream.seek(0)
     if given and encoding == "utf-8":
         is_ascii = all(block.isascii() for block in _blocks(stream))

@@ -236,7 +236,8 @@ class EpisodeShards(Layout):
             if not folder.exists(name):
                 raise UserError(f"{folder}/{name} is missing. {advice}")
             with folder.open(name) as stream:
-                if digest and hashlib.file_digest(stream, "sha256").hexdigest() != digest:
+                readable: Any = stream
+                if digest and hashlib.file_digest(readable, "sha256").hexdigest() != digest:
                     raise UserError(f"{folder}/{name} is damaged, or was altered. {advice}")
             self.opener.ledger.use(folder.locate(f"index/{Path(name).stem}.npy"))
 

@@ -229,12 +229,14 @@ def test_a_box_outside_its_image_is_named(tmp_path):
 
 
 def test_refcoco_keeps_its_splits_and_never_loads_a_pickle(tmp_path):
-    info = json.dumps({"file_name": COCO_2014.split("/")[1]})
+    names = {s: f"COCO_train2014_{n:012}.jpg" for n, s in enumerate(("train", "val", "testA"))}
     rows = [
-        {"split": split, "captions": [split], "bbox": [4, 4, 20, 30], "raw_image_info": info}
-        for split in ("train", "val", "testA")
+        {"split": split, "captions": [split], "bbox": [4, 4, 20, 30]}
+        | {"raw_image_info": json.dumps({"file_name": name})}
+        for split, name in names.items()
     ]
-    root = lay_out(tmp_path / "in", {COCO_2014: None, "refs(unc).p": "x"})
+    photographs = {f"train2014/{name}": None for name in names.values()}
+    root = lay_out(tmp_path / "in", photographs | {"refs(unc).p": "x"})
     pyarrow.parquet.write_table(pa.Table.from_pylist(rows), root / "all.parquet")
     found = everything(built(root, tmp_path / "out", "kind=refcoco"))
     assert [(split, e.query.answers[0], e.query.images[1].box) for split, e in found] == [
