@@ -2,7 +2,6 @@ extends: stage1
 model: small
 steps: 160
 batch_size: 32
-micro_batch_size: 32
 optimizer:
   # The Q-Former moves slowly, to keep what DINOv2 knows of classes that it is not shown.
   lr: 1.0e-4

@@ -31,6 +31,8 @@ _LANGUAGE_GROUPS = {
     "embeddings": r".*\.(shared|embed_tokens)\.weight",
     "lora": r".*\.lora_[AB]\..*",
 }
+VISION_WIDTHS = 16
+"""How many times its hidden state a vision layer holds at once."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class FrozenStage:
     shape: tuple[int, ...]
     """Of its output for an image of the usual size."""
     batched: bool = True
-    """False where images differ in shape, and so go through one at a time."""
+    """False where images differ in shape, so that only some can go through together."""
     title: str = ""
     """For `mmicl cache`: the model, and the part of it."""
 
@@ -59,6 +61,22 @@ class FrozenEncoder:
     dtype: torch.dtype
     preprocess_alone: Callable[[Image.Image], Any] | None = None
     """For a prompt's only image, where that takes another form."""
+
+
+@dataclass(frozen=True)
+class ImageCosts:
+    """Of an image of the usual size, in numbers of values and of operations."""
+
+    weights: int
+    """Of the frozen encoder."""
+    frozen_work: float
+    working: int
+    """What the frozen encoder holds while it runs."""
+    features: int
+    """What is cached."""
+    kept: int
+    """What the part that trains keeps for the backward pass."""
+    trained_work: float = 0
 
 
 @dataclass(frozen=True)
@@ -136,6 +154,37 @@ class Backbone(nn.Module, ABC):
     @property
     def is_causal(self) -> bool:
         return not self.language_model.config.is_encoder_decoder
+
+    @property
+    def packs(self) -> bool:
+        """Whether prompts may lie end to end in one row."""
+        return not self.is_causal or self.decoder.packs
+
+    def pads(self, *, packing: bool) -> bool:
+        """Whether short prompts take the room of a batch's longest. T5's do, in attention."""
+        return not (packing and self.is_causal and self.packs)
+
+    def image_costs(self) -> ImageCosts:
+        """Call it before `detach_encoder`. This is right for a vision tower with a projector."""
+        stock, slots = self.language_model, self.tokens.slots
+        text = stock.get_decoder(), stock.get_output_embeddings()
+        own = {id(weight) for module in text for weight in module.parameters()}
+        outside = [weight for weight in self.parameters() if id(weight) not in own]
+        frozen = sum(weight.numel() for weight in outside if not weight.requires_grad)
+        trained = sum(weight.numel() for weight in outside) - frozen
+        vision = getattr(stock.config, "vision_config", None)
+        patches = slots * getattr(vision, "spatial_merge_size", 1) ** 2
+        if factor := getattr(stock.config, "scale_factor", 0):
+            patches = slots * factor**2
+        elif patches == slots and isinstance(getattr(vision, "image_size", None), int):
+            patches = max(slots, (vision.image_size // vision.patch_size) ** 2)  # type: ignore[union-attr]
+        seen = patches * getattr(vision, "hidden_size", 0)
+        depth = 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
+        projected = slots * stock.get_input_embeddings().embedding_dim * depth
+        features = seen if trained else projected
+        kept = 2 * projected + (4 * seen if trained else 0)
+        work = 2 * frozen * patches, VISION_WIDTHS * seen
+        return ImageCosts(frozen, *work, features, kept, 6 * trained * slots)
 
     def slow_paths(self) -> list[str]:
         """For the user: the fast paths that are off because they are not exact for this model."""
@@ -221,9 +270,14 @@ class Backbone(nn.Module, ABC):
         vectors, packed = self._vectors(prompts), bool(inputs.rows)
         return language.read(self.language_model, vectors, answers, packed=packed, states=states)
 
-    def forward(self, inputs: Inputs, answers: language.Answers) -> Tensor:
-        """Log-probabilities, [prompts, most answers]."""
-        return self.read(inputs, answers).log_probabilities
+    def forward(
+        self,
+        inputs: Inputs,
+        answers: language.Answers,
+        loss: language.TokenLoss = language.cross_entropy,
+    ) -> Tensor:
+        """Log-probabilities, [prompts, most answers], or else minus another loss."""
+        return self.read(inputs, answers).scores(loss)
 
     def generate(self, inputs: Inputs, max_new_tokens: int) -> list[str]:
         prompts = self.embed(inputs)

@@ -123,8 +123,8 @@ class ModelConfig(Section):
     BLIP models, and a chat model's own."""
     max_images: int = Field(64, ge=1)
     """Limit on a prompt's images. In the `chat` format the default is 4,096."""
-    max_target_tokens: int = Field(128, ge=2)
-    """Longer targets are cut, and counted in the log."""
+    max_target_tokens: int | None = Field(None, ge=2)
+    """Training refuses a longer target. Default: only the model's context limits it."""
 
     @classmethod
     def expand(cls, values: Any) -> Any:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from mmicl.models import attention
 from mmicl.models.hardware import send
-from mmicl.models.language import Answers, Reading, Steps, run_head_at, stack, total_scores
-from mmicl.models.packing import decoder_masks
+from mmicl.models.language import Answers, Reading, Steps, run_head_at, stack
+from mmicl.models.segments import NONE
 
 PREFIX_CHUNK = 4096
-"""A long prefix is read this many tokens at a time, so that its masks stay small."""
-_PADDING = -1
+"""A long prefix is read this many tokens at a time, so that its activations stay small."""
 
 
 @dataclass(frozen=True)
@@ -75,11 +75,16 @@ class Decoder:
     """From ids and their images' features, to the arguments of `forward` that carry both."""
     pad_id: int
     packs: bool = True
-    """Whether a mask keeps the sequences of a row apart. A recurrent layer ignores it."""
+    """Whether our attention keeps the sequences of a row apart. A recurrent layer would not."""
     shares: bool = True
     """Whether prompts may go on from a `Past`."""
     two_way: int | None = None
     """The id of the slots, where those of an image see one another in both directions."""
+    causal_in_full: bool = False
+    """Whether they do so only in the layers that have a sliding window."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "packs", self.packs and attention.can_pack(self.model))
 
     def start(self, prefix: Tokens) -> Past:
         """Read the common start of some prompts."""
@@ -130,8 +135,8 @@ class Decoder:
         targets.sort(key=lambda target: target[:2])
         cache = self._cache(past, len(parts)) if past else None
         chosen, output, _ = self._pass(parts, [t[3:] for t in targets], past, cache, states=states)
-        totals = total_scores(output.logits[0], [target[:3] for target in targets], answers)
-        return Reading(totals, chosen, output.get("hidden_states"))
+        tokens = [target[:3] for target in targets]
+        return Reading(answers, tokens, output.logits[0], chosen, output.get("hidden_states"))
 
     def steps(self, prompts: Sequence[Tokens], past: Past | None = None) -> Steps:
         """The steps of decoding, for `greedy`.
@@ -139,31 +144,35 @@ class Decoder:
         After a prefix, the prompts share one row, so that its keys and values are held once. If
         the model cannot pack, they must then be of one length.
         """
-        every = list(range(len(prompts)))
-        rows = [every] if past and self.packs else [[n] for n in every]
-        cache, seen, fed = self._cache(past, len(rows)), None, dict(enumerate(prompts))
+        live, shared = list(range(len(prompts))), bool(past and self.packs)
+        cache, fed = self._cache(past, 1 if shared else len(prompts)), list(prompts)
+        seen = tokens = None
         for skipped in itertools.count():
-            parts = [[(fed[n], n, 0) for n in row] for row in rows]
-            ends = [
-                (number, -1 - sum(len(fed[later].ids) for later in row[place + 1 :]))
-                for number, row in enumerate(rows)
-                for place in range(len(row))
-            ]
-            _, output, seen = self._pass(parts, ends, past, cache, seen, side="left")
-            live = yield [n for row in rows for n in row], output.logits[0]
-            fed = {n: prompts[n].followed_by([token], skipped) for n, token in live.items()}
-            rows = [[n for n in row if n in live] for row in rows]
-            if len(kept := [number for number, row in enumerate(rows) if row]) < len(rows):
-                cache.reorder_cache(torch.tensor(kept, device=seen.device))
-                rows, seen = [rows[number] for number in kept], seen[kept]
+            parts = [(part, n, 0) for part, n in zip(fed, live, strict=True)]
+            rows, ends = [[part] for part in parts], [(row, -1) for row in range(len(parts))]
+            if shared:
+                lengths = itertools.accumulate(len(part.ids) for part in fed)
+                rows, ends = [parts], [(0, length - 1) for length in lengths]
+            _, output, seen = self._pass(rows, ends, past, cache, seen, side="left", ids=tokens)
+            tokens, kept = yield output.logits[0]
+            if len(kept) < len(live) and not shared:
+                cache.reorder_cache(send(torch.tensor(kept), tokens.device))
+                seen = seen[kept]
+            live = [live[place] for place in kept]
+            fed = [prompts[n].followed_by([self.pad_id], skipped) for n in live]
 
     def _cache(self, past: Past | None, rows: int) -> Any:
         if past is None:  # A cache that knows the sliding window would trim packed rows wrongly.
             return DynamicCache(config=None if self.packs else self.model.config)
         cache = copy.deepcopy(past.cache)
         if rows > 1:
-            cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
+            cache.reorder_cache(torch.zeros(rows, dtype=torch.long, device=self._like.device))
         return cache
+
+    @property
+    def _like(self) -> Tensor:
+        weight: Tensor = self.model.get_input_embeddings().weight
+        return weight
 
     def _pass(
         self,
@@ -175,62 +184,56 @@ class Decoder:
         *,
         side: str = "right",
         states: bool = False,
+        ids: Tensor | None = None,
     ) -> tuple[Tensor, Any, Tensor]:
         """One `forward`, with logits only at `sources`, each a row and a column.
 
-        `seen` has the marks of the tokens that the cache holds after the prefix. Returns the states
-        at the sources, the model's output, and the marks of those tokens and these.
+        `seen` has the marks of the tokens that the cache holds after the prefix. `ids` are on the
+        device, and take the place of the parts' own. Returns the states at the sources, the
+        model's output, and the marks of the cache's tokens and these.
         """
-        like = self.model.get_input_embeddings().weight
+        device = self._like.device
 
         def joined(of: Callable[[Part], Tensor], padding: int) -> Tensor:
-            padded = stack([torch.cat([*map(of, row)]) for row in rows], padding, side)
-            return send(padded, like.device)
+            return stack([torch.cat([*map(of, row)]) for row in rows], padding, side)
 
-        ids, positions = (
-            joined(lambda p: p[0].ids, self.pad_id),
-            joined(lambda p: p[0].positions, 0),
-        )
-        marks = joined(self._marks, _PADDING)
+        if ids is None:
+            ids = send(joined(lambda part: part[0].ids, self.pad_id), device)
+        positions = send(joined(lambda part: part[0].positions, 0), device)
+        marks = joined(self._marks, NONE)
         keys = marks if seen is None else torch.cat([seen, marks], 1)
-        before = past.length if past else 0
-        branches = (
-            {part[1:] for part in row if len(part[0].ids)} - {(row[0][1], 0)} for row in rows
-        )
-        alone = all(len(b) <= 1 for b in branches) and all(r[0][1] == r[-1][1] for r in rows)
-        if self.packs and (before or self.two_way is not None or not alone):
-            mask = decoder_masks(self.model.config, *_visible(marks, keys, before), like.dtype)
+        prefix = past.length if past else 0
+        images = [image for row in rows for part in row for image in part[0].images]
+        arguments = self.arguments(ids.view(len(rows), -1), images)
+        if self.packs:
+            attention.take_over(self.model)
+            packed = attention.PackedRows(
+                keys.numpy(), marks.shape[1], prefix, causal_in_full=self.causal_in_full
+            )
+            arguments |= packed.arguments(self._like)
         else:  # Padding to the right needs no mask: no real token looks there.
-            real = (keys[..., 0] != _PADDING) | (side == "right")
-            mask = torch.nn.functional.pad(real.long(), (before, 0), value=1)
-        arguments = self.arguments(ids, [i for row in rows for part in row for i in part[0].images])
+            real = (keys[..., 0] != NONE) | (side == "right")
+            mask = torch.nn.functional.pad(real.long(), (prefix, 0), value=1)
+            # With neither a mask nor a cache, a stock model takes the positions for packed ones.
+            needed = cache is None or not real.all()
+            arguments["attention_mask"] = send(mask, device) if needed else None
         arguments |= {
             "position_ids": positions if positions.dim() == 2 else positions.permute(2, 0, 1),
-            "attention_mask": mask,
             "cache": cache,
             "use_cache": cache is not None,
             "output_hidden_states": states,
         }
-        return *run_head_at(self.model, arguments, send(torch.tensor(sources), ids.device).T), keys
+        return *run_head_at(self.model, arguments, send(torch.tensor(sources), device).T), keys
 
     def _marks(self, part: Part) -> Tensor:
-        """[tokens, 4]: each token's prompt, its answer, its place, and the last place it sees."""
+        """[tokens, 4]: each token's prompt, its answer, its place, and its image's last place."""
         tokens, prompt, answer = part
-        places = reach = tokens.offset + torch.arange(len(tokens.ids))
+        places = tokens.offset + torch.arange(len(tokens.ids))
+        reach = torch.full_like(places, NONE)
         if self.two_way is not None and tokens.images:
             is_slot = tokens.ids == self.two_way
             runs = torch.unique_consecutive(is_slot, return_counts=True)[1]
             ends = (tokens.offset + runs.cumsum(0) - 1).repeat_interleave(runs)
-            reach = torch.where(is_slot, ends, places)
+            reach = torch.where(is_slot, ends, reach)
         owner = torch.tensor([prompt, answer]).expand(len(places), -1)
         return torch.cat([owner, torch.stack([places, reach], 1)], 1)
-
-
-def _visible(queries: Tensor, keys: Tensor, before: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Which keys each query sees, [rows, queries, before + keys], and the places of both."""
-    prompt, answer, place, reach = queries.unsqueeze(2).unbind(-1)
-    its_prompt, its_answer, its_place, _ = keys.unsqueeze(1).unbind(-1)
-    visible = (prompt == its_prompt) & ((answer == its_answer) | (its_answer == 0))
-    visible = torch.nn.functional.pad(visible & (its_place <= reach), (before, 0), value=True)
-    earlier = torch.arange(before, device=keys.device).expand(len(keys), 1, -1)
-    return visible, place, torch.cat([earlier, its_place], 2)

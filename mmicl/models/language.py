@@ -1,6 +1,6 @@
 """What scoring needs for any language model, and scoring and generating with T5."""
 
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,24 +10,44 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mmicl.models import t5
 from mmicl.models.hardware import send
-from mmicl.models.packing import additive
 
 Answers = list[list[list[int]]]
 """For each prompt, its answers, each as token ids."""
-Steps = Generator[tuple[list[int], Tensor], dict[int, int], None]
-"""Yields the numbers of some prompts and their next logits. It is sent the token of each prompt
-that goes on."""
+Steps = Generator[Tensor, tuple[Tensor, list[int]], None]
+"""Yields the next logits of each prompt that goes on. It is sent the next tokens of those that
+still go on, and their places among the logits."""
+TokenLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From the logits, the label and the prompt of each answer token, to its loss."""
+TOKENS_PER_WAIT = 8
 _PADDING = -1
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, _prompts: Tensor) -> Tensor:
+    return torch.nn.functional.cross_entropy(logits, labels, reduction="none")
 
 
 @dataclass(frozen=True)
 class Reading:
-    log_probabilities: Tensor
-    """[prompts, most answers], with zeros where there is no answer."""
+    answers: Answers
+    targets: Sequence[tuple[int, ...]]
+    """The prompt, the answer and the id of each answer token."""
+    logits: Tensor
+    """[answer tokens, vocabulary]"""
     answer_states: Tensor
     """[answer tokens, hidden]: what the output head read to predict each."""
     prompt_states: Sequence[Tensor] | None
     """For each layer, [rows, tokens, hidden]. A prompt starts its row, unless it is packed."""
+
+    @property
+    def log_probabilities(self) -> Tensor:
+        return self.scores(cross_entropy)
+
+    def scores(self, loss: TokenLoss) -> Tensor:
+        """[prompts, most answers]: minus each answer's loss, and zero where there is no answer."""
+        prompt, answer, token = send(torch.tensor(self.targets), self.logits.device).T
+        losses = loss(self.logits.float(), token, prompt)
+        totals = losses.new_zeros(len(self.answers), max(map(len, self.answers)))
+        return totals.index_put((prompt, answer), -losses, accumulate=True)
 
 
 def stack(rows: Sequence[Tensor], value: float = 0, side: str = "right") -> Tensor:
@@ -50,14 +70,6 @@ def run_head_at(model: Any, arguments: dict[str, Any], sources: Tensor) -> tuple
     return chosen[0], output
 
 
-def total_scores(logits: Tensor, targets: Sequence[tuple[int, ...]], answers: Answers) -> Tensor:
-    """[prompts, most answers]. `targets` has the prompt, answer and token of each row of logits."""
-    prompt, answer, token = send(torch.tensor(targets), logits.device).T
-    losses = torch.nn.functional.cross_entropy(logits.float(), token, reduction="none")
-    totals = losses.new_zeros(len(answers), max(map(len, answers)))
-    return totals.index_put((prompt, answer), -losses, accumulate=True)
-
-
 def _padded(prompts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return stack(prompts), stack([v.new_ones(len(v), dtype=torch.long) for v in prompts])
 
@@ -74,12 +86,12 @@ def read(
         vectors, mask = _padded(prompts)
         arguments = {"inputs_embeds": vectors, "attention_mask": mask, "decoder_input_ids": fed}
         if any(len(row) > 1 for row in answers):
-            arguments["decoder_attention_mask"] = additive(visible, vectors.dtype)
+            arguments["decoder_attention_mask"] = t5.additive(visible, vectors.dtype)
         options = {"use_cache": False, "output_hidden_states": states}
         chosen, output = run_head_at(model, arguments | options, sources)
         logits, layers = output.logits[0], output.get("encoder_hidden_states")
     targets = [(p, a, t) for p, row in enumerate(answers) for a, ids in enumerate(row) for t in ids]
-    return Reading(total_scores(logits, targets, answers), chosen, layers)
+    return Reading(answers, targets, logits, chosen, layers)
 
 
 def _answers_in_a_row(
@@ -100,29 +112,42 @@ def _answers_in_a_row(
 def greedy(
     steps: Steps, size: int, stop_ids: Collection[int], max_new_tokens: int
 ) -> list[list[int]]:
-    """Greedy decoding, whatever the model's saved settings say. Finished prompts drop out."""
-    found: list[list[int]] = [[] for _ in range(size)]
-    live: dict[int, int] = {}
-    for count in range(max_new_tokens):
-        prompts, logits = steps.send(live) if count else next(steps)
-        tokens = dict(zip(prompts, logits.argmax(-1).tolist(), strict=True))
-        for prompt, token in tokens.items():
-            found[prompt].append(token)
-        if not (live := {n: token for n, token in tokens.items() if token not in stop_ids}):
+    """Greedy decoding, whatever the model's saved settings say. Finished prompts drop out.
+
+    On a GPU, the tokens stay there for some steps, since the host must wait to look at them.
+    """
+    replies: list[list[int]] = [[] for _ in range(size)]
+    live, unread, logits = list(range(size)), [], next(steps)
+    every = 1 if logits.is_cpu else TOKENS_PER_WAIT
+    for count in range(1, max_new_tokens + 1):
+        unread.append(tokens := logits.argmax(-1))
+        kept = list(range(len(live)))
+        if count % every == 0 or count == max_new_tokens:
+            for prompt, written in zip(live, torch.stack(unread, 1).tolist(), strict=True):
+                end = next((n for n, token in enumerate(written) if token in stop_ids), every)
+                replies[prompt] += written[: end + 1]
+            kept = [place for place in kept if replies[live[place]][-1] not in stop_ids]
+            live, unread = [live[place] for place in kept], []
+        if not live or count == max_new_tokens:
             break
-    return found
+        logits = steps.send((keep_rows(tokens, kept), kept))
+    return replies
+
+
+def keep_rows(rows: Tensor, kept: Sequence[int]) -> Tensor:
+    return rows if len(kept) == len(rows) else rows[send(torch.tensor(kept), rows.device)]
 
 
 def steps(model: Any, prompts: Sequence[Tensor]) -> Steps:
     """T5's steps of decoding."""
-    (vectors, mask), rows = _padded(prompts), list(range(len(prompts)))
+    vectors, real = _padded(prompts)
+    mask = t5.additive(real.bool().unsqueeze(1), vectors.dtype)  # A finished one costs no wait.
     encoded = model.get_encoder()(inputs_embeds=vectors, attention_mask=mask)[0]
-    cache, live = None, dict.fromkeys(rows, model.config.decoder_start_token_id)
+    cache, tokens = None, real.new_full((len(prompts),), model.config.decoder_start_token_id)
     while True:
-        fed = send(torch.tensor([[live[n]] for n in rows]), mask.device)
-        step = {"encoder_outputs": (encoded,), "decoder_input_ids": fed}
+        step = {"encoder_outputs": (encoded,), "decoder_input_ids": tokens.unsqueeze(1)}
         output = model(**step, attention_mask=mask, cache=cache, use_cache=True)
-        cache, live = output.cache, (yield rows, output.logits[:, -1])
-        if len(kept := [place for place, n in enumerate(rows) if n in live]) < len(rows):
-            cache.batch_select_indices(mask.new_tensor(kept))
-            rows, mask, encoded = [rows[place] for place in kept], mask[kept], encoded[kept]
+        cache, (tokens, kept) = output.cache, (yield output.logits[:, -1])
+        if len(kept) < len(mask):
+            cache.batch_select_indices(send(torch.tensor(kept), mask.device))
+            mask, encoded = keep_rows(mask, kept), keep_rows(encoded, kept)

@@ -13,12 +13,17 @@ from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from mmicl.models.hardware import send
-from mmicl.models.packing import additive
 
 _MASK_ALIGNMENT = 16
 # A CPU's fused attention in bf16 builds kernels for each new shape, and then takes three times as
 # long as plain products. These keep every score, so they serve only short prompts.
 _MOST_PLAIN_KEYS = 512
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """[rows, queries, keys] of what may be seen, as a mask to add to every head's scores."""
+    blocked = torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype)
+    return blocked.masked_fill_(visible, 0).unsqueeze(1)
 
 
 class _Ragged:

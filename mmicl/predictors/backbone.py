@@ -1,9 +1,12 @@
 """The `Predictor` for every family that can train: cached features, and batches by length."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,17 +21,26 @@ from mmicl.models.backbone import Backbone, FrozenEncoder, Inputs
 from mmicl.models.checkpoint import read_export, read_info
 from mmicl.models.config import THINKING_TOKENS, ModelConfig
 from mmicl.models.decoder import Past
-from mmicl.models.features import FeatureStore
+from mmicl.models.features import FeatureStore, one_at_a_time, without_features
 from mmicl.models.hub import fetch_folder
 from mmicl.models.loading import build_model, load_model
 from mmicl.models.lora import merge_lora
-from mmicl.models.packing import rows_for
 from mmicl.predictors.base import Predictor, Representations
 from mmicl.predictors.prefixes import Spelling, group
 
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 PROMPTS_AT_ONCE = 128
 """So many are tokenised together, so memory does not grow with their number."""
+_READERS = 8
+
+
+class _Batch(NamedTuple):
+    rows: list[int]
+    prefix: np.ndarray
+    """The spelling of its prompts' common start."""
+    keys: list[str]
+    inputs: Inputs
+    """Without the prefix, and without the features that `keys` name."""
 
 
 def cached(encoder: FrozenEncoder) -> FeatureStore:
@@ -45,7 +57,7 @@ class BackbonePredictor(Predictor):
         self.format, think = backbone.config.prompt_format, backbone.config.think
         self.scores_any_text, self.least_new_tokens = not think, THINKING_TOKENS * think
         self._budget = BATCH_TOKENS.get(device.type, BATCH_TOKENS["cuda"])
-        self._packs = not backbone.is_causal or backbone.decoder.packs
+        self._packs = backbone.packs
         self._shares = backbone.is_causal and backbone.decoder.shares
         self._kept: tuple[np.ndarray, Past] | None = None
         """The last prefix that was read, for the next prompts that start with it."""
@@ -93,17 +105,14 @@ class BackbonePredictor(Predictor):
         self, prompts: Sequence[Prompt], candidates: Sequence[Sequence[str]], images: ImageLoader
     ) -> list[list[float]]:
         answers = [[self.backbone.tokens.answer_ids(text) for text in row] for row in candidates]
-        scores, lengths = {}, [[len(ids) for ids in row] for row in answers]
+        computed, lengths = [], [[len(ids) for ids in row] for row in answers]
         for rows, inputs in self._batches(prompts, images, lengths):
-            sizes = [
-                len(ids) + sum(lengths[n]) for ids, n in zip(inputs.prompts, rows, strict=True)
-            ]
-            config = self.backbone.language_model.config
-            packed = [list(range(len(rows)))] if inputs.past else rows_for(config, sizes)
-            values = self.backbone(replace(inputs, rows=packed), [answers[row] for row in rows])
-            for row, found in zip(rows, values.tolist(), strict=True):
-                scores[row] = found[: len(answers[row])]
-        return [scores[row] for row in range(len(prompts))]
+            packed = replace(inputs, rows=[list(range(len(rows)))])
+            computed.append((rows, self.backbone(packed, [answers[row] for row in rows])))
+        scores: dict[int, list[float]] = {}
+        for rows, table in computed:  # Only now does the host wait for a GPU.
+            scores.update(zip(rows, table.tolist(), strict=True))
+        return [scores[row][: len(answers[row])] for row in range(len(prompts))]
 
     @torch.no_grad()
     def represent(self, prompts: Sequence[Prompt], images: ImageLoader) -> Representations:
@@ -142,24 +151,48 @@ class BackbonePredictor(Predictor):
 
         `answers` has the lengths of each prompt's answers.
         """
-        tokens = self.backbone.tokens
-        for first in range(0, len(prompts), PROMPTS_AT_ONCE):
-            some, lengths = prompts[first : first + PROMPTS_AT_ONCE], answers[first:]
-            tokens.measure((digest for prompt in some for digest in prompt.images), images)
-            spelt = [Spelling.of(prompt, tokens) for prompt in some]
-            everything = [(0, list(range(len(some))))]
-            for cut, rows in (
-                everything if whole or not self._shares else self._groups(spelt, lengths)
-            ):
-                past = (
-                    self._read_prefix(some[rows[0]], spelt[rows[0]], cut, images) if cut else None
+        images = one_at_a_time(images)
+        with ThreadPoolExecutor(1) as loader, ThreadPoolExecutor(_READERS) as readers:
+            for first in range(0, len(prompts), PROMPTS_AT_ONCE):
+                some = prompts[first : first + PROMPTS_AT_ONCE]
+                batches = self._plan(some, images, answers[first:], whole=whole)
+                fetch = partial(
+                    loader.submit, self.features.fetch, images=images, mapper=readers.map
                 )
-                skipped = spelt[rows[0]].images_before(cut)
-                sizes = {row: (len(spelt[row].ids) - cut, lengths[row]) for row in rows}
-                for batch in self._divide(sizes, cut):
-                    chosen = [some[row] for row in batch]
-                    inputs = self.features.inputs(chosen, tokens, images, past, skipped)
-                    yield [first + row for row in batch], inputs
+                coming = fetch(batches[0].keys)
+                for batch, following in zip_longest(batches, batches[1:]):
+                    fetched = coming.result()
+                    if following:  # Its images are read while this one computes.
+                        coming = fetch(following.keys)
+                    past = self._read_prefix(some[batch.rows[0]], batch.prefix, images)
+                    features = self.features.finish(fetched)
+                    ordered = [features[key] for key in batch.keys]
+                    inputs = replace(batch.inputs, features=ordered, past=past)
+                    yield [first + row for row in batch.rows], inputs
+        self.features.flush()
+
+    def _plan(
+        self,
+        prompts: Sequence[Prompt],
+        images: ImageLoader,
+        answers: Sequence[Sequence[int]],
+        *,
+        whole: bool,
+    ) -> list[_Batch]:
+        tokens, batches = self.backbone.tokens, []
+        tokens.measure((digest for prompt in prompts for digest in prompt.images), images)
+        spelt = [Spelling.of(prompt, tokens) for prompt in prompts]
+        groups = [(0, list(range(len(prompts))))]
+        if self._shares and not whole:
+            groups = self._groups(spelt, answers)
+        for cut, members in groups:
+            first = spelt[members[0]]
+            sizes = {row: (len(spelt[row].ids) - cut, answers[row]) for row in members}
+            for rows in self._divide(sizes, cut):
+                chosen = [prompts[row] for row in rows]
+                keys, inputs = without_features(chosen, tokens, first.images_before(cut))
+                batches.append(_Batch(rows, first.ids[:cut], keys, inputs))
+        return batches
 
     def _groups(
         self, spelt: Sequence[Spelling], answers: Sequence[Sequence[int]]
@@ -186,12 +219,14 @@ class BackbonePredictor(Predictor):
         """The tokens that are read again where each answer takes a row of its own."""
         return 0 if self._packs else len(prompt.ids) * (len(answers) - 1)
 
-    def _read_prefix(self, prompt: Prompt, spelt: Spelling, cut: int, images: ImageLoader) -> Past:
-        if not self._kept or not np.array_equal(self._kept[0], spelt.ids[:cut]):
+    def _read_prefix(self, prompt: Prompt, prefix: np.ndarray, images: ImageLoader) -> Past | None:
+        if not len(prefix):
+            return None
+        if not self._kept or not np.array_equal(self._kept[0], prefix):
             self._kept = None
             inputs = self.features.inputs([prompt], self.backbone.tokens, images)
-            start = self.backbone.embed(inputs)[0].before(cut)
-            self._kept = spelt.ids[:cut], self.backbone.decoder.start(start)
+            start = self.backbone.embed(inputs)[0].before(len(prefix))
+            self._kept = prefix, self.backbone.decoder.start(start)
         return self._kept[1]
 
     def _divide(self, sizes: dict[int, tuple[int, Sequence[int]]], cut: int) -> Iterator[list[int]]:
@@ -202,8 +237,8 @@ class BackbonePredictor(Predictor):
 
         def cost(row: int) -> int:
             length, answers = sizes[row]
-            if self._packs:  # Prompts after a prefix share a row, where attention costs more.
-                return (length + sum(answers)) * (4 if cut else 1)
+            if self._packs:
+                return length + sum(answers)
             return (length + max(answers) + cut // 8) * len(answers)
 
         waiting = sorted(sizes, key=lambda row: (-sizes[row][0], -cost(row)))

@@ -9,15 +9,16 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from mmicl.config import MODEL_ORIGINS, Section, as_list, load_config, merge, resolve, typed
 from mmicl.errors import UserError
+from mmicl.hooks import HookName
 from mmicl.models.checkpoint import find_checkpoint, read_info
-from mmicl.models.config import FP16_REFUSED, LossOn, ModelConfig
+from mmicl.models.config import FP16_REFUSED, Lora, LossOn, ModelConfig
 from mmicl.training.schedule import OptimizerConfig
 
 # These follow from our own settings. A second value for one could only disagree.
 _DERIVED = {
     "train_batch_size": "batch_size",
-    "train_micro_batch_size_per_gpu": "micro_batch_size",
-    "gradient_accumulation_steps": "micro_batch_size",
+    "train_micro_batch_size_per_gpu": "micro_batch_tokens",
+    "gradient_accumulation_steps": "micro_batch_tokens",
     "gradient_clipping": "optimizer.clip",
     "optimizer": "optimizer",
     "scheduler": "optimizer.schedule",
@@ -46,6 +47,19 @@ class ValidationConfig(Section):
     """How many are asked, from the start of the split."""
 
 
+class BenchmarkConfig(Section):
+    """A benchmark or a suite that is run during training, and logged beside the loss."""
+
+    name: str
+    """As for `mmicl eval`."""
+    data: str
+    """As its `--data`."""
+    every: int = Field(500, ge=1)
+    """Steps between runs; the last step has one too. Each saves a checkpoint, and evaluates it."""
+    settings: dict[str, Any] = {}
+    """Those of the evaluation, such as `{limit: 200, shots: 4}`."""
+
+
 class TrainConfig(Section):
     data: str
     """From `mmicl build`, or the shards of `mmicl export-data`: a folder or an fsspec URL."""
@@ -62,8 +76,10 @@ class TrainConfig(Section):
     """Which answers carry loss: the query's alone, or in the `chat` format all of them, or also
     those that repeat an earlier one. A made-up label cannot be known before it is first shown."""
     too_long: Literal["refuse", "skip"] = "refuse"
-    """What to do about episodes that do not fit the model even without demonstrations. They are
-    found before step 1. `skip` shows other episodes in their place."""
+    """What to do about episodes that do not fit the model with their whole answer and the
+    demonstrations that it needs. They are found before step 1. `skip` shows others instead."""
+    unspellable: Literal["refuse", "skip"] = "refuse"
+    """The same, for answers with characters that the model's tokenizer lacks."""
     keep_demonstrations: bool = False
     """Never drop demonstrations to fit: an episode that does not fit whole is too long."""
     steps: int | None = Field(None, ge=1)
@@ -72,26 +88,37 @@ class TrainConfig(Section):
     """Passes over the training episodes, where `steps` does not decide."""
     batch_size: int = Field(16, ge=1)
     """Episodes in an update, over all ranks."""
-    micro_batch_size: int = Field(16, ge=1)
-    """The most episodes that a rank holds at once. Accumulation follows from it."""
+    micro_batch_tokens: int | None = Field(None, ge=1)
+    """The most tokens that a rank holds at once; a longer episode goes alone. It changes no
+    result. Default: as many as fit, up to 16,384 on a GPU and 4,096 on a CPU."""
+    micro_batch_size: int | None = Field(None, ge=1)
+    """The most episodes that a rank holds at once, beside that."""
+    memory_gb: float | None = Field(None, gt=0)
+    """What each rank may plan with, as on a shared device. Default: all of its device's memory."""
     group_by_length: bool = True
     """Fill each batch with episodes of like length. It saves padding, but unmixes the tasks."""
     optimizer: OptimizerConfig = OptimizerConfig()
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto` is bf16 where the hardware has it."""
-    deepspeed: dict[str, Any] = Field("zero1", validate_default=True)
+    deepspeed: dict[str, Any] = Field("zero2", validate_default=True)
     """A preset, a DeepSpeed JSON file, or its keys."""
     cache: CacheConfig = CacheConfig()
     pack: bool = True
     """Let episodes share a row, where that saves work."""
-    gradient_checkpointing: bool = False
-    """Compute each layer again in the backward pass, to save memory."""
+    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    """Compute each layer again in the backward pass, to save memory. `auto` does so where the
+    longest episode would not fit otherwise."""
     compile: bool | str = Field(False, union_mode="left_to_right")
     """`torch.compile` the language model's layers, of T5 the feed-forward ones: `true`, or a
     backend's name."""
     readers: int = Field(16, ge=1)
     """Threads on each rank that read the coming steps from storage."""
     validation: ValidationConfig = ValidationConfig()
+    benchmark: BenchmarkConfig | None = None
+    loss: HookName | None = None
+    """Your own, as `module:name`: from a micro-batch's target tokens to the loss of each."""
+    callbacks: Annotated[list[HookName], BeforeValidator(as_list)] = []
+    """Your own, each as `module:name`: called after every step, and may return figures to log."""
     log_to: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)] = [
         "tensorboard"
     ]
@@ -107,11 +134,16 @@ class TrainConfig(Section):
     def expand(cls, values: Any) -> Any:
         if not isinstance(values, dict) or not values.get("init"):
             return values
-        changes = values.get("model") or {}
-        if isinstance(changes, dict) and not MODEL_ORIGINS & set(changes):
-            saved = read_info(find_checkpoint(Path(str(values["init"])))).model.model_dump()
-            return values | {"model": merge(saved, changes)}
-        return values
+        saved = read_info(find_checkpoint(Path(str(values["init"])))).model
+        model = values.get("model") or {}
+        changes = resolve(model, "model") if isinstance(model, str | dict) else None
+        if changes is None:
+            return values
+        if saved.lora:
+            changes["lora"] = _same_adapter(saved.lora, changes.get("lora", {}))
+        if isinstance(model, dict) and not MODEL_ORIGINS & set(model):
+            changes = merge(saved.model_dump(exclude={"max_target_tokens"}), changes)
+        return values | {"model": changes}
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -146,8 +178,6 @@ class TrainConfig(Section):
             raise ValueError("model.lora is set, so trainable must include lora")
         if self.precision == "bf16" and not self.zero_stage:
             raise ValueError("bf16 needs ZeRO stage 1 or higher, which keeps fp32 master weights")
-        if self.model.think:
-            raise ValueError("training teaches answers without reasoning: remove model.think")
         if self.model.quantization and self.zero_stage == 3:
             raise ValueError("ZeRO-3 cannot partition 4-bit weights: use deepspeed=zero2")
         if self.model.quantization and (packed := [g for g in self.trainable if "attention" in g]):
@@ -165,8 +195,27 @@ class TrainConfig(Section):
     def zero_stage(self) -> int:
         return int(self.deepspeed.get("zero_optimization", {}).get("stage", 0))
 
+    def saves_after(self, step: int, total: int) -> bool:
+        periods = [self.save_every, *([self.benchmark.every] if self.benchmark else [])]
+        return step == total or any(step % period == 0 for period in periods)
+
     def total_steps(self, episodes: int) -> int:
         return self.steps or math.ceil(self.epochs * episodes / self.batch_size)
+
+
+def _same_adapter(saved: Lora, given: Any) -> dict[str, Any]:
+    """Trained adapters mean what they do only with their own shape and scale."""
+    if not isinstance(given, dict):
+        raise ValueError("init has adapters, which model.lora cannot take away")
+    named = {key: value for key, value in given.items() if value is not None}
+    wanted = Lora.model_validate(saved.model_dump() | named)
+    for key in sorted(set(named) - {"dropout"}):
+        if (old := getattr(saved, key)) != (new := getattr(wanted, key)):
+            raise ValueError(
+                f"the adapters of init have model.lora.{key}={old}, and not {new}. Leave it out, "
+                "or export that run and start from model.pretrained=EXPORT"
+            )
+    return wanted.model_dump()
 
 
 def load_training(
@@ -174,5 +223,9 @@ def load_training(
 ) -> TrainConfig:
     """`epochs=N` takes the place of a config's own number of steps."""
     given = list(overrides)
-    first = ["steps=null"] * any(word.startswith("epochs=") for word in given)
-    return load_config(TrainConfig, source, "train", first + given, defaults)
+    keys = {word.partition("=")[0] for word in given}
+    if {"epochs", "steps"} <= keys and "steps=null" not in given:
+        raise UserError("Give steps or epochs, and not both: with steps, epochs has no effect.")
+    if "epochs" in keys and "steps" not in keys:
+        given.append("steps=null")
+    return load_config(TrainConfig, source, "train", given, defaults)

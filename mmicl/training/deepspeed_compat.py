@@ -8,6 +8,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.launcher import launch, runner
+from deepspeed.runtime.zero import stage_1_and_2
 
 
 def start_ranks(devices: Sequence[str], port: int, command: Sequence[str]) -> None:
@@ -47,6 +48,19 @@ def restoring_linear() -> Iterator[None]:
         yield
     finally:
         torch.nn.functional.linear = stock
+
+
+@contextmanager
+def without_looking_at_norms() -> Iterator[None]:
+    """ZeRO 1 and 2 wait for a GPU twice for each weight group, to skip a step whose gradients are
+    not finite. We stop at such a step, and look once."""
+    stock = stage_1_and_2.is_invalid_grad_norm, stage_1_and_2.mask_nan_or_inf_with_val_inplace
+    stage_1_and_2.is_invalid_grad_norm = lambda _norm: False
+    stage_1_and_2.mask_nan_or_inf_with_val_inplace = lambda _norm, device: None
+    try:
+        yield
+    finally:
+        stage_1_and_2.is_invalid_grad_norm, stage_1_and_2.mask_nan_or_inf_with_val_inplace = stock
 
 
 def link_optimizer_state(engine: Any) -> None:

@@ -1,87 +1,155 @@
-"""What a job would train and need, from its configs alone."""
+"""What a job would train and need, from its configs and a sample of its episodes."""
 
+import time
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from mmicl.errors import UserError
+from mmicl.models import weights
+from mmicl.models.backbone import Backbone
+from mmicl.models.hardware import choose_device, choose_dtype
 from mmicl.models.loading import build_skeleton
-from mmicl.models.weights import named_weights
-from mmicl.shards import open_dataset
-from mmicl.training.batches import Division
+from mmicl.shards import Dataset, open_dataset
+from mmicl.training.budget import Device, Planner
 from mmicl.training.config import TrainConfig
+from mmicl.training.costs import Costs
+from mmicl.training.examples import ExampleMaker
+from mmicl.training.fitting import SIZE, Fitting, Verdict
+from mmicl.training.plan import BatchPlan
 
-# A transformer layer keeps about this many values for each token and unit of width.
-_ACTIVATIONS_PER_LAYER = 20
-_USUAL_TOKENS = 2048
-_NF4_BYTES = 0.5 + 4 / 64  # Four bits for each weight, and a scale for every 64.
+_SAMPLED = 512
+_LONGEST = 16
+_ASSUMED_TOKENS, _ASSUMED_TARGET = 2048, 16
+_ASSUMED_GPU_RATE = 400e12
+"""40% of an H100's peak in bf16."""
+_SHARE_OF_MATMUL = 0.5
+"""How much of the rate of a plain matrix product a whole step reaches."""
 
 
-def describe_job(config: TrainConfig, ranks: int) -> dict[str, Any]:
+def describe_job(config: TrainConfig, ranks: int, gpu_gb: float | None = None) -> dict[str, Any]:
+    """For this machine's device, or else for GPUs of `gpu_gb`."""
     backbone = build_skeleton(config.model)
     config.check_model(backbone.config)
-    groups = backbone.choose_trainable(config.trainable)
-    weights = named_weights(backbone)
-    total = sum(weight.numel() for weight in weights.values())
-    text = sum(w.numel() for name, w in weights.items() if name.startswith(backbone.text_prefix))
-    trained = sum(groups.values())
-    trained_outside = sum(n for group, n in groups.items() if group in backbone.image_groups)
+    groups, costs = backbone.choose_trainable(config.trainable), Costs.of(backbone)
+    device, rate = _device(config, ranks, gpu_gb)
     try:
-        steps = config.total_steps(open_dataset(config.data).count("train"))
+        dataset: Dataset | None = open_dataset(config.data)
     except UserError:  # The data may not be built yet.
-        steps = config.steps or 0
-
-    stage, zero = config.zero_stage, config.deepspeed.get("zero_optimization", {})
-    bf16 = stage > 0 and config.precision != "fp32"
-    summed = config.deepspeed.get("data_types", {}).get("grad_accum_dtype")
-    size = torch.bfloat16.itemsize if bf16 else torch.float32.itemsize
-
-    def share(from_stage: int, offload: str = "") -> float:
-        moved = zero.get(offload, {}).get("device", "none") != "none"
-        return 0 if moved else 1 / ranks if stage >= from_stage else 1
-
-    language = backbone.language_model.config.get_text_config()
-    layers = language.num_hidden_layers
-    kept = _ACTIVATIONS_PER_LAYER
-    per_token = layers + kept if config.gradient_checkpointing else layers * kept
-    tokens = min(backbone.config.max_tokens or _USUAL_TOKENS, _USUAL_TOKENS)
-    episodes = min(config.micro_batch_size, config.batch_size)
-    in_layers = (
-        w
-        for name, w in weights.items()
-        if ".layers." in name and ".lora_" not in name and name.startswith(backbone.text_prefix)
-    )
-    spared = (
-        (size - _NF4_BYTES) * sum(w.numel() for w in in_layers) if config.model.quantization else 0
-    )
-    memory = {
-        "frozen encoder": size * (total - text - trained_outside),
-        "weights": (size * (text + trained_outside) - spared) * share(3, "offload_param"),
-        "gradients": (4 if summed == "fp32" else size) * trained * share(2),
-        "optimizer": (12 if stage else 8) * trained * share(1, "offload_optimizer"),
-        "activations": size * per_token * language.hidden_size * tokens * episodes,
-    }
-    return {
-        "parameters": total,
+        dataset = None
+    steps = config.total_steps(dataset.count("train")) if dataset else config.steps
+    if dataset and steps:
+        usual, longest = _sample(config, dataset, backbone, steps)
+    else:
+        usual = longest = _assumed(config, backbone)
+    padded = backbone.pads(packing=config.pack)
+    every = np.concatenate([usual, longest]) if longest is not usual else usual
+    budget = Planner(config, costs, device, ranks, padded).plan(every)
+    lengths = np.resize(usual["tokens"], config.batch_size).tolist()
+    job: dict[str, Any] = {
+        "parameters": weights.count(backbone),
         "trainable": groups,
-        "steps": steps or None,
+        "steps": steps,
         "ranks": ranks,
-        "accumulation": Division(config.micro_batch_size, 0, ranks).accumulation(config.batch_size),
-        "precision": "bf16" if bf16 else "fp32",
-        "tokens": tokens,
-        "memory_gb": {name: round(value / 1e9, 2) for name, value in memory.items()},
+        "device": device.type,
+        "device_gb": round(device.memory / 1e9, 1),
+        "precision": "bf16" if device.dtype == torch.bfloat16 else "fp32",
+        "measured": dataset is not None,
+        "tokens": int(every["tokens"].max()),
+        "mean_tokens": round(float(usual["tokens"].mean())),
+        "micro_batch_tokens": budget.division.tokens,
+        "accumulation": len(budget.division.divide(lengths)[0]),
+        "gradient_checkpointing": budget.checkpointing,
+        "memory_gb": {name: round(size / 1e9, 2) for name, size in budget.memory.items()},
+        "problem": budget.problem,
     }
+    if dataset and steps:
+        episodes = steps * config.batch_size
+        images = episodes * float(usual["images"].mean())
+        distinct = min(images, dataset.manifest.pictures)
+        work = episodes * costs.operations(usual, checkpointing=budget.checkpointing).mean()
+        work += costs.image.frozen_work * (distinct if config.cache.enabled else images)
+        cached = distinct * costs.image.features * device.dtype.itemsize
+        job["seconds"] = round(float(work) / (rate * ranks))
+        job["tflops"] = round(rate / 1e12, 3)
+        job["cache_gb"] = round(cached / 1e9, 2) if config.cache.enabled else 0
+    return job
 
 
-def job_text(found: dict[str, Any]) -> str:
-    memory = found["memory_gb"]
+def _device(config: TrainConfig, ranks: int, gpu_gb: float | None) -> tuple[Device, float]:
+    """A rank's device, and the operations that it makes in a second."""
+    precision = config.precision if config.zero_stage else "fp32"
+    if gpu_gb:
+        dtype = torch.float32 if precision == "fp32" else torch.bfloat16
+        slower = 15 if precision == "fp32" else 1
+        return Device("cuda", gpu_gb * 1e9, dtype), _ASSUMED_GPU_RATE / slower
+    own = choose_device()
+    device = Device.of(own, choose_dtype(precision, own), config)
+    rate = _SHARE_OF_MATMUL * _matmul_rate(own, device.dtype)
+    if own.type == "cuda":
+        return device, rate
+    if not config.memory_gb:  # The ranks share this machine.
+        device = replace(device, memory=device.memory / ranks)
+    return device, rate / ranks
+
+
+def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    side, seconds = 8192 if device.type == "cuda" else 1024, []
+    matrix = torch.rand(side, side, device=device, dtype=dtype)
+    for _ in range(4):
+        began = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - began)
+    return float(2 * side**3 / min(seconds))
+
+
+def _sample(
+    config: TrainConfig, dataset: Dataset, backbone: Backbone, steps: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sizes of a fair sample of the run's episodes, and of those that look the longest."""
+    plan = BatchPlan(dataset, config.batch_size, steps, config.seed, backbone.tokens.slots)
+    usual, longest = plan.sample(_SAMPLED), plan.longest(_LONGEST)
+    positions: dict[str, list[int]] = {}
+    for shard, position in sorted({*usual, *longest}):
+        positions.setdefault(shard, []).append(position)
+    maker = ExampleMaker(backbone.tokens, config.loss_on, config.keep_demonstrations)
+    chosen = {shard: np.array(some) for shard, some in positions.items()}
+    sizes = Fitting(config, dataset, maker).measure("sampled", chosen)
+    parts = sizes.of(usual), sizes.of(sorted(set(longest) - set(usual)))
+    first, second = (part[part["verdict"] == Verdict.FITS] for part in parts)
+    return (first, second) if len(first) else (second, second)
+
+
+def _assumed(config: TrainConfig, backbone: Backbone) -> np.ndarray:
+    tokens = min(backbone.config.max_tokens or _ASSUMED_TOKENS, _ASSUMED_TOKENS)
+    images = min(backbone.config.max_images, 8, tokens // backbone.tokens.slots)
+    return np.array([(Verdict.FITS, tokens, _ASSUMED_TARGET, images, 0)] * config.batch_size, SIZE)
+
+
+def job_text(job: dict[str, Any]) -> str:
+    memory = job["memory_gb"]
+    episodes = f"{job['mean_tokens']:,} tokens on average, and up to {job['tokens']:,}"
+    if not job["measured"]:
+        episodes = f"taken to be {job['tokens']:,} tokens, until the data set is built"
+    recomputing = ", with gradient checkpointing" if job["gradient_checkpointing"] else ""
     lines = [
-        f"{found['parameters']:,} weights, of which these train:",
-        *(f"  {group:<18}{count:>16,}" for group, count in found["trainable"].items()),
-        f"Steps: {found['steps'] or 'unknown until the data set is built'}; "
-        f"{found['accumulation']} micro-batches each, on {found['ranks']} ranks",
-        f"Estimated memory per GPU, in {found['precision']} at {found['tokens']} tokens a prompt: "
-        f"{sum(memory.values()):.1f} GB",
-        *(f"  {name:<18}{value:>13.1f} GB" for name, value in memory.items()),
+        f"{job['parameters']:,} weights, of which these train:",
+        *(f"  {group:<18}{count:>16,}" for group, count in job["trainable"].items()),
+        f"Episodes: {episodes}",
+        f"Steps: {job['steps'] or 'unknown until the data set is built'}, on {job['ranks']} × "
+        f"{job['device']} of {job['device_gb']:g} GB; {job['accumulation']} micro-batches each, of "
+        f"up to {job['micro_batch_tokens']:,} tokens{recomputing}",
+        f"Estimated memory per rank, in {job['precision']}: {sum(memory.values()):.1f} GB",
+        *(f"  {name:<18}{size:>13.1f} GB" for name, size in memory.items()),
     ]
+    if "seconds" in job:
+        hours, minutes = divmod(max(1, round(job["seconds"] / 60)), 60)
+        lines.append(
+            f"Estimated time: {hours} h {minutes} min, at {job['tflops']:g} TFLOP/s a rank"
+        )
+        lines.append(f"Cached features: {job['cache_gb']:g} GB")
+    if job["problem"]:
+        lines.append(f"It does not fit. {job['problem']}")
     return "\n".join(lines)

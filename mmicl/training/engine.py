@@ -1,7 +1,7 @@
 """The DeepSpeed engine: starting it, making one checked update, and its state by weight name."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,29 +11,37 @@ import torch
 from deepspeed import utils as zero
 from torch import Tensor
 
-from mmicl.errors import TrainingError
+from mmicl.episodes.records import Episode
 from mmicl.models import surgery, weights
 from mmicl.models.backbone import Backbone
+from mmicl.models.language import TokenLoss, cross_entropy
 from mmicl.models.transformers_compat import is_layer
 from mmicl.training import deepspeed_compat
-from mmicl.training.batches import Division, MicroBatch
+from mmicl.training.batches import MicroBatch
 from mmicl.training.config import TrainConfig
 from mmicl.training.world import World
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-MAX_SKIPS_IN_A_ROW = 5
+Loss = Callable[[Sequence[Episode]], TokenLoss]
+"""Gives the loss for a micro-batch's episodes."""
 
 
 @dataclass(frozen=True)
 class Update:
     loss: float
-    grad_norm: float | None
-    applied: bool
+    grad_norm: float
+
+    @property
+    def problem(self) -> str | None:
+        """If there is one, the weights are spoilt, and must not be saved."""
+        if not math.isfinite(self.loss):
+            return f"the loss is {self.loss}"
+        return None if 0 <= self.grad_norm < math.inf else "the gradients are not finite"
 
 
-def _speed_switches(backbone: Backbone, config: TrainConfig) -> None:
+def _speed_switches(backbone: Backbone, config: TrainConfig, recompute: bool) -> None:
     surgery.fuse_norms(backbone.language_model)
-    if config.gradient_checkpointing:  # The reentrant kind gives no gradients after frozen inputs.
+    if recompute:  # The reentrant kind gives no gradients after frozen inputs.
         backbone.language_model.activation_checkpointing_enable({"use_reentrant": False})
     if config.compile:  # Layers are alike, so one graph serves all.
         backend = "inductor" if config.compile is True else config.compile
@@ -49,14 +57,14 @@ class Engine:
         self,
         backbone: Backbone,
         config: TrainConfig,
-        division: Division,
         world: World,
         dtype: torch.dtype,
+        bucket: int,
+        *,
+        recompute: bool = False,
     ) -> None:
         self.backbone, self._world, self._sharded = backbone, world, config.zero_stage > 0
         self._stage, self._undo = config.zero_stage, ExitStack()
-        self._accumulation = division.accumulation(config.batch_size)
-        self._skips_in_a_row = 0
         self.trained = {n: p for n, p in weights.named_weights(backbone).items() if p.requires_grad}
         members, settings = backbone.parameter_groups(), config.optimizer
         groups = list(dict.fromkeys(config.trainable))
@@ -68,15 +76,18 @@ class Engine:
             fused=True,
         )
         derived = {
-            "train_micro_batch_size_per_gpu": division.micro_batch_size,
-            "gradient_accumulation_steps": self._accumulation,
+            "train_micro_batch_size_per_gpu": 1,  # We say where each step ends.
+            "gradient_accumulation_steps": 1,
             "gradient_clipping": settings.clip,
-            "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
+            "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": False},
+            "zero_optimization": {"reduce_bucket_size": bucket}
+            | config.deepspeed.get("zero_optimization", {}),
             "zero_force_ds_cpu_optimizer": False,
         }
         # DeepSpeed's timer would wait for the GPU twice in each micro-batch.
         merged = {"timers": {"throughput": {"enabled": False}}} | config.deepspeed | derived
-        _speed_switches(backbone, config)
+        _speed_switches(backbone, config, recompute)
+        self._undo.enter_context(deepspeed_compat.without_looking_at_norms())
         if config.zero_stage == 3:
             self._undo.enter_context(deepspeed_compat.restoring_linear())
             deepspeed_compat.partition(backbone.parameters(), merged, dtype)
@@ -90,7 +101,7 @@ class Engine:
             setattr(module, name, buffer.to(world.device))
 
     def close(self) -> None:
-        """Undo what ZeRO-3 changed for the whole process."""
+        """Undo what was changed for the whole process."""
         self._undo.close()
 
     @torch.no_grad()
@@ -101,44 +112,36 @@ class Engine:
         self._engine.train()
         return scores
 
-    def update(self, batches: Sequence[MicroBatch], target_tokens: float, lr: float) -> Update:
-        """One update on the loss per target token of the global batch."""
+    def update(
+        self,
+        batches: Sequence[MicroBatch],
+        target_tokens: float,
+        lr: float,
+        loss_of: Loss = lambda _: cross_entropy,
+    ) -> Update:
+        """One update on the loss per target token of the global batch. The host waits once."""
         engine = self._engine
         for group, scale in zip(self._adam.param_groups, self._scales, strict=True):
             group["lr"] = lr * scale
-        # DeepSpeed averages over ranks and micro-batches, where we want the sum.
-        factor = self._world.size * self._accumulation / target_tokens
+        factor = self._world.size / target_tokens  # DeepSpeed takes the mean of the ranks.
         summed = torch.zeros((), device=self._world.device)
         for batch in batches:
-            loss = -engine(batch.inputs, batch.answers).sum() * batch.weight
+            engine.set_gradient_accumulation_boundary(batch is batches[-1])
+            scores = engine(batch.inputs, batch.answers, loss_of(batch.episodes))
+            loss = -scores.sum() * batch.weight
             engine.backward(loss * factor)
             summed += loss.detach()
             if batch is not batches[-1]:
                 engine.step()  # Only counts the micro-batch.
-        mean_loss = self._world.total([float(summed)])[0] / target_tokens
-        if not math.isfinite(mean_loss):
-            raise TrainingError(f"the loss is {mean_loss}, so the update was not made")
         norm = None if self._sharded else self._plain_grad_norm()
         engine.step()
-        return self._check(mean_loss, engine.get_global_grad_norm() if self._sharded else norm)
+        norm = torch.as_tensor(engine.get_global_grad_norm() if norm is None else norm)
+        mean = self._world.sum(summed) / target_tokens
+        return Update(*torch.stack([mean, norm.to(mean).reshape(())]).tolist())
 
-    def _plain_grad_norm(self) -> float:
+    def _plain_grad_norm(self) -> Tensor:
         gradients = [p.grad for p in self.trained.values() if p.grad is not None]
-        return float(torch.nn.utils.get_total_norm(gradients))
-
-    def _check(self, loss: float, norm: float | Tensor | None) -> Update:
-        """A finite loss can have non-finite gradients. DeepSpeed then skips the update, or not."""
-        if not self._engine.was_step_applied():
-            self._skips_in_a_row += 1
-            if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-                raise TrainingError(
-                    f"the gradients were not finite {MAX_SKIPS_IN_A_ROW} times running"
-                )
-            return Update(loss, None, applied=False)
-        self._skips_in_a_row = 0
-        if norm is None or not 0 <= float(norm) < math.inf:
-            raise TrainingError("the gradients are not finite")
-        return Update(loss, float(norm), applied=True)
+        return torch.nn.utils.get_total_norm(gradients)
 
     def trained_weights(self) -> dict[str, Tensor]:
         """The whole fp32 value of each trained weight, on rank 0. Every rank must call it."""

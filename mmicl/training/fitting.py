@@ -1,127 +1,202 @@
-"""Finding, before the first step, the episodes that do not fit the model's context."""
+"""Before the first step: how long each episode is, and which the model cannot take.
 
+The ranks share the work and then all know every size, so that they divide each step alike without
+a word. What was measured is cached, for a restart.
+"""
+
+import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from mmicl.episodes.prompt import Prompt, render
-from mmicl.episodes.records import Episode
 from mmicl.errors import UserError, note
+from mmicl.io.files import cache_root, fingerprint, read_cache, write_cache
 from mmicl.io.progress import Progress
-from mmicl.models.loading import build_skeleton
-from mmicl.models.tokens import PromptTokenizer
-from mmicl.shards import Dataset, open_dataset
+from mmicl.shards import Dataset
 from mmicl.training.config import TrainConfig
-from mmicl.training.plan import BatchPlan, Location
+from mmicl.training.examples import Example, ExampleMaker, TooLong, Unspellable
+from mmicl.training.plan import Location
 
-_CHUNK = 256
+_CHUNK = 512
 _NAMED = 3
-# Generous bounds, under which an episode is known to fit from the index alone.
-_TOKENS_PER_CHARACTER = 4
-_TEMPLATE_TOKENS = 512
+_COLUMNS = ("verdict", "tokens", "target_tokens", "images", "dropped_demonstrations")
+SIZE = np.dtype([(name, "<i4") for name in _COLUMNS])
+Positions = Mapping[str, np.ndarray]
+"""Some episodes, by shard."""
+
+
+class Verdict(IntEnum):
+    UNMEASURED = 0
+    FITS = 1
+    TOO_LONG = 2
+    UNSPELLABLE = 3
 
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's part in the search. `total` sums each value over the ranks."""
+    """One rank's part in the work. `gather` gives every rank's value."""
 
     rank: int = 0
     size: int = 1
-    total: Callable[[Sequence[float]], list[float]] = list
-
-    def gather(self, numbers: list[int]) -> list[int]:
-        """The numbers of all ranks, in order."""
-        sizes = self.total([len(numbers) * (rank == self.rank) for rank in range(self.size)])
-        before, after = int(sum(sizes[: self.rank])), int(sum(sizes[self.rank + 1 :]))
-        padded = [*[0] * before, *numbers, *[0] * after]
-        return sorted(map(int, self.total(padded))) if padded else []
+    gather: Callable[[Any], list[Any]] = lambda value: [value]
 
 
-def check_fit(config: TrainConfig) -> None:
-    """Refuse a job as training would for episodes that are too long, without loading weights."""
-    dataset, tokens = open_dataset(config.data), build_skeleton(config.model).tokens
-    steps = config.total_steps(dataset.count("train"))
-    plan = BatchPlan(dataset, config.batch_size, steps, config.seed, tokens.slots)
-    Fitting(config, dataset, tokens, Share()).too_long("training", plan.episodes())
+@dataclass(frozen=True)
+class Sizes:
+    """The `SIZE` of episodes, by shard and position."""
+
+    shards: dict[str, np.ndarray]
+
+    def of(self, locations: Sequence[Location]) -> np.ndarray:
+        return np.array([self.shards[shard][position] for shard, position in locations], SIZE)
+
+    def having(self, verdict: Verdict) -> list[Location]:
+        return [
+            (shard, position)
+            for shard, sizes in self.shards.items()
+            for position in np.flatnonzero(sizes["verdict"] == verdict).tolist()
+        ]
+
+    @property
+    def skipped(self) -> set[Location]:
+        return {*self.having(Verdict.TOO_LONG), *self.having(Verdict.UNSPELLABLE)}
+
+    @property
+    def usable(self) -> np.ndarray:
+        parts = [sizes[sizes["verdict"] == Verdict.FITS] for sizes in self.shards.values()]
+        return np.concatenate(parts)
+
+
+def size_of(example: Example) -> tuple[int, ...]:
+    counts = example.tokens, example.target_tokens, len(example.keys)
+    return Verdict.FITS, *counts, example.dropped_demonstrations
+
+
+def sizes_folder() -> Path:
+    return cache_root() / "sizes"
+
+
+def describe(dataset: Dataset, location: Location) -> str:
+    return f"{dataset.folder}/{location[0]}, episode {location[1]}"
 
 
 @dataclass(frozen=True)
 class Fitting:
     config: TrainConfig
     dataset: Dataset
-    tokens: PromptTokenizer
-    share: Share
+    maker: ExampleMaker
+    share: Share = Share()
+    revisions: Sequence[str] | None = None
+    """Of the model's bases. Nothing is cached without them."""
 
-    def too_long(self, purpose: str, positions: Mapping[str, np.ndarray]) -> set[Location]:
-        """Which of these episodes, given by shard, to skip. Raises unless the user allows that."""
-        suspects = [
-            (shard, position)
+    def measure(self, purpose: str, positions: Positions) -> Sizes:
+        """Raises if the model cannot take an episode, unless the user lets it be skipped."""
+        chunks = [
+            (shard, some[start : start + _CHUNK])
             for shard, some in positions.items()
-            for position in some[self._may_overflow(shard, some)].tolist()
+            for start in range(0, len(some), _CHUNK)
         ]
-        mine = range(self.share.rank, len(suspects), self.share.size)
-        long, shortened = [], 0
-        for number, episode in zip(mine, self._read([suspects[n] for n in mine]), strict=True):
-            if not self.tokens.fits(render(episode, self.tokens.config.prompt_format)):
-                if self.tokens.fits(self._shortest(episode)):
-                    shortened += 1
-                else:
-                    long.append(number)
-        found = [suspects[number] for number in self.share.gather(long)]
-        shortened, count = int(self.share.total([shortened])[0]), sum(map(len, positions.values()))
-        of_all = f"of {count:,} {purpose} episodes"
-        if found and (self.config.too_long == "refuse" or len(found) == count):
-            skip = ", or set too_long=skip" * (len(found) < count)
-            raise UserError(
-                f"{len(found):,} {of_all} are too long for the model, {self._describe(found)}\n"
-                f"Raise model.max_tokens or model.max_images, or build shorter episodes{skip}."
-            )
-        if found and self.share.rank == 0:
-            note(f"Skipping {len(found):,} {of_all} that are too long, {self._describe(found)}")
-        if shortened and self.share.rank == 0:
-            note(f"{shortened:,} {of_all} lose demonstrations to fit {self._limits}.")
-        return set(found)
+        sizes = Sizes({shard: np.zeros(some.max() + 1, SIZE) for shard, some in positions.items()})
+        count, share = sum(map(len, positions.values())), self.share
+        quiet = share.rank > 0 or count <= _CHUNK
+        with Progress("Measuring episodes", count, quiet=quiet) as progress:
+            for start in range(0, len(chunks), share.size):  # No rank waits long for the others.
+                for (shard, some), measured in self._one_each(chunks[start : start + share.size]):
+                    sizes.shards[shard][some] = measured
+                    progress.advance(len(some))
+        self._judge(sizes, count, f"of {count:,} {purpose} episodes")
+        return sizes
+
+    def _one_each(self, chunks: Sequence[tuple[str, np.ndarray]]) -> Iterator[tuple[Any, Any]]:
+        own: np.ndarray | UserError | None = None
+        try:
+            if self.share.rank < len(chunks):
+                own = self._remembered(*chunks[self.share.rank])
+        except UserError as error:  # Every rank then refuses alike.
+            own = UserError(str(error))
+        for chunk, measured in zip(chunks, self.share.gather(own), strict=False):
+            if isinstance(measured, UserError):
+                raise measured
+            yield chunk, measured
+
+    def _remembered(self, shard: str, positions: np.ndarray) -> np.ndarray:
+        locations = [(shard, position) for position in positions.tolist()]
+        if self.revisions is None:
+            return self._measure(locations)
+        maker, data = self.maker, self.dataset.manifest.fingerprint
+        settings = maker.tokens.config.model_dump(mode="json", exclude={"lora"})
+        options = [maker.loss_on, maker.keep_demonstrations, maker.rivals]
+        # One is measured anew, so that a change in the code or its libraries is noticed too.
+        witness = self._measure(locations[:1]).tolist()
+        key = fingerprint([data, locations, [*self.revisions], settings, options, witness])
+        path = sizes_folder() / f"{key}.npy"
+        with suppress(ValueError, EOFError):
+            return np.load(io.BytesIO(read_cache(path) or b"")).astype(SIZE)  # type: ignore[no-any-return]
+        measured, stream = self._measure(locations), io.BytesIO()
+        np.save(stream, measured)
+        write_cache(path, stream.getvalue())
+        return measured
+
+    def _measure(self, locations: Sequence[Location]) -> np.ndarray:
+        sizes = np.zeros(len(locations), SIZE)
+        for row, made in enumerate(self._examples(locations)):
+            if isinstance(made, Example):
+                sizes[row] = size_of(made)
+            else:
+                too_long = isinstance(made, TooLong)
+                sizes["verdict"][row] = Verdict.TOO_LONG if too_long else Verdict.UNSPELLABLE
+        return sizes
+
+    def _examples(self, locations: Sequence[Location]) -> Iterator[Example | UserError]:
+        with ThreadPoolExecutor(self.config.readers) as readers:
+            episodes = list(readers.map(lambda place: self.dataset.episode(*place), locations))
+            shown = (digest for episode in episodes for digest in episode.image_hashes())
+            self.maker.tokens.measure(shown, self.dataset.image, readers.map)
+        for location, episode in zip(locations, episodes, strict=True):
+            try:
+                yield self.maker(episode)
+            except (TooLong, Unspellable) as error:
+                yield error
+            except UserError as error:
+                raise UserError(f"{describe(self.dataset, location)}: {error}") from None
+
+    def _judge(self, sizes: Sizes, count: int, of_all: str) -> None:
+        shorter = "Raise model.max_tokens or model.max_images, or build shorter episodes"
+        other = "Choose a model that knows these characters"
+        faults = (
+            (Verdict.TOO_LONG, "too_long", f"are too long for the model{self._limits}", shorter),
+            (
+                Verdict.UNSPELLABLE,
+                "unspellable",
+                "have answers that the tokenizer cannot spell",
+                other,
+            ),
+        )
+        notes, none_left = [], len(sizes.skipped) == count
+        for verdict, setting, fault, remedy in faults:
+            if not (faulty := sizes.having(verdict)):
+                continue
+            named = zip(faulty, self._examples(faulty[:_NAMED]), strict=False)
+            causes = "".join(f"\n  {describe(self.dataset, at)}: {error}" for at, error in named)
+            problem = f"{len(faulty):,} {of_all} {fault}:{causes}"
+            if none_left:
+                raise UserError(f"{problem}\n{remedy}.")
+            if getattr(self.config, setting) == "refuse":
+                raise UserError(f"{problem}\n{remedy}, or set {setting}=skip.")
+            notes.append(f"Skipping: {problem}")
+        if shortened := np.count_nonzero(sizes.usable["dropped_demonstrations"]):
+            notes.append(f"{shortened:,} {of_all} lose demonstrations to fit{self._limits}.")
+        if notes and self.share.rank == 0:
+            note("\n".join(notes))
 
     @property
     def _limits(self) -> str:
-        model = self.tokens.config
+        model = self.maker.tokens.config
         tokens = f"{model.max_tokens:,} tokens and " if model.max_tokens else ""
-        return f"{tokens}{model.max_images:,} images"
-
-    def _may_overflow(self, shard: str, positions: np.ndarray) -> np.ndarray:
-        model, index = self.tokens.config, self.dataset.episode_index(shard)[positions]
-        images, characters = (index[name].astype(float) for name in ("images", "characters"))
-        characters += len(model.system + model.instruction)
-        slots = np.where(images > 0, self.tokens.most_slots, 0) * images
-        most = _TEMPLATE_TOKENS + _TOKENS_PER_CHARACTER * characters + slots
-        return np.asarray((images > model.max_images) | (most > (model.max_tokens or np.inf)))
-
-    def _read(self, locations: Sequence[Location]) -> Iterator[Episode]:
-        title, quiet = "Measuring episodes", self.share.rank > 0 or len(locations) <= _CHUNK
-        with (
-            ThreadPoolExecutor(self.config.readers) as readers,
-            Progress(title, len(locations), quiet=quiet) as progress,
-        ):
-            for start in range(0, len(locations), _CHUNK):
-                some = locations[start : start + _CHUNK]
-                episodes = list(readers.map(lambda place: self.dataset.episode(*place), some))
-                shown = (digest for episode in episodes for digest in episode.image_hashes())
-                self.tokens.measure(shown, self.dataset.image, readers.map)
-                yield from episodes
-                progress.advance(len(some))
-
-    def _shortest(self, episode: Episode) -> Prompt:
-        kept = episode.demonstrations if self.config.keep_demonstrations else ()
-        return render(replace(episode, demonstrations=kept), self.tokens.config.prompt_format)
-
-    def _describe(self, found: Sequence[Location]) -> str:
-        lines = [f"which takes {self._limits}:"]
-        for (shard, position), episode in zip(found, self._read(found[:_NAMED]), strict=False):
-            prompt = self._shortest(episode)
-            size = f"{len(self.tokens.prompt_ids(prompt)):,} tokens and {len(prompt.images)} images"
-            alone = "" if self.config.keep_demonstrations else " without demonstrations"
-            where = f"{self.dataset.folder}/{shard}, episode {position}"
-            lines.append(f"  {where}: the query '{episode.query.id}' has {size}{alone}.")
-        return "\n".join(lines)
+        return f" ({tokens}{model.max_images:,} images)"

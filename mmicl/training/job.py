@@ -8,6 +8,7 @@ from typing import Any
 
 from mmicl.errors import UserError, note
 from mmicl.io.files import Folder
+from mmicl.io.outputs import OutputFolder
 from mmicl.models.checkpoint import (
     CheckpointInfo,
     checkpoint_folder,
@@ -28,6 +29,8 @@ METRICS = "metrics.jsonl"
 _FREE_SETTINGS = {
     "out",
     "micro_batch_size",
+    "micro_batch_tokens",
+    "memory_gb",
     "precision",
     "deepspeed",
     "cache",
@@ -39,6 +42,9 @@ _FREE_SETTINGS = {
     "save_every",
     "keep_checkpoints",
     "too_long",
+    "unspellable",
+    "callbacks",
+    "benchmark",
 }
 
 
@@ -97,7 +103,7 @@ def prepare_job(source: str, overrides: Iterable[str] = ()) -> Job:
         dataset.shards("validation")
     if "wandb" in config.log_to and not find_spec("wandb"):
         raise UserError("log_to=wandb needs mmicl's extra [wandb].")
-    out = Folder(config.out)
+    out = OutputFolder(config.out)
     out.check_owner(KIND)
     init = config.init and find_checkpoint(config.init)
     info = read_info(init) if init else None

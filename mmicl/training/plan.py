@@ -1,7 +1,7 @@
 """Which episodes make up each step: a function of the seed and the step, and of nothing else."""
 
 from collections.abc import Set
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -42,31 +42,49 @@ class BatchPlan:
         self._window = lru_cache(2)(self._shuffled_window)
         self._group = lru_cache(2)(self._grouped_batches)
         self._skipped: Set[Location] = frozenset()
-        self._spares = np.zeros(0, _ENTRY)
 
     def batch(self, step: int) -> list[Location]:
         """The shard and position of each episode of a step, counted from 0."""
         group, index = divmod(step, self._group_steps)
         batch = [self._locate(entry) for entry in self._group(group)[index]]
-        for row in range(len(batch)):
-            if batch[row] in self._skipped:
+        # Where one epoch ends and the next begins, a batch could hold an episode twice.
+        distinct = min(self._total, self._steps * self._batch_size) - len(self._skipped)
+        enough = distinct >= self._batch_size
+        taken, seen = set(batch) if enough else set(), set()
+        for row, episode in enumerate(batch):
+            if episode in self._skipped or (enough and episode in seen):
                 rng = self._rng("spare", step, row)
-                while batch[row] in self._skipped:
-                    batch[row] = self._locate(rng.choice(self._spares))
+                while batch[row] in self._skipped or batch[row] in taken:
+                    batch[row] = self._locate(rng.choice(self._shown))
+            seen.add(batch[row])
+            if enough:
+                taken.add(batch[row])
         return batch
 
     def episodes(self) -> dict[str, np.ndarray]:
         """The positions, in each shard, of the episodes that the steps show."""
-        shown = np.sort(self._shown(), order=["shard", "position"])
+        shown = np.sort(self._shown, order=["shard", "position"])
         shards, starts = np.unique(shown["shard"], return_index=True)
         parts = np.split(shown["position"], starts[1:])
         return {self._shards[n].name: part for n, part in zip(shards, parts, strict=True)}
 
+    def sample(self, count: int) -> list[Location]:
+        """Some of the episodes that the steps show, at random."""
+        chosen = self._rng("sample").choice(
+            self._shown, min(count, len(self._shown)), replace=False
+        )
+        return [self._locate(entry) for entry in chosen]
+
+    def longest(self, count: int) -> list[Location]:
+        """Those that the shards' indexes make out to be the longest."""
+        order = np.argsort(self._shown["length"])
+        return [self._locate(entry) for entry in self._shown[order[-count:]]]
+
     def skip(self, episodes: Set[Location]) -> None:
         """Put others of the plan's episodes in the place of these. The rest stay where they are."""
-        if episodes:
-            self._skipped, self._spares = episodes, self._shown()
+        self._skipped = episodes
 
+    @cached_property
     def _shown(self) -> np.ndarray:
         return self._stream(0, min(self._total, self._steps * self._batch_size))
 

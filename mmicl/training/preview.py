@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from itertools import groupby
 
-from mmicl.episodes.prompt import truncate
 from mmicl.episodes.records import Episode
 from mmicl.io.images import ImageLoader
 from mmicl.models.config import LossOn, ModelConfig
 from mmicl.models.loading import build_skeleton
 from mmicl.models.tokens import PromptTokenizer
+from mmicl.training.examples import ExampleMaker
 
 OPEN, CLOSE = "⟦", "⟧"
 
@@ -31,24 +31,23 @@ def read_as(
 ) -> list[dict[str, object]]:
     """It loads the model's tokenizer and processor, and no weights."""
     backbone = build_skeleton(config)
-    tokens, form, found = backbone.tokens, backbone.config.prompt_format, []
+    tokens, readings = backbone.tokens, []
+    maker = ExampleMaker(tokens, loss_on)
     for episode in episodes:
         tokens.measure(episode.image_hashes(), images)
-        kept, prompt = truncate(episode, tokens.fits, form)
-        ids, answer = tokens.prompt_ids(prompt), tokens.answer_ids(prompt.target)
-        answer = answer[: backbone.config.max_target_tokens]
-        earlier = tokens.answer_places(prompt, loss_on)
-        spans = _spans(tokens, ids + answer, {*earlier, *range(len(ids), len(ids + answer))})
+        example = maker.unchecked(episode)
+        ids = example.ids + example.answers[0]
+        spans = _spans(tokens, ids, {*example.supervised, *range(len(example.ids), len(ids))})
         reading = Reading(
             id=episode.query.id,
-            tokens=len(ids + answer),
-            images=len(prompt.images),
-            dropped_demonstrations=len(episode.demonstrations) - len(kept.demonstrations),
+            tokens=len(ids),
+            images=len(example.keys),
+            dropped_demonstrations=example.dropped_demonstrations,
             text="".join(f"{OPEN}{text}{CLOSE}" if loss else text for text, loss in spans),
             loss=[text for text, loss in spans if loss],
         )
-        found.append(asdict(reading))
-    return found
+        readings.append(asdict(reading))
+    return readings
 
 
 def _spans(

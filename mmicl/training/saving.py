@@ -101,6 +101,14 @@ class RunWriter:
         before, self._best = self._best, min(self._best, metrics.get("validation_loss", math.inf))
         return self._best < before
 
+    def add_to_last(self, metrics: Mapping[str, Any], added: Mapping[str, float]) -> None:
+        """Add figures to the step that was logged last, as `metrics`."""
+        log = self._out / METRICS
+        with writing(log):
+            os.truncate(log, log.stat().st_size - len(to_json_lines([metrics])))
+        append_bytes(log, to_json_lines([{**metrics, **added}]))
+        self.track(metrics["step"], added)
+
     def track(self, step: int, metrics: Mapping[str, Any]) -> None:
         own = (key for key in metrics if not key.startswith(("step", "initial_")))
         values = {key: float(metrics[key]) for key in own if metrics[key] is not None}

@@ -8,6 +8,8 @@ from mmicl.io.files import fingerprint
 from mmicl.training.job import Job
 
 Tracker = Callable[[int, Mapping[str, float]], None]
+FOLDERS = ("tensorboard", "wandb")
+"""What they write in a run's folder."""
 
 
 def open_trackers(job: Job, start: int, stack: ExitStack) -> list[Tracker]:

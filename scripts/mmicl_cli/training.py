@@ -10,6 +10,11 @@ import mmicl
 from mmicl.errors import UserError
 from mmicl_cli.options import Json, Overrides, Seed, settings
 
+GpuGb = Annotated[
+    float | None,
+    typer.Option(min=1, help="With --dry-run: plan for GPUs of this size, not for this machine."),
+]
+
 
 def run(
     recipe: Annotated[str, typer.Argument(help="A preset, such as quickstart, or a YAML file.")],
@@ -41,19 +46,23 @@ def train(
         int | None, typer.Option(min=1, help="Processes.  [default: all GPUs]")
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print groups, steps and memory; load no weights.")
+        bool, typer.Option("--dry-run", help="Print steps, memory and time; load no weights.")
     ] = False,
+    gpu_gb: GpuGb = None,
     as_json: Json = False,
 ) -> None:
     """Train one stage on this machine, through the DeepSpeed launcher."""
     if dry_run:
         from mmicl.training.config import load_training
         from mmicl.training.dry_run import describe_job, job_text
+        from mmicl.training.launch import usual_ranks
 
         chosen = load_training(config, overrides or [], {"data": "", "out": ""})
-        found = describe_job(chosen, ranks or 1)
-        print(json.dumps(found, indent=2) if as_json else job_text(found))
+        job = describe_job(chosen, ranks or usual_ranks(), gpu_gb)
+        print(json.dumps(job, indent=2) if as_json else job_text(job))
         return
+    if gpu_gb:
+        raise UserError("--gpu-gb goes with --dry-run. A run takes memory_gb=N.")
     if as_json:
         raise UserError("--json goes with --dry-run. A run writes its figures to metrics.jsonl.")
     mmicl.train(config, ranks=ranks, overrides=overrides or [])

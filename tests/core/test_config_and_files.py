@@ -48,7 +48,7 @@ def test_mistakes_are_named(override, message):
     ("settings", "message"),
     [
         ({"fp16": {"enabled": True}}, "fp16 is not supported"),
-        ({"gradient_accumulation_steps": 4}, "set micro_batch_size"),
+        ({"gradient_accumulation_steps": 4}, "set micro_batch_tokens"),
     ],
 )
 def test_a_deepspeed_file_cannot_contradict_our_settings(tmp_path, settings, message):

@@ -1,14 +1,15 @@
 """Episodes that do not fit the model are found before step 1, and the seed reaches new weights."""
 
+import re
+
 import pytest
 import torch
 
 from helpers import built, question_rows, save_table
-from jobs import log_of, run, settings, weights_of
+from jobs import log_of, run, weights_of
 from mmicl.errors import UserError
 from mmicl.models.checkpoint import find_checkpoint, read_info
-from mmicl.training.config import load_training
-from mmicl.training.fitting import Share, check_fit
+from mmicl.training.fitting import Fitting
 from mmicl.training.plan import BatchPlan
 
 LIMIT = "model.max_tokens=300"
@@ -38,13 +39,51 @@ def test_a_refused_run_leaves_its_folder_free_for_a_higher_limit(world, uneven, 
     run(world, uneven.folder, tmp_path, "model.max_tokens=1000", "steps=1")
 
 
-def test_lost_demonstrations_are_counted_or_refused(data, capfd):
-    given = settings(data, "unused", "model.max_images=1", "steps=99")
-    check_fit(load_training("tiny-stage2", given))
-    shortened = capfd.readouterr().err.split()[0]
+def test_lost_demonstrations_are_counted_or_refused(world, data, tmp_path, capfd):
+    given = "model.max_images=1", "steps=1", "batch_size=32"
+    run(world, data, tmp_path / "a", *given)
+    shortened = re.search(r"(\d+) of .* lose demonstrations", capfd.readouterr().err)[1]
     assert int(shortened) > 0
     with pytest.raises(UserError, match=f"^{shortened} of .* too long"):
-        check_fit(load_training("tiny-stage2", [*given, "keep_demonstrations=true"]))
+        run(world, data, tmp_path / "b", *given, "keep_demonstrations=true")
+
+
+def test_a_long_answer_is_trained_whole_or_refused(world, tmp_path):
+    rows = [row | {"answer": "x" * 200} for row in question_rows(2)]
+    data = built(save_table(tmp_path / "t.csv", rows), tmp_path / "set", "shots=0").folder
+    out = run(world, data, tmp_path / "a", "steps=1", "batch_size=2")
+    assert log_of(out, "target_tokens") == [2 * 201]  # It reads bytes, and each has its end token.
+    with pytest.raises(UserError, match=r"takes 201 tokens, and model\.max_target_tokens is 128"):
+        run(world, data, tmp_path / "b", "model.max_target_tokens=128")
+    context = "model=tiny-decoder", "model.assemble.language_config={max_position_embeddings: 128}"
+    with pytest.raises(UserError, match="2 of 2 training episodes are too long"):
+        run(world, data, tmp_path / "c", *context)
+
+
+def test_answers_that_the_tokenizer_cannot_spell_are_refused(world, tmp_path):
+    rows = question_rows(4)
+    rows[2]["answer"] = "猫"
+    data = built(save_table(tmp_path / "t.csv", rows), tmp_path / "set", "shots=0").folder
+    with pytest.raises(UserError, match=r"(?s)1 of 4 .* cannot spell.*'r2'.*猫.*unspellable=skip"):
+        run(world, data, tmp_path / "a", "model=small")
+    out = run(world, data, tmp_path / "a", "model=small", "unspellable=skip", "steps=1")
+    assert len(log_of(out, "loss")) == 1
+
+
+def test_a_restart_does_not_measure_again(world, uneven, tmp_path, monkeypatch):
+    made, make = [], Fitting._measure
+    monkeypatch.setattr(Fitting, "_measure", lambda f, some: made.extend(some) or make(f, some))
+    for name in "ab":
+        made.clear()
+        run(
+            world,
+            uneven.folder,
+            tmp_path / name,
+            "steps=1",
+            "batch_size=20",
+            "model.max_tokens=999",
+        )
+    assert len(made) == 4  # One of each shard.
 
 
 def test_skipping_changes_only_the_skipped_places(uneven):
@@ -54,12 +93,6 @@ def test_skipping_changes_only_the_skipped_places(uneven):
     skipping.skip(skipped := set(before[:7]))
     after = [place for step in range(3) for place in skipping.batch(step)]
     assert after[7:] == before[7:] and set(after) == set(before) - skipped
-
-
-def test_ranks_learn_what_the_others_found():
-    others = iter([[2, 0, 1], [9, 3, 0, 5]])
-    share = Share(1, 3, lambda own: [a + b for a, b in zip(own, next(others), strict=True)])
-    assert share.gather([7]) == [3, 5, 7, 9]
 
 
 def test_the_seed_decides_how_adapters_and_assembled_parts_start(world, data, tmp_path):

@@ -14,12 +14,10 @@ from jobs import StopAfter, assert_same_run, log_of, model_words, run, settings,
 from mmicl.errors import TrainingError, UserError
 from mmicl.models import backbone as backbones
 from mmicl.models.checkpoint import find_checkpoint, list_checkpoints, read_info
-from mmicl.models.loading import build_model
-from mmicl.models.packing import pack
+from mmicl.models.loading import build_model, read_weights
 from mmicl.models.weights import named_weights
 from mmicl.shards import Dataset
 from mmicl.training import saving
-from mmicl.training.batches import Division
 from mmicl.training.config import load_training
 from mmicl.training.damage import read_log
 from mmicl.training.job import prepare_job
@@ -79,11 +77,12 @@ def test_lora_changes_only_its_adapters_and_the_projection(world, data, tmp_path
     "more",
     [
         ["micro_batch_size=1"],
+        ["micro_batch_tokens=250"],
         ["pack=false"],
         ["compile=eager"],
         ["cache.enabled=false", "readers=1"],
         ["deepspeed=zero0", "micro_batch_size=3"],
-        ["deepspeed=zero2", "micro_batch_size=3"],
+        ["deepspeed=zero1", "micro_batch_size=3"],
         ["deepspeed=zero2-offload", "micro_batch_size=3"],
         ["deepspeed=zero3", "micro_batch_size=3"],
         ["deepspeed=zero3-offload", "micro_batch_size=3"],
@@ -103,8 +102,9 @@ def test_packed_and_compiled_runs_equal_the_plain_one(world, data, tmp_path):
     plain = run(world, data, tmp_path / "plain", *common, "pack=false")
     packed = run(world, data, tmp_path / "packed", *common)
     assert_same_run(packed, plain)
-    assert sum(log_of(packed, "padding_share")) < sum(log_of(plain, "padding_share")) / 2
-    assert_same_run(run(world, data, tmp_path / "c", *common, "pack=false", "compile=eager"), plain)
+    assert max(log_of(packed, "padding_share")) == 0 < min(log_of(plain, "padding_share"))
+    for name, more in {"c": "compile=eager", "d": "gradient_checkpointing=true"}.items():
+        assert_same_run(run(world, data, tmp_path / name, *common, more), plain)
 
 
 @pytest.mark.parametrize("stage", ["zero1", "zero2", "zero2-offload", "zero3"])
@@ -138,7 +138,8 @@ def test_zero3_keeps_no_gathered_weight_for_the_backward_pass(world, data, tmp_p
 def test_epochs_take_the_place_of_a_presets_steps():
     given = ["data=d", "out=o", "batch_size=4", "epochs=3"]
     assert load_training("tiny-stage2", given).total_steps(8) == 6
-    assert load_training("tiny-stage2", ["steps=5", *given]).total_steps(8) == 5
+    with pytest.raises(UserError, match="epochs has no effect"):
+        load_training("tiny-stage2", ["steps=5", *given])
 
 
 @pytest.mark.parametrize("given", ["bf16.enabled=false", "gradient_clipping=0"])
@@ -158,7 +159,7 @@ def test_the_loss_falls(world, data, tmp_path):
 def test_a_stopped_run_resumes_bit_for_bit(world, data, tmp_path, more):
     with pytest.raises(SystemExit, match="143"):
         run(world, data, tmp_path / "a", *more, stop=StopAfter(2))
-    assert mmicl.load(tmp_path / "a").score([[image(1)]], [["x"]])[0][0] < 0
+    assert mmicl.load(list_checkpoints(tmp_path / "a")[-1]).score([[image(1)]], [["x"]])[0][0] < 0
     resumed, whole = (run(world, data, tmp_path / name, *more) for name in "ab")
     assert_same_run(resumed, whole, tolerance=0)
 
@@ -195,16 +196,17 @@ def test_numbers_that_are_not_finite_stop_the_run(world, data, tmp_path, monkeyp
     monkeypatch.setattr(backbones.Backbone, "forward", spoiled)
     with pytest.raises(TrainingError, match=fault):
         run(world, data, tmp_path, "save_every=1", "steps=9", *more)
-    assert all(tensor.isfinite().all() for tensor in weights_of(tmp_path).values())
+    assert len(log_of(tmp_path, "loss")) == 1
+    assert all(t.isfinite().all() for t in read_weights(list_checkpoints(tmp_path)[-1]).values())
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(world, data, trained, tmp_path, monkeypatch):
     with pytest.raises(SystemExit):
         run(world, data, tmp_path, stop=StopAfter(2))
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
-        patch.setattr(saving, "save_file", lambda _, path: shutil.copyfile(__file__, "/dev/full"))
+        patch.setattr(saving, "save_file", lambda *_: shutil.copyfile(__file__, "/dev/full"))
         run(world, data, tmp_path)
-    assert read_info(find_checkpoint(tmp_path)).step == 2
+    assert read_info(list_checkpoints(tmp_path)[-1]).step == 2
     assert_same_run(run(world, data, tmp_path), trained, tolerance=0)
 
 
@@ -251,14 +253,26 @@ def test_an_epoch_shows_every_episode_once(tmp_path):
     assert len(set(first)) == 60 and set(first) == set(second) and first != second
 
 
-@pytest.mark.parametrize(("size", "micro", "ranks"), [(7, 2, 3), (1, 4, 3), (16, 16, 1)])
-def test_ranks_share_a_batch_and_take_equally_many_steps(size, micro, ranks):
-    shares = [Division(micro, rank, ranks).slices(size) for rank in range(ranks)]
-    assert sorted(row for slices in shares for rows in slices for row in rows) == list(range(size))
-    assert len(set(map(len, shares))) == 1
-    assert max(len(rows) for slices in shares for rows in slices) <= micro
+@pytest.mark.parametrize("grouped", [True, False])
+def test_no_batch_holds_an_episode_twice(tmp_path, grouped):
+    dataset = built(save_table(tmp_path / "t.csv", question_rows(23)), tmp_path / "set")
+    for seed in range(20):
+        plan = BatchPlan(dataset, 5, 14, seed, slots=2, grouped=grouped)
+        batches = [plan.batch(step) for step in range(14)]
+        assert {len(set(batch)) for batch in batches} == {5}
+        assert len({episode for batch in batches for episode in batch}) == 23
 
 
-def test_packing_fills_rows_only_where_it_pays():
-    assert sorted(map(sorted, pack([100, 40, 60], 512))) == [[0], [1, 2]]
-    assert len(pack([100] * 4, 512)) == 4
+def test_init_keeps_its_adapters_as_they_are(world, data, tmp_path):
+    common = "validation.every=9", "steps=2", "optimizer.lr=0.01"
+    first = run(
+        world, data, tmp_path / "a", "model=tiny", "model.lora.alpha=128", *common, config="lora"
+    )
+    for number, model in enumerate([[], ["model=tiny"]]):
+        second = run(
+            world, data, tmp_path / str(number), f"init={first}", *model, *common, config="lora"
+        )
+        began = log_of(second, "initial_validation_loss")[0]
+        assert began == pytest.approx(log_of(first, "validation_loss")[-1], abs=1e-5)
+    with pytest.raises(UserError, match=r"model\.lora\.alpha=128, and not 32"):
+        prepare_job("lora", settings(data, tmp_path / "b", f"init={first}", "model.lora.alpha=32"))

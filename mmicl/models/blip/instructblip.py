@@ -14,7 +14,14 @@ from torch import Tensor
 from mmicl.errors import UserError
 from mmicl.io.files import fingerprint
 from mmicl.models import surgery, weights
-from mmicl.models.backbone import Backbone, FrozenEncoder, FrozenStage, Inputs
+from mmicl.models.backbone import (
+    VISION_WIDTHS,
+    Backbone,
+    FrozenEncoder,
+    FrozenStage,
+    ImageCosts,
+    Inputs,
+)
 from mmicl.models.blip import assemble, processor
 from mmicl.models.config import ModelConfig
 from mmicl.models.decoder import Decoder
@@ -71,6 +78,9 @@ class InstructBlip(Backbone):
         causal = not self.language_model.config.is_encoder_decoder
         slots = self.query_tokens.shape[1]
         self.tokens = PlainTokenizer(parts.tokenizer, self.config, slots, causal=causal)
+        if causal:
+            limit = getattr(self.language_model.config, "max_position_embeddings", None)
+            self.tokens.context = limit
         self._reader = self._instruction_tokenizer()
         # Without an instruction the Q-Former's text branch has nothing to learn.
         unused = "" if self._reader else f"(?!{_TEXT_BRANCH})"
@@ -122,9 +132,9 @@ class InstructBlip(Backbone):
             rows = [self._reader.encode(t, split_special_tokens=True)[-limit:] for t in texts]
             padded = self._reader.pad({"input_ids": rows}, return_tensors="pt", verbose=False)
             ids, visible = padded.input_ids, padded.attention_mask
-            mask = torch.cat([visible.new_ones(count, queries.shape[1]), visible], 1).to(device)
+            mask = send(torch.cat([visible.new_ones(count, queries.shape[1]), visible], 1), device)
         hidden: Tensor = qformer(
-            input_ids=ids.to(device),
+            input_ids=send(ids, device),
             attention_mask=mask,
             query_embeds=queries.expand(count, -1, -1),
             encoder_hidden_states=features.to(queries),
@@ -139,6 +149,20 @@ class InstructBlip(Backbone):
     def decoder(self) -> Decoder:
         return replace(super().decoder, shares=not self._reader)
 
+    def image_costs(self) -> ImageCosts:
+        vision, qformer = self.vision_model, self.qformer.config
+        patches, slots = vision.embeddings.num_positions, self.tokens.slots
+        seen, queried = patches * vision.config.hidden_size, slots * qformer.hidden_size
+        frozen, own = weights.count(vision), weights.count(self.qformer)
+        work = 2 * frozen * patches, VISION_WIDTHS * seen
+        if not self.query_tokens.requires_grad and not self._reader:
+            return ImageCosts(frozen + own, *work, features=seen + queried, kept=queried)
+        crossing = qformer.num_hidden_layers / qformer.cross_attention_frequency
+        keys = round(2 * patches * qformer.hidden_size * crossing)
+        kept = seen + 2 * keys + VISION_WIDTHS * queried * qformer.num_hidden_layers
+        trained_work = 6 * (own * slots + keys * vision.config.hidden_size)
+        return ImageCosts(frozen, *work, seen, kept, trained_work)
+
     def embed_images(self, inputs: Inputs) -> Sequence[Tensor]:
         like = self.language_model.get_input_embeddings().weight
         features = torch.stack(list(inputs.features) or [torch.zeros(self._frozen_shape)])
@@ -146,7 +170,8 @@ class InstructBlip(Backbone):
         order, texts = inputs.order or [0], [""]
         if self._reader and inputs.order:  # An image's slots then depend on the prompt showing it.
             texts = [t for t, row in zip(inputs.texts, inputs.layouts, strict=True) for _ in row]
-            features, order = features[order], list(range(len(order)))
+            features = features[send(torch.tensor(order), like.device)]
+            order = list(range(len(order)))
         if hasattr(self, "qformer"):
             features = self.query(self.qformer, self.query_tokens, features, texts)
         projected: Tensor = self.language_projection(features)

@@ -68,10 +68,17 @@ class Chat(Backbone):
     def decoder(self) -> Decoder:
         two_way = self.tokens.slot_id if self._two_way else None
         packs, shares = self.abilities.packs, self.abilities.shares
-        return replace(super().decoder, packs=packs, shares=shares, two_way=two_way)
+        text = self.language_model.config.get_text_config()
+        return replace(
+            super().decoder,
+            packs=packs,
+            shares=shares,
+            two_way=two_way,
+            causal_in_full=getattr(text, "use_bidirectional_attention", None) == "vision",
+        )
 
     def slow_paths(self) -> list[str]:
-        paths = {"Packing": self.abilities.packs, "Sharing demonstrations": self.abilities.shares}
+        paths = {"Packing": self.packs, "Sharing demonstrations": self.abilities.shares}
         return [
             f"{name} is off: it is not exact for this model."
             for name, on in paths.items()
@@ -109,7 +116,7 @@ class Chat(Backbone):
         features, stacked = torch.cat(list(images)), self.abilities.stacked
         output = self._family.encoder_output(features, self._width, stacked=stacked)
         arguments = {"input_ids": ids, "mm_encoder_outputs": {"image": output}}
-        if self._two_way and not self.abilities.packs:  # The model then makes its own masks.
+        if self._two_way and not self.packs:  # The model then makes its own masks.
             taken = inspect.signature(self.language_model.forward).parameters
             name = "mm_token_type_ids" if "mm_token_type_ids" in taken else "token_type_ids"
             arguments[name] = self._slot_types(ids)

@@ -64,7 +64,7 @@ def assumed(tokens: ChatTokenizer) -> Abilities:
 
 def remembered(build: Callable[..., Any], tokens: ChatTokenizer) -> Abilities:
     """Raises `Unsupported` if even the plainest way differs. `build` makes the backbone."""
-    path = cache_root() / "probes" / "v3" / f"{tokens.processor.fingerprint}.json"
+    path = cache_root() / "probes" / "v4" / f"{tokens.processor.fingerprint}.json"
     if known := _read(path):
         return known
     with _one_at_a_time(path):  # The other ranks wait, and then read what this one has learnt.
