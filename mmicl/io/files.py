@@ -13,7 +13,7 @@ from typing import IO, Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from mmicl.errors import UserError, note
+from mmicl.errors import UserError, first_line, note
 
 OWNER_FILE = ".mmicl.json"
 PARTIAL = ".partial"
@@ -137,12 +137,6 @@ def check_format(record: Any, kind: str, newest: int, where: object) -> dict[str
     return record
 
 
-def partial_folder(out: Path) -> Any:
-    from mmicl.io.outputs import new_folder
-
-    return new_folder(out, replace=True)
-
-
 class Folder:
     """A folder on the local disk or at any fsspec URL."""
 
@@ -164,21 +158,37 @@ class Folder:
     def locate(self, name: str) -> str:
         return f"{self.path}/{name}"
 
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Name a remote folder whose storage fails. Its clients have errors of their own."""
+        try:
+            yield
+        except Exception as error:
+            if self.is_local or isinstance(error, FileNotFoundError | UserError):
+                raise
+            cause = first_line(error).rstrip(".")
+            raise UserError(
+                f"{self} cannot be reached: {cause}. Check its address and credentials."
+            ) from None
+
     def exists(self, name: str) -> bool:
-        return bool(self.fs.exists(self.locate(name)))
+        with self.reaching():
+            return bool(self.fs.exists(self.locate(name)))
 
     def names(self) -> list[str]:
-        if not self.fs.exists(self.path):
-            return []
-        return sorted(p.rstrip("/").rsplit("/", 1)[-1] for p in self.fs.ls(self.path, detail=False))
+        with self.reaching():
+            paths = self.fs.ls(self.path, detail=False) if self.fs.exists(self.path) else []
+        return sorted(path.rstrip("/").rsplit("/", 1)[-1] for path in paths)
 
     def open(self, name: str) -> IO[bytes]:
-        stream: IO[bytes] = self.fs.open(self.locate(name), "rb")
+        with self.reaching():
+            stream: IO[bytes] = self.fs.open(self.locate(name), "rb")
         return stream
 
     def read(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
         end = None if size is None else offset + size
-        return bytes(self.fs.cat_file(self.locate(name), start=offset, end=end))
+        with self.reaching():
+            return bytes(self.fs.cat_file(self.locate(name), start=offset, end=end))
 
     def read_record(self, name: str, kind: str, newest: int = 1) -> dict[str, Any]:
         """Read one of our versioned JSON files."""
@@ -211,17 +221,3 @@ class Folder:
     def write(self, name: str, data: bytes) -> None:
         with self.create(name) as stream:
             stream.write(data)
-
-    def _output(self) -> Any:
-        from mmicl.io.outputs import OutputFolder
-
-        return OutputFolder(self.url)
-
-    def check_owner(self, kind: str, identity: Any = None) -> Any:
-        return self._output().check_owner(kind, identity)
-
-    def identity(self) -> Any:
-        return self._output().identity()
-
-    def claim(self, kind: str, identity: Any, *, shared: bool = False) -> Any:
-        return self._output().claim(kind, identity, shared=shared)

@@ -30,7 +30,6 @@ LOCK_WAIT_SECONDS = 10.0
 REPLACED = ".replaced"
 """Holds what lay in a claimed folder under a document's name, and is on no receipt."""
 _OWNER_FORMAT = "mmicl-folder"
-_MOVE_IT = "Move it away or delete it, and run the same command again."
 
 
 class OutputFolder(Folder):
@@ -42,7 +41,9 @@ class OutputFolder(Folder):
 
     def check_owner(self, kind: str, identity: Mapping[str, Any] | None = None) -> bool:
         """Whether this work was started here. Raises if the folder holds any other work."""
-        if self.fs.isfile(self.path):
+        with self.reaching():
+            is_file = self.fs.isfile(self.path)
+        if is_file:
             raise UserError(f"{self} is a file, not a folder. Choose another output folder.")
         names = {name for name in self.names() if not name.endswith(PARTIAL)}
         if not names:
@@ -219,22 +220,19 @@ def _replace(receipt: Receipt, draft: str, name: str, *, claimed: bool) -> None:
     folder = receipt.folder
     new = file_digest(folder, draft)
     old = file_digest(folder, name) if folder.exists(name) else None
-    if old not in (None, new) and not receipt.vouches_for(name, str(old)):
+    if old and old != new and not receipt.vouches_for(name, old):
         _make_way(receipt, draft, name, claimed=claimed)
     receipt.files[name] = new
-    if old is not None and old != new:
-        receipt.replacing[name] = old
-        receipt.save()
-    elif old is None:
-        receipt.save()
     if old != new:
+        if old:
+            receipt.replacing[name] = old
+        receipt.save()
         if folder.is_local:
             with Path(folder.locate(draft)).open("rb") as stream:
                 os.fsync(stream.fileno())
         folder.fs.mv(folder.locate(draft), folder.locate(name))
-    if old is not None:
-        receipt.replacing.pop(name, None)
-        receipt.save()
+    receipt.replacing.pop(name, None)
+    receipt.save()
 
 
 def _make_way(receipt: Receipt, draft: str, name: str, *, claimed: bool) -> None:
@@ -249,7 +247,7 @@ def _make_way(receipt: Receipt, draft: str, name: str, *, claimed: bool) -> None
     if name in receipt.files:
         raise UserError(
             f"{folder}/{name} was edited or altered after mmicl wrote it, so it is left as it is. "
-            f"{_MOVE_IT}"
+            "Move it away or delete it, and run the same command again."
         )
     kept = f"{REPLACED}/{file_digest(folder, name)[:8]}-{name.replace('/', '-')}"
     folder.write(kept, folder.read(name))

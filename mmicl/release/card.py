@@ -1,5 +1,6 @@
 """The model card, written from the run and its results."""
 
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,11 +19,12 @@ from mmicl.models import quantization
 from mmicl.models.backbone import Backbone
 from mmicl.models.blip.instructblip import InstructBlip
 from mmicl.models.chat.backbone import Chat
+from mmicl.models.config import ModelConfig
 from mmicl.models.hub import fetch_folder
 from mmicl.release.provenance import Provenance
 
 _ASKING = ("answer_by", "max_new_tokens", "letters", "calibrate", "abstain", "limit", "seed")
-_ANSWERING = ("precision", "quantization", "format", "think", "image_size", "max_pixels")
+_ORIGIN = {"pretrained", "assemble", "family", "max_target_tokens"}
 
 
 def public_name(name: str) -> str:
@@ -40,7 +42,9 @@ def model_card(backbone: Backbone, provenance: Provenance, form: str) -> str:
         "bases": [(public_name(name), _licence(name)) for name in config.sources() if trainings],
         "hub_bases": [name for name in config.sources() if not Path(name).is_dir()],
         "trainings": trainings,
-        "results": [each | {"asked_with": _asked_with(each)} for each in provenance.results],
+        "results": [
+            each | {"asked_with": _asked_with(each, config)} for each in provenance.results
+        ],
         "config": config,
         "slots": tokens.slots,
         "blip": isinstance(backbone, InstructBlip) and backbone.stock_class,
@@ -92,10 +96,16 @@ def _licence(name: str) -> str:
     return "see its own card"
 
 
-def _asked_with(results: Mapping[str, Any]) -> str:
-    """The settings that decided some figures, as `key=value`. No path is among them."""
-    settings = {key: results["settings"].get(key) for key in _ASKING}
-    model = results.get("model_settings") or {}
-    settings |= {f"model.{key}": model.get(key) for key in _ANSWERING}
-    shown = {key: value for key, value in settings.items() if value}
-    return " ".join(f"{key}={'true' if value is True else value}" for key, value in shown.items())
+def _asked_with(results: Mapping[str, Any], config: ModelConfig) -> str:
+    """As `key=value`: how some figures were asked for, and how the model differed from this one."""
+    shown = {key: value for key in _ASKING if (value := results["settings"].get(key))}
+    ran = results.get("model_settings", {})
+    if "precision" in ran:
+        shown["precision"] = ran["precision"]
+    own = config.model_dump(mode="json", exclude=_ORIGIN)
+    own["format"] = "chat" if config.prompt_format.turns else "mic"
+    for key, value in own.items():
+        if key in ran and ran[key] != value and ran[key] is not None:
+            shown[f"model.{key}"] = ran[key]
+    words = {key: v if isinstance(v, str) else json.dumps(v) for key, v in shown.items()}
+    return " ".join(f"{key}={word}" for key, word in words.items())

@@ -73,6 +73,15 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     assert (folder.names(), folder.read("a")) == (["a"], b"old")
 
 
+def test_storage_that_fails_is_named(monkeypatch):
+    def down(*_):
+        raise RuntimeError("No credentials")
+
+    monkeypatch.setattr((folder := Folder("memory://bucket")).fs, "exists", down)
+    with pytest.raises(UserError, match="memory://bucket cannot be reached: No credentials"):
+        folder.names()
+
+
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     save_json(tmp_path / "a.json", {"format": "x", "version": 2})
     with pytest.raises(UserError, match="Upgrade"):

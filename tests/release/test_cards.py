@@ -73,6 +73,15 @@ def test_figures_that_are_not_the_weights_own_are_refused(trained, tmp_path, cha
     assert [path.name for path in tmp_path.iterdir()] == ["eval"]
 
 
+def test_a_card_gives_the_settings_that_ran_and_the_figure_on_new_images(data, trained, tmp_path):
+    asked = {"split": "train", "training_images": "keep", "overrides": ["model.max_tokens=999"]}
+    trial = mmicl.evaluate("table", trained, data, tmp_path / "e", **asked).to_dict()["trials"][0]
+    text = card(trained, tmp_path / "a", results=tmp_path / "e")
+    assert "precision=fp32 model.max_tokens=999." in text
+    assert f"without its training images | {trial['without_training_images']['n']} |" in text
+    assert trial["without_training_images"]["n"] < trial["n"]
+
+
 def test_every_form_knows_its_training_images(cli, data, trained, tmp_path):
     card(trained, tmp_path / "small")
     mmicl.export(trained, tmp_path / "full")
