@@ -7,10 +7,11 @@ import psutil
 import pytest
 
 import mmicl
-from helpers import image, save_image
+from helpers import class_folders, image, save_image
 from mmicl.errors import TrainingError, UserError
 from mmicl.io.bank import ImageBank
 from mmicl.predictors import copies
+from mmicl_eval.scoring import read_predictions
 
 
 def test_two_copies_answer_as_one_and_report_their_failures(trained, tmp_path):
@@ -58,3 +59,13 @@ def test_there_is_a_copy_for_each_visible_gpu(monkeypatch):
 def test_an_endpoint_has_no_copies():
     with pytest.raises(UserError, match=r"model\.concurrency"):
         copies.load_copies("http://127.0.0.1:1/v1", {"ranks": 2})
+
+
+def test_an_evaluation_on_two_ranks_has_the_results_of_one(cli, trained, tmp_path):
+    data, scores = class_folders(tmp_path / "in", 10, 3), []
+    for ranks in (1, 2):
+        words = ["--model", trained, "--data", data, "--out", out := tmp_path / str(ranks)]
+        said = cli("eval", "fewshot", *words, "--limit", 7, f"ranks={ranks}").err
+        assert ("among 2 copies" in said) == (ranks == 2)
+        scores.append([p.scores for p in read_predictions(next(out.glob("predictions/*")))[1]])
+    np.testing.assert_allclose(*scores, atol=1e-4)
