@@ -10,7 +10,7 @@ from mmicl.episodes.records import Episode
 from mmicl.episodes.replies import unwrapped
 from mmicl.io.files import to_json_lines
 from mmicl.predictors.base import probabilities
-from mmicl_eval.metrics.choosing import find_choice, lettered_options
+from mmicl_eval.metrics.choosing import LETTERS, find_choice, lettered_options
 from mmicl_eval.metrics.replies import without_reasoning
 
 FORMAT = "mmicl-prediction"
@@ -68,7 +68,7 @@ class Prediction:
     labels: list[str] = field(default_factory=list)
     """What the candidates stand for, if they are made-up words."""
     options: list[str] = field(default_factory=list)
-    """The texts that the candidates stand for, if they are letters."""
+    """The texts that the candidates, or else the truths, stand for, if they are letters."""
     cut: bool = False
     """Whether the reply reached its limit of tokens. It then gives no answer."""
 
@@ -80,7 +80,8 @@ class Prediction:
         episode, prompt = fitted or (question.episode, render(question.episode))
         query = episode.query
         # A user's own question may list lettered options.
-        options = question.options or lettered_options(query.question, question.candidates)
+        letters = question.candidates or query.answers
+        options = question.options or lettered_options(query.question, letters)
         return cls(
             id=query.id,
             truths=render_answers(episode, query.answers),
@@ -118,6 +119,9 @@ class Prediction:
             return said and self.candidates[self.worded.index(said)]
         if self.scores is None and self.candidates:
             return find_choice((self.reply or "").strip(), self.candidates, self.options)
+        if self.scores is None and self.options:
+            letters = LETTERS[: len(self.options)]
+            return find_choice(self.said, [*letters], self.options) or self.said or None
         if self.scores is None:
             return self.said or None
         best = max(self.scores)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,7 @@ STORED = Path(__file__).parents[1] / "stored"
 def quick(monkeypatch):
     monkeypatch.setattr(statistics, "RESAMPLES", 20)
     monkeypatch.setattr(plots, "evaluation_figures", lambda _: {})
+    monkeypatch.setattr(plots, "audit_figures", lambda _: {})
 
 
 @pytest.fixture(scope="module")
@@ -202,6 +204,20 @@ def test_training_images_are_left_out_and_others_fill_the_limit(table, tmp_path)
     assert len({p.id for p in predictions_of(tmp_path / "some")} & unseen) == 5
     with pytest.raises(UserError, match="10 distinct images that the model was not trained on"):
         mmicl.audit("shuffle", "table", [Fake(guess), model], table, tmp_path / "audit")
+
+
+def test_an_audit_that_keeps_training_images_gives_the_figures_without_them(table, tmp_path):
+    def rule(prompt, _):  # It is right only on the first 14, with their own question.
+        number = int(re.findall(r"Q(\d+)", prompt.text)[-1])
+        return f"a{number % 3}" if number < 14 else CutReply("")
+
+    model = trained_on(Fake(rule), [table.parent / f"{n}.png" for n in range(14)])
+    settings = {"training_images": "keep", "answer_by": "generation"}
+    results = mmicl.audit("shuffle", "table", model, table, tmp_path, **settings).to_dict()
+    rest = results["without_training_images"]
+    assert (results["metrics"]["standard"], rest["n"], rest["metrics"]["standard"]) == (70, 6, 0)
+    assert results["cut_replies"]["standard"] == 6
+    assert "on 6 questions: standard 0.0" in (tmp_path / "report.html").read_text()
 
 
 def test_a_run_is_refused_on_its_own_training_rows(cli, trained, data, tmp_path):

@@ -1,13 +1,15 @@
 """What a reply is taken to answer, on a user's own questions and on the official benchmarks."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from fakes import configured
 from helpers import save_text
+from mmicl.episodes.records import Episode, Sample, Template
 from mmicl_eval.metrics.choosing import find_choice
-from mmicl_eval.questions import Prediction
+from mmicl_eval.questions import Prediction, Question
 from mmicl_eval.reports.views import trial_text
 from mmicl_eval.scoring import summarise
 
@@ -31,6 +33,7 @@ def credit(benchmark, truth, reply, candidates=()):
         *[("5", "5\nNo, the answer is 7."), ("5", "Answer: 5. No wait, 7."), ("5", "")],
         *[("5", "The answer is not 5."), ("5", "Answer: 5 or 6"), ("3", "Answer: 3.5")],
         *[("5", "5\nOn second thoughts, 7"), ("json", "```json\n5\n```"), ("5", "```\n-5\n```")],
+        *[("no", "No. 5"), ("yes", "Yes, or no."), ("yes", "Yes. Wait, no.")],
         ("dog", "cat\n\nQuestion: And this? Answer: dog"),
     ],
 )
@@ -55,6 +58,7 @@ def test_wrong_open_replies(truth, reply):
         *[('{"a": 1, "b": "x"}', '```json\r\n{\r\n  "a": 1,\r\n  "b": "x"\r\n}\r\n```')],
         *[("7", "3 and 4.\nAnswer:\n```\n7\n```"), ("7", '{"answer": 7}'), ("7", "~~~\n7\n~~~")],
         *[("```\nx = 1\n```", "```\nx = 1\n```"), ("2**3**4", "2**3**4"), ("猫", "「猫」")],
+        *[("yes", "Yes, there is a dog."), ("No", "No. It is empty.")],
         *[("7", "7\nThe answer is obtained by adding."), ("the answer is 42", "The answer is 42")],
         *[("cat", "cat\n\nQuestion: And this? Answer: dog"), ("a\nb", "a\nb")],
     ],
@@ -158,6 +162,19 @@ def test_no_word_is_taken_for_a_letter(reply):
 @pytest.mark.parametrize("reply", ["**No**", "```\nNo\n```", '"No."', "**No**, sorry"])
 def test_an_official_parser_gets_a_reply_without_its_wrapping(reply):
     assert credit("pope", "no", reply, ["yes", "no"]) == 1
+
+
+@pytest.mark.parametrize(
+    "listed", ["\nA. red\nB. blue\nReply.", " (A) red (B) blue", " A) red B) blue"]
+)
+def test_options_that_a_users_question_lists_are_known(listed):
+    sample = Sample("q", question=f"Is vitamin C. red?{listed}", answers=("B",))
+    blank = Prediction.blank(Question(Episode(sample, (), Template("{question}"))))
+    replies = [
+        [replace(blank, reply=reply)] for reply in ("B. blue", "(B)", "Blue.", "A. red", "?")
+    ]
+    assert blank.options == ["red", "blue"]
+    assert configured("table", "").score(replies).values.tolist() == [1, 1, 1, 0, 0]
 
 
 def test_official_rules_hold_for_what_follows_the_reasoning():

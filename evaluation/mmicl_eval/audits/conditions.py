@@ -1,6 +1,7 @@
 """Running one benchmark's questions under several conditions."""
 
 import random
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,7 +17,7 @@ from mmicl.io.outputs import OutputFolder
 from mmicl_eval.asking import Asker
 from mmicl_eval.audits.changes import Change
 from mmicl_eval.benchmarks.base import Benchmark
-from mmicl_eval.leaks import LEFT_OUT
+from mmicl_eval.leaks import LEFT_OUT, WITHOUT_TRAINING_IMAGES, leaked_questions
 from mmicl_eval.metrics.scores import Scores
 from mmicl_eval.questions import Item, Prediction, Question, Trial, as_items, prediction_lines
 from mmicl_eval.runner import (
@@ -52,6 +53,8 @@ class Audit(Checked):
     """What the questions share: images, and draws of demonstrations."""
     headers: list[dict[str, Any]] = field(default_factory=list)
     """The start of the results, for each model that has been asked."""
+    cut_replies: Counter[str] = field(default_factory=Counter)
+    """How many replies had not ended at their limit, by condition."""
 
     @property
     def trial(self) -> Trial:
@@ -113,9 +116,21 @@ class Audit(Checked):
             predictions = asker.predict(questions, name) or []
             lines = prediction_lines(self.name, predictions)
             OutputFolder(self.out).publish(f"predictions/{prefix}{name}.jsonl", lines)
+            self.cut_replies.update(name for prediction in predictions if prediction.cut)
             items = as_items(predictions)
             outcomes[name] = Outcome(items, self.benchmark.score(items))
         return outcomes
+
+    def without_training_images(
+        self, values: Mapping[str, np.ndarray], items: Sequence[Item], among: np.ndarray
+    ) -> dict[str, Any]:
+        """Where some questions are on training images, the figures of the others `among` them."""
+        leaked = leaked_questions(self.trial, self.images, self.trained)
+        if not (omitted := leaked.get(WITHOUT_TRAINING_IMAGES)):
+            return {}
+        kept = among & np.array([(item[0].repeat, item[0].id) not in omitted for item in items])
+        columns = {name: column[kept] for name, column in values.items() if kept.any()}
+        return {WITHOUT_TRAINING_IMAGES: figures(columns, groups_of(items)[kept])}
 
 
 def figures(values: Mapping[str, np.ndarray], groups: np.ndarray) -> dict[str, Any]:

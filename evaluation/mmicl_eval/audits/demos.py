@@ -53,6 +53,7 @@ def run(audit: Audit, load: Loader) -> dict[str, Any]:
     standard, values = outcomes["standard"], {n: o.scores.values for n, o in outcomes.items()}
     groups = groups_of(standard.items)
     results = figures(values, groups)
+    results |= audit.without_training_images(values, standard.items, np.ones(len(groups), bool))
     results["gains"] = paired(values, groups, [("standard", name) for name in list(values)[1:]])
     tested = {name: results["gains"][name] for name in (_MAPPING, _FORMAT)}
     results["power"] = power.of_scores(plan, tested, groups, ALPHA / _TESTS)

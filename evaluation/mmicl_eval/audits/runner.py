@@ -68,19 +68,23 @@ def run_audit(
             for model, header in zip(models, audit.headers, strict=False):
                 figures["models"][model] |= {key: header[key] for key in _OF_EACH_MODEL}
         return _write(
-            audit.headers[0] | figures | _leaks(audit, figures["notes"]) | said | done, out
+            audit.headers[0] | figures | _counts(audit, figures["notes"]) | said | done, out
         )
 
 
-def _leaks(audit: Audit, notes: Sequence[str]) -> dict[str, Any]:
-    """What the results say of the questions on training images: left out, or among those asked."""
+def _counts(audit: Audit, notes: Sequence[str]) -> dict[str, Any]:
+    """What the results say of cut replies, and of training images: left out, or asked about."""
+    counts, notes = dict[str, Any](), list(notes)
     if left_out := audit.trial.setting.get(LEFT_OUT):
-        return {LEFT_OUT: left_out}
+        counts[LEFT_OUT] = left_out
     leaked = leaked_questions(audit.trial, audit.images, audit.trained)
-    if not (count := len(leaked.get(WITHOUT_TRAINING_IMAGES, ()))):
-        return {}
-    said = f"{count:,} of the questions are on images that were trained on."
-    return {"on_training_images": count, "notes": [*notes, said]}
+    if asked := len(leaked.get(WITHOUT_TRAINING_IMAGES, ())):
+        counts["on_training_images"] = asked
+        notes.append(f"{asked:,} of the questions are on images that were trained on.")
+    if cut := audit.cut_replies.total():
+        counts["cut_replies"] = dict(audit.cut_replies)
+        notes.append(views.cut_replies(cut))
+    return counts | {"notes": notes}
 
 
 def run_validation(out: Path, seed: int) -> dict[str, Any]:

@@ -112,6 +112,8 @@ def run(audit: Audit, models: Mapping[str, Loader]) -> dict[str, Any]:
         outcomes = panel.ask({MATCHED: matched})
         values, results = verdicts()
     results["power"] = power.of_scores(plan, results["gains"], groups[pictured], alpha / _TESTS)
+    shown = {name: values[name] for name in CONDITIONS}
+    results |= audit.without_training_images(shown, standard.items, pictured)
     if not pictured.all():
         apart = {key: values[key][~pictured] for key in ("standard", "image_only")}
         results["without_image"] = figures(apart, groups[~pictured])

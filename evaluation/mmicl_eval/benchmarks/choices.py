@@ -14,7 +14,7 @@ from mmicl_eval import submissions
 from mmicl_eval.benchmarks.official import Sizes
 from mmicl_eval.benchmarks.published import ASK_PLAINLY, Published
 from mmicl_eval.metrics import scores
-from mmicl_eval.questions import Item, Prediction, Question
+from mmicl_eval.questions import Item, Prediction, Question, Trial
 from mmicl_eval.submissions import ReplyFile
 
 _ROTATION = 1_000_000
@@ -36,12 +36,22 @@ class ScienceQa(Choices):
     """The ids of the questions that need their image, one on each line. The paper's own list
     was never released; without one, the gap is between questions with and without an image."""
 
+    def _listed(self) -> set[str] | None:
+        if not (path := self.needs_image):
+            return None
+        lines = delimited_lines(path, ",", text_encoding(path, self.encoding))
+        return {cells[0].strip() for _, cells in lines if cells}
+
+    def without_effect(self, trials: Sequence[Trial]) -> dict[str, str]:
+        reasons, listed = super().without_effect(trials), self._listed()
+        if listed is not None and listed.isdisjoint(
+            q.episode.query.id for q in trials[0].questions
+        ):
+            reasons["needs_image"] = f"{self.needs_image} has the id of no question that is asked"
+        return reasons
+
     def score(self, items: Sequence[Item]) -> scores.Scores:
-        listed = None
-        if path := self.needs_image:
-            lines = delimited_lines(path, ",", text_encoding(path, self.encoding))
-            listed = {cells[0].strip() for _, cells in lines if cells}
-        return scores.with_gap(items, listed)
+        return scores.with_gap(items, self._listed())
 
 
 class IconQa(Choices):

@@ -47,6 +47,7 @@ _AFFIRMS = re.compile(
     re.IGNORECASE,
 )
 _HEDGES = re.compile(r"\W*\b(?:or|and)\b(?: maybe| perhaps)?\W*|\W?[,/]\W{0,3}", re.IGNORECASE)
+_LISTED = re.compile(r"(?:^|(?<=\s))\(?([A-Z])[.):] ")
 _NEARBY = 40
 
 
@@ -74,16 +75,21 @@ def core(candidate: str) -> str:
     return bare(candidate.removeprefix("Answer: "))
 
 
-def lettered_options(text: str, candidates: Sequence[str]) -> list[str]:
-    """The options that a text lists last as "A. red", if the candidates are their letters."""
-    names = [name for name, text in zip(LETTERS, candidates, strict=False) if core(text) == name]
-    options, rest = [], text
-    for name in reversed(names):
-        rest, mark, option = rest.rpartition(f"{name}. " if name == "A" else f"\n{name}. ")
-        if not mark:
-            return []
-        options.append(option.split("\n")[0].strip())
-    return options[::-1] if names[:2] == ["A", "B"] else []
+def lettered_options(text: str, answers: Sequence[str]) -> list[str]:
+    """The options that a text lists last, as "A. red" or "(A) red".
+
+    There are none unless `answers` are their letters in order, or a single one of them.
+    """
+    options: list[str] = []
+    _, *pieces = _LISTED.split(text)
+    for letter, rest in zip(pieces[::2], pieces[1::2], strict=True):
+        if letter == "A":
+            options = []
+        if letter == LETTERS[len(options) : len(options) + 1]:
+            options.append(rest.strip().split("\n")[0])
+    letters, given = [*LETTERS[: len(options)]], [core(answer) for answer in answers]
+    are_letters = given[0] in letters if len(given) == 1 else given[: len(letters)] == letters
+    return options if len(options) > 1 and are_letters else []
 
 
 class _Chooser:

@@ -1,5 +1,6 @@
 """Each benchmark's rule. A metric is a function of the items' weights, so it can be resampled."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ import numpy as np
 from mmicl.episodes.replies import unwrapped
 from mmicl.errors import UserError
 from mmicl_eval.metrics.cider import cider as cider_scores
-from mmicl_eval.metrics.parsing import mme_answer, pope_answer, squad_words, vqa_normal
+from mmicl_eval.metrics.parsing import find_choice, mme_answer, pope_answer, squad_words, vqa_normal
 from mmicl_eval.metrics.replies import final_answers, normal_form
 from mmicl_eval.questions import Item, Prediction
 from mmicl_eval.statistics import Shares
@@ -17,6 +18,7 @@ from mmicl_eval.statistics import Shares
 Metrics = dict[str, float]
 Values = Sequence[float] | np.ndarray
 COGNITION = ("commonsense_reasoning", "numerical_calculation", "text_translation", "code_reasoning")
+_YES_OR_NO_AND_WHY = re.compile(r"(?:yes|no)[,.!] [^\W\d]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,9 @@ def states_truth(prediction: Prediction) -> bool:
     """The rule for a user's own questions: the final answer counts, with its signs and symbols."""
     if prediction.candidates or prediction.answer is None:
         return prediction.answer in prediction.truths
-    readings = filter(None, [prediction.answer, *map(unwrapped, final_answers(prediction.answer))])
+    readings = [prediction.answer, *filter(None, map(unwrapped, final_answers(prediction.answer)))]
+    if _YES_OR_NO_AND_WHY.match(prediction.answer):
+        readings += filter(None, [find_choice(prediction.answer, ("yes", "no"))])
     truths = {
         normal_form(form) for truth in prediction.truths for form in (truth, unwrapped(truth))
     }

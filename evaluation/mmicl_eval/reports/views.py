@@ -73,13 +73,23 @@ def metrics_text(scored: Results) -> list[str]:
     return lines
 
 
+def cut_replies(count: int) -> str:
+    return f"{count:,} replies had not ended at max_new_tokens, and count as no answer."
+
+
+def _without_text(scored: Results) -> list[str]:
+    lines = []
+    for key, title in WITHOUT.items():
+        if rest := scored.get(key):
+            lines += [f"{title}: {rest['n']:,} questions", *metrics_text(rest)]
+    return lines
+
+
 def trial_text(trial: Results) -> str:
     lines = [f"{trial.get('name', 'Scored')}: {trial['n']:,} questions", *metrics_text(trial)]
     if "nearest_neighbour" in trial:
         lines.append(f"  {'nearest neighbour':<24}{figure(*trial['nearest_neighbour'])}")
-    for key, title in WITHOUT.items():
-        if rest := trial.get(key):
-            lines += [f"{title}: {rest['n']:,} questions", *metrics_text(rest)]
+    lines += _without_text(trial)
     if count := trial.get(LEFT_OUT):
         lines.append(f"  {count:,} rows were left out: the model was trained on their images.")
     if not trial["metrics"]:
@@ -89,10 +99,7 @@ def trial_text(trial: Results) -> str:
     if count := trial.get("only_reasoning"):
         lines.append(f"  {count:,} replies hold only reasoning, and no answer.")
     if count := trial.get("cut_replies"):
-        lines.append(
-            f"  {count:,} replies had not ended at their limit, and count as no answer. "
-            "max_new_tokens sets it."
-        )
+        lines.append(f"  {cut_replies(count)}")
     if warning := few_draws(trial.get("draws", 0)):
         lines.append(f"  {warning}")
     if trial["truncated"]:
@@ -109,7 +116,7 @@ def audit_text(results: Results) -> str:
         return "\n".join(verdicts)
     lines = [f"{results['trial']}: {results['n']:,} questions"]
     lines += _unique_text(results) if "unique" in results else metrics_text(results)
-    lines += [results["verdict_text"], *verdicts]
+    lines += [results["verdict_text"], *verdicts, *_without_text(results)]
     lines += [results["power"]["text"]] if "power" in results else []
     return "\n".join([*lines, *results.get("notes", ())])
 
