@@ -30,6 +30,7 @@ IMAGE_NAMES = (
     *("image_id", "img_id", "imageid", "image_url", "url"),
 )
 LABEL_NAMES = ("labels", "class", "classes", "class_name", "classname", "target", "choice")
+_QUESTION_NAMES = ("prompt", "query", "instruction", "problem", "question_text")
 _NUMBERED = re.compile(r"image_?([0-9]{1,4})")
 _UNUSED_BY_CLASSES = {"question", "options", "demonstrations", "video"}
 
@@ -93,6 +94,14 @@ def find_meaning(
         if key and name not in mapping:
             named[name] = meaning.guessed[name] = key
 
+    if "question" not in named and "answer" in named and not classes:
+        is_answered = "answer" in mapping or named["answer"] in ("answer", "answers")
+        prompts = [key for key in _QUESTION_NAMES if key in free()] if is_answered else []
+        if len(prompts) > 1:
+            raise UserError(
+                f"its question could be {' or '.join(prompts)}. Set columns.question=NAME"
+            )
+        guess("question", next(iter(prompts), None))
     asks = "question" in named
     if not meaning.has_images:
         guess("image", next((key for key in IMAGE_NAMES if key in free()), None))

@@ -237,6 +237,14 @@ def test_a_text_names_the_images_that_it_means(tmp_path, images, written, read):
     assert row.question == read
 
 
+def test_a_prompt_beside_an_answer_is_the_question(tmp_path):
+    record = {"image": "1.png", "prompt": "Which?", "answer": "a"}
+    (row,) = Source.resolve(save_table(tmp_path / "t.csv", [record])).reader().rows()
+    assert (row.question, row.task) == ("Which?", "vqa")
+    with pytest.raises(UserError, match="could be prompt or query"):
+        splits_of(save_table(tmp_path / "t.csv", [record | {"query": "What?"}]))
+
+
 def test_whole_numbers_beside_a_gap_stay_whole(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     images = [str(save_image(Path(f"{n}.png"))) for n in range(3)]
