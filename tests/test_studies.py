@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from itertools import cycle
+from itertools import cycle, product
 from pathlib import Path
 
 import pytest
@@ -10,7 +10,6 @@ import pytest
 import mmicl
 from fakes import Fake, configured, perfect
 from helpers import (
-    class_folders,
     last_of_each,
     question_rows,
     save_image,
@@ -40,7 +39,8 @@ def test_arms_train_are_compared_and_are_skipped_once_finished(
     cli, in_process, tmp_path, monkeypatch
 ):
     for name in ("caltech101", "omniglot"):
-        class_folders(tmp_path / name, 24, 16)
+        for kind, number in product(range(24), range(16)):
+            save_image(tmp_path / name / f"kind_{kind}" / f"{number}.png", f"{name}{kind}/{number}")
     words = ["run", "ablations", "--data", tmp_path, "--out", out := tmp_path / "out", *TINY]
     words += ["only=full,stage1,none,lora", "arms.full.seeds=1", "arms.none.seeds=1"]
     printed = cli(*words, "audits=which_photograph").out
@@ -108,7 +108,7 @@ def test_the_papers_recipe_runs_on_real_samples(cli, in_process, samples, tmp_pa
 
 
 def planned(cli, monkeypatch, *words):
-    monkeypatch.setattr("mmicl.training.dry_run.describe_job", lambda config, ranks: config)
+    monkeypatch.setattr("mmicl.training.dry_run.describe_job", lambda config, *_: config)
     monkeypatch.setattr("mmicl.training.dry_run.job_text", lambda config: config.model.pretrained)
     lines = cli("run", *words, "--dry-run").out.splitlines()
     return [shlex.split(line)[1:] for line in lines if line.startswith("mmicl ")], lines[-1]
@@ -148,7 +148,9 @@ def test_the_papers_recipes_go_from_raw_data_to_its_tables(cli, monkeypatch, siz
     ],
 )
 def test_mistakes_stop_it_before_any_work(cli, tmp_path, words, message):
-    words = last_of_each(f"data={tmp_path}", *TINY, *words)
+    removed = tuple(word.replace("=null", ".") for word in words if word.endswith("=null"))
+    usual = [word for word in TINY if not word.startswith(removed)]
+    words = last_of_each(f"data={tmp_path}", *usual, *words)
     given = "run", "ablations", "--out", tmp_path / "out", *words
     assert message in cli(*given, status=2).err
     assert not (tmp_path / "out").exists()
@@ -188,8 +190,11 @@ def test_tasks_count_equally_and_differences_are_paired(tmp_path):
 
 
 def test_a_line_is_compared_on_its_own_shots_and_category(tmp_path):
-    rows = [row | {"options": "a0|a1|a2"} for row in question_rows(20)]
-    rows = [row | {"category": "ab"[n % 2]} for n, row in enumerate(rows)]
+    rows = [row | {"options": "a0|a1|a2"} for row in question_rows(24)]
+    rows = [
+        row | {"category": "ab"[n % 2], "split": "test" if n < 20 else "train"}
+        for n, row in enumerate(rows)
+    ]
     save_table(tmp_path / "t.csv", rows)
     lines = {"Bare": {"shots": 0}, "Shown": {"shots": 1}, "Again": {}, "Half": {"category": "a"}}
     suite = Suite(

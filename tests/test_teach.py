@@ -12,7 +12,7 @@ import yaml
 from PIL import Image
 
 import mmicl
-from helpers import class_folders, save_text
+from helpers import class_folders, save_image, save_text
 from jobs import StopAfter, log_of
 from mmicl.config import validate
 from mmicl.errors import UserError
@@ -25,6 +25,7 @@ from mmicl.release.export import export
 from mmicl.shards import Dataset
 from mmicl.training.job import prepare_job
 from mmicl.training.loop import train
+from mmicl_eval.scoring import read_predictions
 from mmicl_workflows.recipes.running import run
 from pupil import alike_classes, save_pupil
 from tiny_models import saved_model
@@ -60,6 +61,12 @@ BRIEF += [
     "retention.limit=2",
 ]
 BRIEF += ["tuning.validation.episodes=2", "tuning.log_to=[]", "retention.max_new_tokens=1"]
+
+
+def brief(*left_out):
+    """`BRIEF`, without these phases."""
+    kept = [word for word in BRIEF if not word.startswith(tuple(f"phases.{n}." for n in left_out))]
+    return [*kept, *(f"phases.{name}=null" for name in left_out)]
 
 
 def trainer(world, stops=()):
@@ -156,10 +163,12 @@ def test_it_carries_on_after_stops_and_names_test_classes_that_training_saw(
     world, models, tmp_path, monkeypatch
 ):
     data = class_folders(tmp_path / "data" / "all", 16, 4).parent
-    for name in range(5):
+    for name in range(5):  # Each class has four images that training may see, and two others.
         shutil.copytree(data / "all" / f"kind_{name}", data / "few" / f"kind_{name}")
-    words = [*BRIEF, f"model.pretrained={saved_model('smolvlm', models)}", f"data={data}"]
-    words += ["sources.classes.path=all", "sources.questions.path=all", "phases.native=null"]
+        for number in (4, 5):
+            save_image(data / "few" / f"kind_{name}" / f"{number}.png")
+    words = [*brief("native"), f"model.pretrained={saved_model('smolvlm', models)}", f"data={data}"]
+    words += ["sources.classes.path=all", "sources.questions.path=all"]
     words += ["class_split.test=0", "test=few", "evaluate.split=all", "phases.pairs.resolution=16"]
     launch, launched = trainer(world, stops=(1, 3))
     monkeypatch.setattr("mmicl_workflows.train._launch", launch)
@@ -173,6 +182,13 @@ def test_it_carries_on_after_stops_and_names_test_classes_that_training_saw(
     trained = Dataset(out / "episodes" / "pairs").manifest.classes["train"]
     seen = [name for name in (f"kind {n}" for n in range(5)) if name in trained]
     assert f"of these classes: {', '.join(seen)}." in (out / "report.html").read_text()
+    before, after = (
+        [p.id for p in read_predictions(next(out.glob(f"{name}/predictions/*")))[1]]
+        for name in ("eval-before", "eval")
+    )
+    assert before == after
+    leaked = [f"{name.replace(' ', '_')}/{n}.png" for name in seen for n in range(4)]
+    assert leaked and not [asked for asked in after if asked.endswith(tuple(leaked))]
     assert mmicl.load(out).trained_weights == mmicl.load(out / "train" / "small").trained_weights
 
 
@@ -210,8 +226,8 @@ def test_mistakes_stop_it_before_any_work(cli, models, tmp_path, classes, words,
 
 
 def test_the_commands_of_a_dry_run_do_the_recipes_work(cli, in_process, models, tmp_path):
-    words = [*BRIEF, f"model.pretrained={saved_model('smolvlm', models)}", "phases.small=null"]
-    words += ["phases.native=null", "--data", class_folders(tmp_path / "in", 12, 4)]
+    words = [*brief("small", "native"), f"model.pretrained={saved_model('smolvlm', models)}"]
+    words += ["--data", class_folders(tmp_path / "in", 12, 4)]
     listed = cli("run", "teach", *words, "--out", tmp_path / "out", "--dry-run").out.splitlines()
     assert not (tmp_path / "out").exists()
     for line in (line for line in listed if line.startswith("mmicl ")):

@@ -33,10 +33,10 @@ def _run(job: Job) -> None:
 
     try:
         train(job, World.join(job, stop), stop)
-    except torch.OutOfMemoryError:
+    except torch.OutOfMemoryError:  # While loading, validating or saving. A step names its own.
         raise TrainingError(
-            "Out of memory. Lower micro_batch_size, or set gradient_checkpointing=true or a "
-            "higher ZeRO stage. mmicl train --dry-run estimates the need."
+            "Out of memory. Earlier checkpoints are intact. Lower micro_batch_tokens, or set "
+            "deepspeed=zero3. mmicl train --dry-run estimates the need."
         ) from None
     except RuntimeError as error:
         if not isinstance(error, torch.distributed.DistError) and "gloo" not in str(error):

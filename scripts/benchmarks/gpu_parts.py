@@ -205,7 +205,9 @@ class Part:
                 first_and_last_loss=[round(log[n]["loss"], 4) for n in (0, -1)],
                 step_seconds=[round(step["seconds"], 2) for step in log],
             )
-            stream = trainer.batches.stream(map(trainer.plan.batch, cycle(range(total))))
+            stream = trainer.batches.stream(
+                map(trainer.plan.batch, cycle(range(total))), trainer.maker, trainer.sizes
+            )
             warm = [trainer.step(step, stream, 1e-4) for step in range(total // 3 + 1)][1:]
             means = {key: round(statistics.mean(s[key] for s in warm), 4) for key in _AVERAGED}
             self.record(warm=means)
@@ -288,7 +290,7 @@ class Part:
             trainer.run(threading.Event())
             fetched = next(trainer.stream(0, 1))
             scores = sum(trainer.engine.score(b).sum() for b in trainer.batches.finish(fetched))
-        log, tokens = read_log(job.config.out / METRICS), fetched.counts["target_tokens"]
+        log, tokens = read_log(job.config.out / METRICS), int(fetched.sizes["target_tokens"].sum())
         losses, after = [round(step["loss"], 4) for step in log], round(-float(scores) / tokens, 4)
         self.record(losses=losses, grad_norms=[step["grad_norm"] for step in log])
         self.record(first_batch=trainer.plan.batch(0), its_tokens=tokens, its_last_loss=after)

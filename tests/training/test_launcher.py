@@ -12,7 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from helpers import save_text
+import mmicl
+from helpers import question_rows, save_table, save_text
 from jobs import ROOT, StopAfter, assert_same_run, command, launch, log_of, run, settings
 from mmicl.errors import TrainingError, UserError
 from mmicl.models.checkpoint import list_checkpoints, read_info
@@ -59,6 +60,20 @@ def test_ranks_resume_one_ranks_run_with_uneven_shares(world, data, tmp_path, st
     assert_same_run(tmp_path / "two", one, tolerance=1e-3)
     losses = [log_of(out, "validation_loss")[-1] for out in (one, tmp_path / "two")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
+def test_two_ranks_share_a_benchmark_and_each_calls_back(data, tmp_path, monkeypatch):
+    code = "def mark(step):\n    (step.out.parent / f'{step.rank}-{step.number}').touch()\n"
+    save_text(tmp_path / "own_code.py", code)
+    monkeypatch.chdir(tmp_path)
+    rows = [row | {"image": "", "options": "a0|a1|a2"} for row in question_rows(9)]
+    table = save_table(tmp_path / "held" / "t.csv", rows)
+    words = ["benchmark.name=table", f"benchmark.data={table}", "benchmark.every=2", "steps=2"]
+    ended = launch(data, out := tmp_path / "run", *words, "callbacks=own_code:mark", ranks=2)
+    assert ended.returncode == 0, ended.stderr
+    assert sorted(path.name for path in tmp_path.glob("?-?")) == ["0-1", "0-2", "1-1", "1-2"]
+    alone = mmicl.evaluate("table", out, table, tmp_path / "alone").metrics["accuracy"]
+    assert log_of(out, "table/accuracy") == [None, alone]
 
 
 def test_sigterm_saves_on_two_ranks_and_one_rank_carries_on(world, data, tmp_path):

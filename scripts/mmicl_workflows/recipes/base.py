@@ -9,6 +9,7 @@ from pydantic import Field
 
 from mmicl.config import Section, merge, validate
 from mmicl.errors import UserError
+from mmicl.layouts.source import Source
 from mmicl.training.config import TrainConfig, load_training
 from mmicl_workflows.arguments import Settings, words
 from mmicl_workflows.recipes import steps
@@ -88,6 +89,12 @@ class TwoStages(Recipe, ABC):
     """As `stage1`."""
     evaluate: Settings = {}
     """The evaluation's settings. With arms, `config` names the suite."""
+
+
+def as_class_folders(data: Path) -> Settings:
+    """Makes an evaluation read a folder as its build did, where it might be taken for another."""
+    is_plain = not data.is_dir() or Source.resolve(data).kind == "class_folders"
+    return {} if is_plain else {"layout": {"kind": "class_folders"}}
 
 
 def split_config(settings: Settings, default: str) -> tuple[str, Settings]:

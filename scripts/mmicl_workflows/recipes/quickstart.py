@@ -15,7 +15,7 @@ from mmicl_data.tasks.scenes import ScenesConfig
 from mmicl_eval.benchmarks.fewshot import FewShot
 from mmicl_workflows.arguments import Settings, words
 from mmicl_workflows.recipes import steps
-from mmicl_workflows.recipes.base import TwoStages
+from mmicl_workflows.recipes.base import TwoStages, as_class_folders
 from mmicl_workflows.recipes.steps import Step
 from mmicl_workflows.recipes.summary import summarise
 
@@ -108,7 +108,8 @@ class Quickstart(TwoStages):
         return {"kind": "class_folders", "seed": self.seed} | self.folders | settings
 
     def _evaluations(self) -> dict[str, tuple[str, Settings]]:
-        settings = {"seed": self.seed} | self.folders | self.evaluate
+        layout = as_class_folders(Path(self.data)) if self.data else {}
+        settings = {"seed": self.seed} | layout | self.folders | self.evaluate
         return {
             "eval": ("stage2", settings),
             "eval-stage1": ("stage1", settings),

@@ -53,8 +53,10 @@ def report(out: Path, recipe: Sequence[str] = ()) -> RecipeRun:
     return RecipeRun(out, KINDS[kind_of(read_recipe(out), out / RECIPE_INFO)].report(out))
 
 
-def describe(name: str, overrides: Sequence[str], out: Path | None) -> str:
-    """A dry run: the commands, and what each training needs."""
+def describe(
+    name: str, overrides: Sequence[str], out: Path | None, gpu_gb: float | None = None
+) -> str:
+    """A dry run: the commands, and what each training needs, here or on GPUs of `gpu_gb`."""
     _, recipe, out = _load(name, gather(overrides, {}), out)
     OutputFolder(out).check_owner(KIND)
     trainings = recipe.check(out)
@@ -66,7 +68,8 @@ def describe(name: str, overrides: Sequence[str], out: Path | None) -> str:
     from mmicl.training.launch import usual_ranks
 
     ranks = recipe.ranks or usual_ranks()
-    lines += [f"\n{key}: {job_text(describe_job(each, ranks))}" for key, each in trainings.items()]
+    for key, training in trainings.items():
+        lines.append(f"\n{key}: {job_text(describe_job(training, ranks, gpu_gb))}")
     return "\n".join(lines)
 
 

@@ -15,7 +15,7 @@ from mmicl_eval.benchmarks import Benchmark, find_benchmark
 from mmicl_eval.suites import Suite
 from mmicl_workflows.arguments import Settings, words
 from mmicl_workflows.recipes import steps, sufficiency, teach_report
-from mmicl_workflows.recipes.base import Recipe, split_config
+from mmicl_workflows.recipes.base import Recipe, as_class_folders, split_config
 from mmicl_workflows.recipes.curriculum import Phase, locate, named
 from mmicl_workflows.recipes.steps import Step
 
@@ -210,7 +210,12 @@ class Teach(Recipe):
         """Each one's benchmark, data and settings, by its folder's name."""
         data, shared = self._data / self.test, {"seed": self.seed, "on_error": self.on_error}
         held_out = shared | {"class_split": self.class_split}
-        evaluations = {"eval": ("fewshot", data, merge(held_out, self.evaluate))}
+        is_source = any(
+            source.get("path") == self.test and "kind" not in source
+            for source in self.sources.values()
+        )
+        layout = as_class_folders(data) if is_source else {}
+        evaluations = {"eval": ("fewshot", data, merge(held_out | layout, self.evaluate))}
         evaluations["audit-shuffle"] = "fewshot", data, merge(evaluations["eval"][2], self.controls)
         for name, changes in self.curves.items():
             if changes is not None:
