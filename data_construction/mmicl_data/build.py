@@ -16,7 +16,7 @@ from mmicl.episodes.selection import Guard
 from mmicl.episodes.templates import Templates, load_templates
 from mmicl.errors import UserError, note
 from mmicl.identity import of_templates
-from mmicl.io.files import Folder, fingerprint, to_json
+from mmicl.io.files import Folder, to_json
 from mmicl.io.outputs import OutputFolder
 from mmicl.layouts import Layout
 from mmicl.models.hub import fetch_base
@@ -78,9 +78,7 @@ def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
         store = Store(folder, storing, catalog, findings, executor)
         episodes, media = store.write(planner, queries, templates)
         manifest = fmt.Manifest(
-            fingerprint=fingerprint(
-                [file.sha256 for files in (*episodes.values(), media) for file in files]
-            ),
+            fingerprint=fmt.fingerprint_of(episodes, media),
             episodes=episodes,
             media=media,
             indexes=store.indexes,
@@ -203,8 +201,8 @@ def _reports(
             free = (catalog.rows["source"] == number) & (catalog.rows["fixed"] == 0)
             if splits := _without_demonstrations(planner, queries, free):
                 lacking[source.name] = (
-                    f"No demonstrations were found for its {' or '.join(splits)} episodes: every "
-                    "other row shares an image or a group with the query."
+                    f"No demonstrations were found for its {' or '.join(splits)} episodes: "
+                    "there is no training row that shares no image or group with the query."
                 )
                 warnings.append(lacking[source.name])
         reports[source.name] = Report(

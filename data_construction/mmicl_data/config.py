@@ -194,6 +194,8 @@ class DataConfig(Section):
                 f"setting, such as sources.{sources[0].name}.shots"
             )
         for source in sources:
+            if source.own.labels == "made_up" and source.own.is_n_way and not any(source.shots):
+                raise ValueError(f"the made-up labels of '{source.name}' need shots to show them")
             own = source.own.selection
             if own and own.compares_samples and not source.uses_selector:
                 raise ValueError(f"the selection of '{source.name}' has no effect without shots")

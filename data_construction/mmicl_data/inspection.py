@@ -51,22 +51,22 @@ def preview(dataset: Dataset) -> bytes:
     return render_page("mmicl_data", "preview.html", values)
 
 
-def counts_text(found: dict[str, Any]) -> str:
-    splits = ", ".join(f"{count:,} {split}" for split, count in found["splits"].items())
+def counts_text(figures: dict[str, Any]) -> str:
+    splits = ", ".join(f"{count:,} {split}" for split, count in figures["splits"].items())
     lines = [
-        f"{found['episodes']:,} episodes ({splits}), {found['images']:,} images, "
-        f"{found['bytes'] / 1e6:,.1f} MB"
+        f"{figures['episodes']:,} episodes ({splits}), {figures['images']:,} images, "
+        f"{figures['bytes'] / 1e6:,.1f} MB"
     ]
-    for name, source in found["sources"].items():
+    for name, source in figures["sources"].items():
         dropped = "".join(f"; dropped {n:,}: {cause}" for cause, n in source["dropped"].items())
         lines.append(
             f"  {name}: {sum(source['episodes'].values()):,} episodes "
             f"from {source['rows']:,} rows{dropped}"
         )
-    if found["classes"]:
+    if figures["classes"]:
         lines.append(
-            "Classes: " + ", ".join(f"{n} {split}" for split, n in found["classes"].items())
+            "Classes: " + ", ".join(f"{n} {split}" for split, n in figures["classes"].items())
         )
-    if found.get("problems") == []:
+    if figures.get("problems") == []:
         lines.append("Every shard is whole.")
     return "\n".join(lines)

@@ -101,43 +101,43 @@ class Planner:
             if self._sources[source].own.is_n_way:
                 made = [self._n_way(source, split, row, rng) for row in rows]
             else:
-                made = self._from_pool(source, task, split, rows, rng)
+                made = self._from_pool(source, task, rows, rng)
             plans.update(zip(positions, made, strict=True))
         return [plans[position] for position in range(len(queries))]
 
-    def _from_pool(
-        self, source: int, task: int, split: int, rows: list[int], rng: random.Random
-    ) -> list[Plan]:
+    def _from_pool(self, source: int, task: int, rows: list[int], rng: random.Random) -> list[Plan]:
         choices, exact = self._sources[source].shots, self._sources[source].exact
         fixed = self._catalog.rows["fixed"]
         shots = [0 if fixed[row] else rng.choice(choices) for row in rows]
-        chosen = (
-            self._selector(source, task, split).choose(rows, shots, rng) if any(shots) else None
-        )
+        chosen = self._selector(source, task).choose(rows, shots, rng) if any(shots) else None
         plans = []
         for row, wanted, drawn in zip(rows, shots, chosen or [[]] * len(rows), strict=True):
             if exact and len(drawn) < wanted:
+                advice = "Lower the shots."
+                if not (self._splits == 0).any():
+                    advice = (
+                        "All rows are held out: set shots=0, or as_split=train to train on them."
+                    )
                 raise UserError(
                     f"{self._catalog.where(row)}: {wanted} demonstrations were asked for, but only "
-                    f"{len(drawn)} other rows share no image or group with it. Lower the shots."
+                    f"{len(drawn)} training rows share no image or group with it. " + advice
                 )
             shown = self._fixed.get(row, drawn)
             plans.append(Plan(row, shown, rng.getrandbits(32), fixed=row in self._fixed))
         return plans
 
-    def _make_selector(self, source: int, task: int, split: int) -> Selector:
-        """Demonstrations are training rows, or the split's own where a source has none."""
-        rows = self._catalog.rows
-        training = self.rows(source, 0)
-        if split and (rows["task"][training] == task).any():
-            return self._selector(source, task, 0)
-        pool = self.rows(source, split)
+    def _make_selector(self, source: int, task: int) -> Selector:
+        """Demonstrations are training rows in every split: held-out rows are only ever asked."""
+        rows, pool = self._catalog.rows, self.rows(source, 0)
+        if not len(pool):  # As for test.csv, with train.csv as another source.
+            alike = (rows["task"] == task) & (rows["fixed"] == 0)
+            pool = np.flatnonzero(alike & (self._splits == 0))
         same_task = pool[rows["task"][pool] == task]
         # A table's few rows of another kind, such as those with options, borrow from the rest.
         needed = MIN_POOL_PER_SHOT * max(self._sources[source].shots)
         pool = same_task if len(same_task) > needed else pool
-        members = np.flatnonzero((rows["source"] == source) & (self._splits >= 0))
-        numbered = _numbered(self._catalog, self._findings, members)
+        queries = np.flatnonzero((rows["source"] == source) & (self._splits >= 0))
+        numbered = _numbered(self._catalog, self._findings, np.union1d(queries, pool))
         return make_selector(self._sources[source].selection, numbered, pool, self._guard)
 
     def _find_classes(self, number: int, split: int) -> _Classes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmicl.episodes.own_selector import OwnSelector
-from mmicl.episodes.records import ImageRef, Sample
+from mmicl.episodes.records import Sample
 from mmicl.episodes.selection import (
     BalancedSelector,
     Guard,
@@ -16,6 +16,7 @@ from mmicl.episodes.selection import (
     Selector,
     SimilarSelector,
 )
+from mmicl.errors import UserError
 from mmicl.io.images import ImageLoader
 from mmicl.models.embedding import Embedder
 
@@ -32,19 +33,6 @@ class NumberedSamples:
     images: ImageLoader
     pixel_hash: Callable[[str], str]
     """An image's pixel hash, from its content hash."""
-
-
-def Numbered(
-    members: np.ndarray,
-    labels: np.ndarray,
-    hashes: Callable[[int], Iterable[str]],
-    question: Callable[[int], str],
-    images: ImageLoader,
-) -> NumberedSamples:
-    def sample(row: int) -> Sample:
-        return Sample(str(row), images=tuple(map(ImageRef, hashes(row))), question=question(row))
-
-    return NumberedSamples(members, labels, sample, images, str)
 
 
 def make_selector(
@@ -65,6 +53,11 @@ def make_selector(
             yield first_copies.setdefault(samples.pixel_hash(image.hash), image.hash)
 
     hashes, shown = _distinct(samples.members, hashes_of)
+    if not hashes:
+        raise UserError(
+            f"selection={config.method} compares images, and these rows have none. "
+            "Set selection=random for them."
+        )
     images = MeanVectors(Embedder(config.image_encoder).images(hashes, samples.images), shown)
     texts = None
     if config.method == "mmices":

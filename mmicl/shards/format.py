@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from mmicl.episodes.prompt import render
 from mmicl.episodes.records import Episode
+from mmicl.io.files import fingerprint
 
 FORMAT = "mmicl-dataset"
 VERSION = 1
@@ -63,6 +64,10 @@ class Manifest(BaseModel):
     @property
     def size(self) -> int:
         return sum(file.bytes for file in self.files())
+
+
+def fingerprint_of(episodes: dict[str, list[StoredFile]], media: list[StoredFile]) -> str:
+    return fingerprint([shard.sha256 for shards in (*episodes.values(), media) for shard in shards])
 
 
 def episode_shard_name(split: str, number: int) -> str:

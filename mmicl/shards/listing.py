@@ -71,11 +71,11 @@ def cached_scan(folder: Folder, name: str) -> Scan:
     try:
         file, rows, *facts = json.loads(read_cache(path) or b"")
     except ValueError:
-        found = scan(folder, name)
+        scanned = scan(folder, name)
         write_cache(
-            path, json.dumps([dict(found.file), found.entries.tolist(), *found[2:]]).encode()
+            path, json.dumps([dict(scanned.file), scanned.entries.tolist(), *scanned[2:]]).encode()
         )
-        return found
+        return scanned
     index = np.array([*map(tuple, rows)], fmt.SAMPLE_INDEX_TYPE)
     return Scan(fmt.StoredFile(**file), index, *facts)
 
@@ -87,9 +87,10 @@ def of_scans(scans: dict[str, list[Scan]]) -> Listing:
         split: sorted({name for shard in shards for name in shard.classes})
         for split, shards in scans.items()
     }
+    episodes = {split: [shard.file for shard in shards] for split, shards in scans.items()}
     return Listing(
-        fingerprint=fingerprint([shard.file.sha256 for shard in every]),
-        episodes={split: [shard.file for shard in shards] for split, shards in scans.items()},
+        fingerprint=fmt.fingerprint_of(episodes, []),
+        episodes=episodes,
         media=[],
         indexes=[],
         sources={},

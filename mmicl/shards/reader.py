@@ -40,6 +40,8 @@ def read_manifest(folder: Folder, name: str, format_name: str, kind: type[M]) ->
     for file in manifest.files():
         if not _FILE_NAME.fullmatch(file.name):
             raise UserError(f"{folder}/{name} names a file outside it: {file.name!r}.")
+    if manifest.fingerprint != fmt.fingerprint_of(manifest.episodes, manifest.media):
+        raise UserError(f"{folder}/{name} is damaged: its list of shards was altered.")
     return manifest
 
 

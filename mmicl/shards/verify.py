@@ -36,10 +36,10 @@ def _problems(checks: list[partial[None]], title: str) -> list[str]:
 def _check_bytes(dataset: Dataset, file: StoredFile) -> None:
     if not dataset.folder.exists(file.name):
         raise dataset.damaged(file.name, "it is missing")
-    found = describe(dataset.folder, file.name, file.count)
-    if found.bytes != file.bytes:
-        raise dataset.damaged(file.name, f"it has {found.bytes} bytes, not {file.bytes}")
-    if found.sha256 != file.sha256:
+    actual = describe(dataset.folder, file.name, file.count)
+    if actual.bytes != file.bytes:
+        raise dataset.damaged(file.name, f"it has {actual.bytes} bytes, not {file.bytes}")
+    if actual.sha256 != file.sha256:
         raise dataset.damaged(file.name, "its bytes were altered")
 
 

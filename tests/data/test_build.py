@@ -250,7 +250,7 @@ def test_an_answer_is_one_of_the_options(tmp_path, answer, options, target):
         tmp_path / "t.csv", [question_rows(1)[0] | {"answer": answer, "options": options}]
     )
     if target is None:
-        with pytest.raises(UserError, match="row 2: .*answer_is=place_from_0"):
+        with pytest.raises(UserError, match="Set answer_is=place_from_0"):
             built(table, tmp_path / "out")
     else:
         assert next(built(table, tmp_path / "out").episodes("train")).query.answers == (target,)

@@ -1,5 +1,6 @@
 """Nothing that is tested on is trained on, and a checkpoint knows what was."""
 
+import hashlib
 import json
 import random
 import shutil
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from PIL import Image
 
 from damage import alter, remove
 from helpers import built, class_folders, image, question_rows, save_image, save_table, save_text
@@ -117,6 +119,19 @@ def test_puzzles_may_share_a_panel_if_the_user_says_so_but_never_all(tmp_path):
     assert ids(built(table, tmp_path / "out", "leak_by=row"), "train") == ["traina", "trainb"]
 
 
+def test_held_out_rows_never_demonstrate_each_other(tmp_path):
+    for name, rows in (("train", question_rows(9)[:3]), ("test", question_rows(9)[3:])):
+        save_table(tmp_path / name / f"{name}.csv", rows)
+    alone = built(tmp_path / "test" / "test.csv", tmp_path / "alone")
+    assert [episode.demonstrations for episode in alone.episodes("test")] == [()] * 6
+    with pytest.raises(UserError, match="only 0 training rows"):
+        built(tmp_path / "test" / "test.csv", tmp_path / "asked", "shots=2")
+    sources = {name: {"path": f"{name}/{name}.csv"} for name in ("train", "test")}
+    config = save_text(tmp_path / "mix.yaml", yaml.dump({"sources": sources, "shots": 2}))
+    episodes = built(config, tmp_path / "both").episodes("test")
+    assert {s.id for episode in episodes for s in episode.demonstrations} == {"r0", "r1", "r2"}
+
+
 def test_a_test_image_is_not_trained_on_as_a_fixed_demonstration(tmp_path):
     rows = question_rows(6, pictures=5)
     rows[1]["demonstrations"] = rows[4]["demonstrations"] = "r0"
@@ -172,6 +187,18 @@ def test_a_first_release_data_set_lists_its_training_images():
     images = Dataset(folder / "classes").training_images()
     assert all(images.holds(bank, bank.add(path)) for path in folder.glob("in/classes/*/*.png"))
     assert not known(images, "other")
+
+
+def test_stored_lists_of_training_images_open():
+    folder = STORED / "v1-training-images"
+    for images in (
+        Dataset(folder / "data").training_images(),
+        checkpoint.read_training_images(folder / "checkpoint"),
+    ):
+        colours = [Image.new("RGB", (2, 1), colour) for colour in ("red", "lime", "blue")]
+        bank = ImageBank()
+        assert [images.holds(bank, bank.add(colour)) for colour in colours] == [True, True, False]
+        assert hashlib.sha256(b"(2, 1)" + bytes([255, 0, 0] * 2)).hexdigest() in images
 
 
 def test_a_checkpoint_knows_the_training_images_of_every_run_before_it(world, tmp_path):

@@ -90,3 +90,12 @@ def test_damage_after_a_shards_first_read_is_found_too(rebuild, tmp_path):
     change_an_answer(tmp_path / "out" / name)
     with pytest.raises(UserError, match=r"episode \d was altered"):
         [dataset.episode(name, position) for position in range(4)]
+
+
+def test_a_shard_that_was_struck_from_the_manifest_is_missed(rebuild, tmp_path):
+    manifest = json.loads((path := tmp_path / "out" / "manifest.json").read_text())
+    manifest["episodes"]["train"].pop()
+    save_json(path, manifest)
+    with pytest.raises(UserError, match="its list of shards was altered"):
+        Dataset(tmp_path / "out")
+    assert rebuild().count("train") == 8

@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+import tarfile
 import time
 
 import pytest
 
 from helpers import built, digests, question_rows, save_table
+from mmicl.shards.writer import tar_blocks
 
 SETTINGS = ["shots=0,2,4", "episodes=6000", "shard_episodes=200", "shard_megabytes=0.05"]
 
@@ -49,3 +51,12 @@ def test_another_seed_gives_other_episodes(table, expected, tmp_path):
     built(table, tmp_path / "out", *SETTINGS, "seed=1")
     name = "episodes-train-000000.tar"
     assert digests(tmp_path / "out")[name] != expected[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("a.json", 0), ("f" * 64 + ".webp", 70_001), ("ž", 512)]
+)
+def test_a_members_header_is_the_one_that_tarfile_writes(name, size):
+    member = tarfile.TarInfo(name)
+    member.size = size
+    assert next(tar_blocks([(name, bytes(size))]))[:512] == member.tobuf(tarfile.USTAR_FORMAT)

@@ -23,6 +23,8 @@ def export_data(
     shard_megabytes: float | None = None,
 ) -> dict[str, int]:
     """Write a data set for another trainer. Returns each split's number of episodes."""
+    if skip and form != "sharegpt":
+        raise UserError(f"--skip goes with --format sharegpt: {form} can hold every episode.")
     if shard_megabytes is not None and form != "webdataset":
         raise UserError("--shard-megabytes goes with --format webdataset.")
     if shard_megabytes is not None and not 0 < shard_megabytes <= 1e6:

@@ -71,13 +71,13 @@ def _read(folder: Path) -> Classes:
 
 
 def _of_split(config: TasksConfig, sets: Mapping[str, Classes], split: str) -> dict[str, Classes]:
-    found: dict[str, Classes] = {}
+    in_split: dict[str, Classes] = {}
     for title, classes in sets.items():
         splits = config.class_split.assign(classes)
-        found[title] = {name: paths for name, paths in classes.items() if splits[name] == split}
-        if len(found[title]) < 2:
+        in_split[title] = {name: paths for name, paths in classes.items() if splits[name] == split}
+        if len(in_split[title]) < 2:
             raise UserError(f"class_split leaves the {title} fewer than 2 {split} classes.")
-    return found
+    return in_split
 
 
 def _part(classes: Classes, parts: Sequence[int]) -> Classes:
