@@ -27,14 +27,16 @@ def run(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the commands and what each stage needs.")
     ] = False,
+    gpu_gb: GpuGb = None,
 ) -> None:
     """Build, train, evaluate and report. Finished steps are skipped."""
     from mmicl_workflows.recipes import running
 
     given = settings(overrides, data=data, seed=seed)
     if dry_run:
-        print(running.describe(recipe, given, out))
+        print(running.describe(recipe, given, out, gpu_gb))
     else:
+        _refuse_gpu_gb(gpu_gb)
         result = running.run(recipe, out, overrides=given)
         print(f"{result}\nReport: {result.path / 'report.html'}")
 
@@ -61,8 +63,12 @@ def train(
         job = describe_job(chosen, ranks or usual_ranks(), gpu_gb)
         print(json.dumps(job, indent=2) if as_json else job_text(job))
         return
-    if gpu_gb:
-        raise UserError("--gpu-gb goes with --dry-run. A run takes memory_gb=N.")
+    _refuse_gpu_gb(gpu_gb)
     if as_json:
         raise UserError("--json goes with --dry-run. A run writes its figures to metrics.jsonl.")
     mmicl.train(config, ranks=ranks, overrides=overrides or [])
+
+
+def _refuse_gpu_gb(gpu_gb: float | None) -> None:
+    if gpu_gb:
+        raise UserError("--gpu-gb goes with --dry-run. A training takes memory_gb=N.")
