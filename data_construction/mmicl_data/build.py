@@ -202,7 +202,7 @@ def _reports(
             if splits := _without_demonstrations(planner, queries, free):
                 lacking[source.name] = (
                     f"No demonstrations were found for its {' or '.join(splits)} episodes: "
-                    "there is no training row that shares no image or group with the query."
+                    "they must be training rows with another image and group than the query's."
                 )
                 warnings.append(lacking[source.name])
         reports[source.name] = Report(

@@ -130,7 +130,8 @@ class Template:
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Template":
-        return cls(**({"kind": kind_of_stored(record["text"])} | record))
+        older: dict[str, Any] = {"kind": kind_of_stored(record["text"])}
+        return cls(**(older | record))
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,8 @@ from helpers import built, class_folders, image, question_rows, save_image, save
 from jobs import run
 from mmicl.errors import UserError
 from mmicl.io.bank import ImageBank
+from mmicl.io.image_sets import ImageSet
+from mmicl.io.images import pixel_hash
 from mmicl.models import checkpoint
 from mmicl.shards import Dataset, open_dataset
 from mmicl_data.exports.data import export_data
@@ -214,6 +216,20 @@ def test_a_checkpoint_knows_the_training_images_of_every_run_before_it(world, tm
         with pytest.raises(UserError, match="is missing or was altered"):
             checkpoint.read_training_images(two)
     assert not checkpoint.read_training_images(checkpoint.find_checkpoint(STORED / "v1" / "run"))
+
+
+def test_a_run_from_an_export_inherits_its_training_images(world, tmp_path):
+    built(split_table(tmp_path / "a", ["train", "test"]), tmp_path / "data")
+    shutil.copytree(STORED / "v1" / "export", base := tmp_path / "export")
+    record = json.loads((base / checkpoint.EXPORT_INFO).read_text())
+    earlier = ImageSet.of([pixel_hash(image("2.png"))])
+    record["training_images"] = checkpoint.write_training_images(base, earlier)
+    save_text(base / checkpoint.EXPORT_INFO, json.dumps(record))
+    start = "model.assemble=null", f"model.pretrained={base}"
+    out = run(world, tmp_path / "data", tmp_path / "run", "batch_size=2", *start)
+    assert known(checkpoint.read_training_images(checkpoint.find_checkpoint(out)), *"012") == [
+        *"02"
+    ]
 
 
 def test_an_unfinished_run_must_be_named_by_its_checkpoint():
