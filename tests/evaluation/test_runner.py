@@ -308,5 +308,5 @@ def test_labelled_images_are_asked_of_the_model_with_the_labels_as_candidates(cl
     model = Fake(lambda _, candidates: candidates[0])
     (trial,) = evaluated("table", classes, model, tmp_path)["trials"]
     assert (trial["n"], len(model.asked)) == (48, 48)
-    assert trial["metrics"]["accuracy"] == trial["baselines"]["chance"]["accuracy"]
+    assert trial["baselines"]["chance"]["accuracy"] == pytest.approx(100 / 12)
     assert trial["metrics"]["accuracy"] == pytest.approx(100 / 12)
