@@ -225,7 +225,7 @@ def test_a_run_from_an_export_inherits_its_training_images(world, tmp_path):
     earlier = ImageSet.of([pixel_hash(image("2.png"))])
     record["training_images"] = checkpoint.write_training_images(base, earlier)
     save_text(base / checkpoint.EXPORT_INFO, json.dumps(record))
-    start = "model.assemble=null", f"model.pretrained={base}"
+    start = "model.assemble=null", f"model.pretrained={base}", "model.image_size=16"
     out = run(world, tmp_path / "data", tmp_path / "run", "batch_size=2", *start)
     assert known(checkpoint.read_training_images(checkpoint.find_checkpoint(out)), *"012") == [
         *"02"
