@@ -138,7 +138,7 @@ class Layout(Section, ABC):
             if image.path
             for name, split in self._held_out_folders(image.path.rpartition("/")[0])
             # COCO's val2014 and val2017 are where many data sets keep their training images.
-            if name != label and (label or not re.fullmatch(r"val20\d\d", name))
+            if _letters(name) != _letters(label) and (label or not re.fullmatch(r"val20\d\d", name))
         )
 
     @cached_property
@@ -189,6 +189,10 @@ class Layout(Section, ABC):
         """An annotation file often lies one folder below its images."""
         below = self.images is None and Path(self.path).is_file()
         return [str(self.image_folder), *([str(self.folder.absolute().parent)] if below else [])]
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def convert_numbered(records: Numbered, read: Callable[[str, int, Any], Iterable[Row]]) -> Rows:

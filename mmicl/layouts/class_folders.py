@@ -131,7 +131,8 @@ def _children(paths: Iterable[Parts]) -> dict[Parts, set[str]]:
 def _with_splits_apart(paths: list[Parts]) -> list[Parts]:
     """The paths with `pets_test` as `pets/test`, where the folders beside it bear that out.
 
-    They do if one is `pets_train`, or holds the same classes. Alone, `blood_test` is a class.
+    They do if one is `pets_train` or holds the same classes, and so do class folders inside it.
+    With neither, `blood_test` is a class.
     """
     children, rewritten = _children(paths), dict[Parts, Parts]()
     for parent, names in children.items():
@@ -139,12 +140,15 @@ def _with_splits_apart(paths: list[Parts]) -> list[Parts]:
         twins = Counter(rest for _, rest in set(affixes.values()))
         beside_plain = {n for n, (own, rest) in affixes.items() if rest in names and own != "train"}
         inner = Counter(n for name in names for n in children.get((*parent, name), ()))
+        has_train = "train" in map(folder_split, names)
         for name, (split, rest) in affixes.items():
             classes = [n for n in children.get((*parent, name), ()) if not folder_split(n)]
             is_shared = any(inner[n] > 1 for n in classes)
             if twins[rest] > 1 or (name in beside_plain and (is_shared or len(beside_plain) > 1)):
                 rewritten[*parent, name] = rest, split
-            elif is_shared:
+            elif is_shared or (
+                classes and split != "train" and (has_train or name.startswith(rest))
+            ):
                 rewritten[*parent, name] = (split,)
     return [
         tuple(part for n in range(len(path)) for part in rewritten.get(path[: n + 1], [path[n]]))

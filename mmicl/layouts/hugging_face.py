@@ -50,10 +50,9 @@ class Datasets(Columns):
         return [] if card.is_file() and b"data_files:" in card.read_bytes() else shards
 
     def parts(self) -> Iterator[tuple[str, str, Iterator[tuple[str, Any]]]]:
-        """Each wanted split's own name, ours for it, and its records with their places."""
+        """Each split's own name, ours for it, and its records, which may name another."""
         for name, part in self._load().items():
-            if self.wants(split := split_in_path([name])):
-                yield name, split, self._records(name, part)
+            yield name, split_in_path([name]), self._records(name, part)
 
     def _load(self) -> dict[str, Any]:
         import datasets

@@ -238,7 +238,7 @@ def _refuse_foreign_files(root: Path, files: Files, are_classes: bool) -> None:
 
 
 def _outranks_folders(path: Path, encoding: str | None) -> bool:
-    """Whether a table says what folders of images cannot: questions, or which rows are held out."""
+    """Whether a table says what folders of images cannot: which rows are held out or grouped."""
     try:
         keys = dict.fromkeys(
             chain.from_iterable(Table(path=str(path), encoding=encoding).first_cells(path))
@@ -246,6 +246,6 @@ def _outranks_folders(path: Path, encoding: str | None) -> bool:
         meaning = find_meaning(keys, {}, labels=True, classes=False)
     except UserError:
         return False
-    says_more = meaning.named.keys() & {"question", "split", "group"} or meaning.may_be_splits
+    says_more = meaning.named.keys() & {"split", "group"} or meaning.may_be_splits
     is_whole = meaning.has_images and "answer" in meaning.named
     return is_whole and bool(says_more or file_split(path.name))

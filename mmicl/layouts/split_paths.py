@@ -25,6 +25,12 @@ def _split_with_twin(folder: Path) -> str | None:
     return split if "train" in map(folder_split, names) else None
 
 
+def _ending_split(name: str) -> str | None:
+    """Of `field_test`. A name that only starts so, such as `test_tubes`, needs a twin."""
+    split, rest = split_affix(name) or (None, "")
+    return split if name.startswith(rest) else None
+
+
 def _plain_split(name: str) -> str | None:
     return None if name.lower() in _WORKING_FOLDERS else folder_split(name)
 
@@ -41,8 +47,7 @@ def source_split(given: str) -> str:
         own = file_split(path.name)
     else:
         split, rest = split_affix(path.name) or (None, "")
-        is_named = rest.isalpha() or path.name.startswith(rest)
-        own = folder_split(path.name) or (split if is_named else None)
+        own = folder_split(path.name) or (split if rest.isalpha() else _ending_split(path.name))
     if own:
         return own
     is_near = path.is_file() or path.name.lower() in _HOLDS_FILES
@@ -64,7 +69,7 @@ def held_out_folders(folder: str, root: Path) -> list[tuple[str, str]]:
         if root.is_relative_to(each):
             break
         if each.is_relative_to(root) or here in each.parents:
-            split = folder_split(each.name)
+            split = folder_split(each.name) or _ending_split(each.name)
         else:
             split = None if here.is_relative_to(each) else _plain_split(each.name)
         if (split := split or _split_with_twin(each)) and split != "train":

@@ -86,7 +86,9 @@ class Reading:
             raise UserError(row.problem)
         layout, meaning = self._layout, self._meaning_of(row)
         cells = {name: row.cells.get(key) for name, key in meaning.named.items()}
-        stated = split_in_record(cells, "split")
+        # A query is labelled whatever its split is called.
+        is_other = layout.unlabelled and not names_split(cells.get("split"))
+        stated = None if is_other else split_in_record(cells, "split")
         if meaning.may_be_splits:
             stated = split_in_other_fields(row.cells, meaning.may_be_splits)
         if "error_message" in self._keys and self._was_not_fetched(row):

@@ -126,8 +126,11 @@ def _save_datasets(data: Any, path: Path, settings: Settings) -> Path:
         for column in _path_columns(order, settings):
             kind = part.features[column]
             if "string" in getattr(getattr(kind, "feature", kind), "dtype", ""):
-                paths = [_absolute(cell) for cell in part[column]]
-                part = part.remove_columns(column).add_column(column, paths).select_columns(order)
+                written = part[column]
+            elif not isinstance(kind, datasets.Image) or not (written := _files_of(part, column)):
+                continue
+            paths = [_absolute(cell) for cell in written]
+            part = part.remove_columns(column).add_column(column, paths).select_columns(order)
         return part
 
     if isinstance(data, dict):
@@ -137,6 +140,17 @@ def _save_datasets(data: Any, path: Path, settings: Settings) -> Path:
     with redirect_stderr(io.StringIO()):  # Its progress bars would speak of saving.
         data.save_to_disk(str(path))
     return path
+
+
+def _files_of(part: Any, column: str) -> list[str]:
+    """The files of a column of images, if it holds only files. Their folders may name a split."""
+    paths: list[str] = []
+    for batch in part.select_columns(column).with_format("arrow").iter(batch_size=256):
+        for image in batch[column].to_pylist():
+            if not image or image["bytes"] or not Path(image["path"] or "").is_file():
+                return []
+            paths.append(image["path"])
+    return paths
 
 
 def _save_rows(rows: Sequence[Mapping[Any, Any]], path: Path, settings: Settings) -> Path:

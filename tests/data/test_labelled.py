@@ -92,6 +92,18 @@ def test_what_is_a_class_and_what_is_a_split(tmp_path, folders, names):
     assert {label for _, label in labels_of(tmp_path).values()} == names
 
 
+@pytest.mark.parametrize(("trained", "held_out"), [("train", "test_new_birds"), ("a", "b_test")])
+def test_a_held_out_folder_may_have_classes_of_its_own(tmp_path, trained, held_out):
+    lay_out(tmp_path, f"{trained}/cat/1.png", f"{trained}/dog/1.png", f"{held_out}/owl/1.png")
+    assert labels_of(tmp_path)[f"{held_out}/owl/1.png"] == ("test", "owl")
+
+
+def test_questions_beside_class_folders_leave_them_class_folders(tmp_path):
+    text = "image,question,answer\ncat/1.png,Which colour?,red"
+    lay_out(tmp_path, "cat/1.png", "dog/1.png", **{"questions.csv": text})
+    assert {label for _, label in labels_of(tmp_path).values()} == {"cat", "dog"}
+
+
 def test_split_names_alone_are_no_classes(tmp_path):
     with pytest.raises(UserError, match="The folders test, train are splits, not classes"):
         rows_of(lay_out(tmp_path, "train/1.png", "test/2.png"))

@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+import datasets
 import pandas
 import pytest
 
@@ -49,6 +50,7 @@ def forms(rng):
         "class folders": Path("photos"),
         "a folder of tables": Path("tables"),
         "DataFrame": pandas.DataFrame(rows),
+        "Dataset": datasets.Dataset.from_list(rows).cast_column("image", datasets.Image()),
     }
 
 
@@ -106,6 +108,8 @@ def question(image, **more):
         ("test/annotations/rows.jsonl", "1.png", {}, "test"),
         ("val_2.jsonl", "1.png", {}, "validation"),
         ("train.jsonl", "test/1.png", {}, "test"),
+        ("rows.jsonl", "field_test/1.png", {}, "test"),
+        ("rows.jsonl", "test_tubes/1.png", {}, "train"),
         ("rows.jsonl", "1.png", {"split": "Testing"}, "test"),
         ("rows.jsonl", "1.png", {"subset": "test"}, "test"),
         ("rows.jsonl", "1.png", {"is_test": True}, "test"),
