@@ -195,8 +195,8 @@ def _reports(
     """Raises `UserError` where shots were asked for, and no episode can have any."""
     reports, lacking = {}, {}
     for number, source in enumerate(sources := config.settled_sources()):
-        doubts = catalog.doubts[source.name]
-        warnings = list(doubts.warnings())
+        noticed = catalog.warnings[source.name]
+        warnings = list(noticed.messages())
         if source.uses_selector:
             free = (catalog.rows["source"] == number) & (catalog.rows["fixed"] == 0)
             if splits := _without_demonstrations(planner, queries, free):
@@ -206,7 +206,7 @@ def _reports(
                 )
                 warnings.append(lacking[source.name])
         reports[source.name] = Report(
-            catalog.unread[source.name], warnings, doubts.likely_classes()
+            catalog.unread[source.name], warnings, noticed.likely_classes()
         )
     none_has_any = all(source.name in lacking for source in sources if any(source.shots))
     for name, problem in lacking.items():

@@ -20,7 +20,7 @@ from mmicl.layouts import Layout
 from mmicl.layouts.rows import BadRow, Row
 from mmicl.shards.format import SPLITS
 from mmicl_data.ablations import disconnect
-from mmicl_data.doubts import Doubts
+from mmicl_data.build_warnings import BuildWarnings
 from mmicl_data.drops import Drops
 from mmicl_data.images import ImageList
 from mmicl_data.spool import Spool
@@ -47,7 +47,7 @@ class Catalog:
     fingerprint: str
     unread: dict[str, list[str]]
     """What each source's reader left unread."""
-    doubts: dict[str, Doubts]
+    warnings: dict[str, BuildWarnings]
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -89,7 +89,7 @@ def read_sources(
     names, codes = list(layouts), {task: code for code, task in enumerate(tasks)}
     numbers, starts, mentions = array("q"), array("q", [0]), array("q")
     images, texts, places, digest = ImageList(), Spool(), Spool(), hashlib.sha256()
-    unread, doubts = {}, {name: Doubts(layouts[name]) for name in names}
+    unread, warnings = {}, {name: BuildWarnings(layouts[name]) for name in names}
     for source, name in enumerate(names):
         ledger, is_empty = Ledger(), True
         if layouts[name].encoding and layouts[name].path.lower().endswith((".parquet", ".xlsx")):
@@ -113,7 +113,7 @@ def read_sources(
             except UserError as error:
                 drops.add(name, row.where, cause, str(error))
                 continue
-            doubts[name].see(row)
+            warnings[name].add(row)
             record = row.sample().to_dict()
             texts.append(text := json.dumps(record).encode())
             if record.pop("turns", None):  # The question says the same, and identifies the row.
@@ -135,7 +135,7 @@ def read_sources(
         np.frombuffer(mentions, "i8"),
     )
     return Catalog(
-        names, list(tasks), *arrays, images, texts, places, digest.hexdigest(), unread, doubts
+        names, list(tasks), *arrays, images, texts, places, digest.hexdigest(), unread, warnings
     )
 
 

@@ -12,7 +12,7 @@ MAX_CLASSES_COUNTED = 1000
 _MARKER = re.compile(r"<\|?(?:image|img|video)[ _]?(?:[0-9]+|pad)?\|?>|(?<!\{)\{image_[0-9]+\}")
 
 
-class Doubts:
+class BuildWarnings:
     """Looks at each row of one source as it is read."""
 
     def __init__(self, layout: Layout) -> None:
@@ -23,7 +23,7 @@ class Doubts:
         self._answers = Counter[str]() if could_be_classes else None
         """Counted for as long as they could be classes."""
 
-    def see(self, row: Row) -> None:
+    def add(self, row: Row) -> None:
         text = " ".join((row.question, *row.answers, *row.options))
         if row.links != "none":
             pieces = row.sample().pieces(text)
@@ -42,7 +42,7 @@ class Doubts:
         answers = self._answers or Counter()
         return sorted(answers) if 2 <= len(answers) <= answers.total() / 2 else []
 
-    def warnings(self) -> Iterator[str]:
+    def messages(self) -> Iterator[str]:
         if self._first_marked:
             name, marker = self._first_marked
             yield (
