@@ -177,9 +177,9 @@ class Engine:
     ) -> None:
         """Set master weights and Adam's state, whatever ranks or ZeRO stage they came from.
 
-        Adam makes its state lazily, so any step's `batches` first give an update of nothing.
+        Adam makes its state lazily, so one of any step's `batches` first gives an empty update.
         """
-        self.update([replace(batch, weight=0) for batch in batches], 1, lr=0)
+        self.update([replace(batches[0], weight=0)], 1, lr=0)
         deepspeed_compat.link_optimizer_state(self._engine)
         for name, parameter in self.trained.items():
             self._set(parameter, values[name])

@@ -17,6 +17,7 @@ from mmicl.io.outputs import OutputFolder
 from mmicl.io.progress import Progress
 from mmicl.models.backbone import Backbone
 from mmicl.models.checkpoint import checkpoint_folder, read_info
+from mmicl.models.emulation import fast_products
 from mmicl.models.features import FeatureStore
 from mmicl.models.hardware import choose_dtype, peak_memory
 from mmicl.models.loading import LoadedModel, build_model, load_model
@@ -54,6 +55,7 @@ class Trainer:
         self.job, self.world, config = job, world, job.config
         self.extensions = Extensions(job, world)
         dtype = choose_dtype(config.precision if config.zero_stage else "fp32", world.device)
+        stack.enter_context(fast_products(world.device, dtype))
         resumed = last_resumable(config.out)
         self.start = read_info(resumed).step if resumed else 0
         model = self._load(resumed or job.init, dtype)

@@ -16,9 +16,9 @@ from typing import Any
 STOPPED = 143
 JOBS = {
     "small": ["--config", "small-stage2", "model=small"],
-    "smolvlm": ["--config", "lora", "model=smolvlm", "batch_size=4"],
-    "qwen3-vl-2b": ["--config", "lora", "batch_size=2"],
-    "instructblip-xl": ["--config", "xl-stage2", "batch_size=2"],
+    "smolvlm": ["--config", "lora", "model=smolvlm", "batch_size=2"],
+    "qwen3-vl-2b": ["--config", "lora", "batch_size=1"],
+    "instructblip-xl": ["--config", "xl-stage2", "batch_size=1"],
 }
 
 
