@@ -40,7 +40,7 @@ class Stock:
             images=[images] if images else None,
             return_tensors="pt",
             **self.settings,
-        )
+        ).to(self.model.dtype)
 
     @torch.no_grad()
     def score(self, conversation, answer):

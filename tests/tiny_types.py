@@ -1,7 +1,7 @@
 """Tiny random models of the types that have no preset, from transformers' own default configs."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import transformers as hf
@@ -200,6 +200,44 @@ TYPES = {
         "CLIP", CROPPED, vision=SQUARE, config={"vision_feature_layer": [-1, -2]}, processor=CLIP
     ),
 }
+NEED_TORCHVISION = {
+    "cohere2_vision": Tiny(
+        "Cohere2Vision",
+        SIDES | {"max_patches": 2, "patch_size": 2},
+        {f"{name}_token": f"<{name}>" for name in ("image", "boi", "eoi", "img_line_break")},
+        text=BOTH | {"logit_scale": 1.0},
+        vision=SQUARE,
+        config={"alignment_intermediate_size": 32},
+    ),
+    "gemma4_unified": replace(
+        gemma4(use_bidirectional_attention="vision"),
+        pixels="Gemma4Unified",
+        vision={
+            "patch_size": 4,
+            "pooling_kernel_size": 2,
+            "mm_embed_dim": 32,
+            "output_proj_dims": 32,
+        },
+        config={"vision_config": hf.Gemma4UnifiedVisionConfig().to_dict()},
+    ),
+    "lfm2_vl": Tiny(
+        "Lfm2Vl",
+        {"min_image_tokens": 4, "max_image_tokens": 16, "tile_size": 128},
+        text={"layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]},
+    ),
+    "llama4": Tiny(
+        "Llama4",
+        SIDES | {"max_patches": 2},
+        {"image_token": "<|patch|>", "marker_token": "<|image|>"},
+        "<|image|>",
+        text={"intermediate_size_mlp": 32, "no_rope_layers": [1, 0], "moe_layers": [1]},
+        vision=SQUARE
+        | {"intermediate_size": 128, "vision_output_dim": 32}
+        | {"projector_input_dim": 32, "projector_output_dim": 32},
+        processor={"patch_size": 8},
+    ),
+}
+TYPES |= NEED_TORCHVISION
 
 
 def shrunk(settings, vocabulary):
@@ -229,7 +267,8 @@ def save(name, folder):
     settings["text_config"] |= tiny.text
     settings["vision_config"] |= tiny.vision
     config = hf.AutoConfig.for_model(**settings)
-    pixels = getattr(hf, f"{tiny.pixels}ImageProcessorPil")(**tiny.image)
+    backend = "" if name in NEED_TORCHVISION else "Pil"
+    pixels = getattr(hf, f"{tiny.pixels}ImageProcessor{backend}")(**tiny.image)
     model = hf.AutoModelForImageTextToText.from_config(config)
     for weight in model.parameters():
         if weight.dim() > 1 and weight.std() < 0.05:  # It would hide the images, or a wrong mask.

@@ -155,8 +155,6 @@ class ModelConfig(Section):
         for name in self.changed(names):
             raise UserError(f"model.{name} has no effect on a {family} model. Remove it.")
 
-    note_unused = refuse_changes
-
     def refuse_without_effect(self, family: str, stored: Mapping[str, Any] | None = None) -> None:
         """What a checkpoint or an export holds, `stored`, is let through."""
         own = self.model_dump(mode="json")

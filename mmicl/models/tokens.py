@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 from mmicl.episodes.prompt import Image, Prompt, Proxy
 from mmicl.errors import UserError
@@ -79,6 +79,10 @@ class PromptTokenizer(ABC):
 
         An earlier answer with loss is then written as the last would be.
         """
+
+    def for_training(self, loss_on: LossOn) -> Self:
+        """A tokenizer that writes each earlier answer with loss as the last would be written."""
+        return self
 
     @property
     def most_slots(self) -> float:

@@ -1,5 +1,6 @@
 """All that we take from below transformers' top level, which a release of it may move."""
 
+import inspect
 import sys
 from functools import cache
 from importlib import import_module
@@ -45,9 +46,17 @@ def set_image_argument(processor: Any, key: str, value: Any) -> None:
         processor.tokenizer.init_kwargs[key] = value
 
 
+def image_arguments(processor: Any) -> dict[str, Any]:
+    """What a processor adds to its image processor's own settings in each call."""
+    saved = processor.tokenizer.init_kwargs
+    merged = processor._merge_kwargs(tokenizer_init_kwargs=saved, return_tensors="pt")
+    named = inspect.getfullargspec(processor._process_images).args
+    return {key: merged[key] for key in named if key in merged} | dict(merged["images_kwargs"])
+
+
 def process_images(processor: Any, images: list[Any], **arguments: Any) -> tuple[Any, list[str]]:
     """One prompt's images as pixels, and the text that stands for each. It uses no tokenizer."""
-    pixels, texts = processor._process_images([images], **arguments | {"return_tensors": "pt"})
+    pixels, texts = processor._process_images([images], **arguments)
     return pixels, texts
 
 

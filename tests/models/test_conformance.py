@@ -1,6 +1,8 @@
 """Every family of chat models, run our way, equals stock transformers from pixels."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import peft
@@ -16,7 +18,6 @@ from mmicl.models import decoder
 from mmicl.models.features import FeatureStore
 from mmicl.models.loading import build_model
 from mmicl.release.export import export
-from mmicl.training.launch import launch
 from stock_loop import Stock, processor_of
 from tiny_models import CHAT_PRESETS, saved_model
 
@@ -131,7 +132,7 @@ def test_scores_and_replies_after_a_shared_prefix(predictor, stock, expected, mo
 
 def test_the_supervised_tokens_spell_the_answers_and_get_stocks_loss(predictor, stock):
     backbone, tokens = predictor.backbone, predictor.backbone.tokens
-    tokens.supervise("all")
+    tokens = tokens.for_training("all")
     inputs = predictor.features.inputs(PROMPTS[:1], tokens, IMAGES.get)
     places, answer = tokens.answer_places(PROMPTS[0]), tokens.answer_ids("no")
     spelt = tokens.tokenizer.decode([inputs.prompts[0][place] for place in places] + answer)
@@ -172,7 +173,8 @@ def launched(models, data, tmp_path_factory):
         jobs.append(["lora", *settings(data, root / name, "batch_size=12", *words)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=":")
-        assert launch([json.dumps(jobs)], 2, "launched") == 0
+        launcher = [sys.executable, "-m", "mmicl.training.launch", "2"]
+        subprocess.run([*launcher, "launched", json.dumps(jobs)], check=True)
     return root
 
 

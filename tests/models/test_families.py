@@ -1,5 +1,6 @@
 """What every model family must do."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -49,11 +50,14 @@ def test_batched_scores_equal_single_ones(predictor):
 
 
 def test_batched_answers_equal_single_ones_when_rows_end_early(predictor, monkeypatch):
-    monkeypatch.setattr(predictor.backbone.tokens, "decode", list)
-    whole = predictor.generate_prompts(PROMPTS, pictures, 6)
+    def generated(prompts):
+        return [*map(json.loads, predictor.generate_prompts(prompts, pictures, 6))]
+
+    monkeypatch.setattr(predictor.backbone.tokens, "decode", json.dumps)
+    whole = generated(PROMPTS)
     monkeypatch.setattr(predictor.backbone.tokens, "stop_ids", {whole[0][0], whole[2][3]})
-    single = [predictor.generate_prompts([prompt], pictures, 6)[0] for prompt in PROMPTS]
-    assert predictor.generate_prompts(PROMPTS, pictures, 6) == single
+    single = [generated([prompt])[0] for prompt in PROMPTS]
+    assert generated(PROMPTS) == single
     assert single[0] == whole[0][:1]
 
 

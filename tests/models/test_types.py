@@ -19,11 +19,13 @@ from mmicl.errors import UserError
 from mmicl.predictors.stock import StockPredictor
 from stock_loop import Stock
 from tiny_models import CHAT_PRESETS
-from tiny_types import TYPES, saved_type
+from tiny_types import NEED_TORCHVISION, TYPES, saved_type
 
 REFUSED = {"ovis2": "visual_indicator_features", "ernie4_5_vl_moe": "off by"}
 TRAINED = ["llava", "qwen2", *(name for name in TYPES if name not in REFUSED)]
-IMAGES = {"a": image("a", (60, 170)), "b": image("b", (200, 90)), "c": image("c", (56, 56))}
+UNPACKED = ("gemma4_unified", "lfm2_vl", "lfm3_vl", "llama4", "qwen3_5_moe", "qwen4", "qwen4_moe")
+SIZES = {"tall": (60, 170), "broad": (200, 90), "square": (56, 56)}
+IMAGES = {f"{name}type": image(name, size) for name, size in SIZES.items()}  # Keys of their own.
 A, B, C = map(Image, IMAGES)
 SHOWN = [("user", "And ", A, " beside ", B, "?"), ("assistant", "two yaks")]
 CHATS = [[*SHOWN, ("user", C, "This?")], [*SHOWN, ("user", "No image.")], [("user", B, "This?")]]
@@ -63,6 +65,8 @@ def stock_scores(stock):
 
 @pytest.mark.parametrize("name", TRAINED)
 def test_a_step_and_then_the_scores_of_stock_transformers(name, world, data, models, tmp_path):
+    if name in NEED_TORCHVISION:
+        pytest.importorskip("torchvision")
     folder = saved_type(name, models)
     words = "steps=1", "batch_size=3", "optimizer.lr=0.01", "optimizer.warmup=0"
     out = run(world, data, tmp_path, f"model.pretrained={folder}", *words, config="lora")
@@ -76,18 +80,19 @@ def test_a_step_and_then_the_scores_of_stock_transformers(name, world, data, mod
     ours, prompts = mmicl.load(out, precision="fp32"), [*map(prompt_of, CHATS)]
     scores = [score for row in ours.score_prompts(prompts, ANSWERS, IMAGES.get) for score in row]
     assert scores == pytest.approx(stock_scores(stock), abs=1e-3)
-    other = ours.score_prompts(
-        [prompt_of([("user", Image("d"), "This?")])], [["fig"]], lambda _: image("d", (200, 90))
-    )
+    assert ours.backbone.packs == (name not in UNPACKED)
+    changed = prompt_of([("user", Image("othertype"), "This?")])
+    other = ours.score_prompts([changed], [["fig"]], lambda _: image("other", SIZES["broad"]))
     assert other[0][0] != pytest.approx(scores[-1], abs=2e-3)
 
 
 def test_the_manual_lists_every_type_that_is_tested(models):
     manual = (ROOT / "docs/chat-models.md").read_text().split("## Model types")[1]
     listed = set(re.findall(r"`([a-z0-9_]+)`", manual.split("\n\n| ")[1]))
-    folders = [saved_type(name, models) for name in (*TRAINED, *CHAT_PRESETS)]
+    folders = [saved_type(name, models) for name in ("llava", "qwen2", *CHAT_PRESETS)]
     tested = {json.loads((folder / "config.json").read_text())["model_type"] for folder in folders}
-    assert tested == listed - {"projection"} and len(tested) >= 25
+    tested |= {name.split()[0] for name in TYPES.keys() - REFUSED}
+    assert tested == listed - {"projection"} and len(tested - NEED_TORCHVISION.keys()) >= 25
 
 
 @pytest.mark.parametrize(("name", "cause"), REFUSED.items())
@@ -112,5 +117,5 @@ def test_thin_and_tiny_images_are_read(name, family, models):
 )
 def test_the_pixel_budget_sets_the_slots_of_a_square_image(name, max_pixels, slots, models):
     model = mmicl.load(saved_type(name, models), max_pixels=max_pixels)
-    model.measure(["a"], lambda _: image(1, (400, 400)))
+    model.measure([A.hash], lambda _: image(1, (400, 400)))
     assert model.backbone.tokens.layouts(Prompt((A,)))[0].slots == slots

@@ -68,13 +68,12 @@ class Chat(Backbone):
     def decoder(self) -> Decoder:
         two_way = self.tokens.slot_id if self._two_way else None
         packs, shares = self.abilities.packs, self.abilities.shares
-        text = self.language_model.config.get_text_config()
         return replace(
             super().decoder,
             packs=packs,
             shares=shares,
             two_way=two_way,
-            causal_in_full=getattr(text, "use_bidirectional_attention", None) == "vision",
+            causal_in_full=self._family.causal_in_full,
         )
 
     def slow_paths(self) -> list[str]:

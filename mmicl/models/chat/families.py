@@ -36,6 +36,8 @@ class Family:
     """Whether `forward` is known to take all images' features as one tensor. The probe tries it."""
     lone_form = False
     """Whether a prompt's only image takes another form than one of several does."""
+    causal_in_full = False
+    """Whether slots see one another in both directions only in layers with a sliding window."""
     fewest_slots = 1
     """Of an image that the model can take."""
     max_pixels: int | None = None
@@ -139,7 +141,7 @@ class Gemma(Family):
 class Gemma4(Family):
     """Images keep their shape, and are scaled to one of a few numbers of slots."""
 
-    wording = "gemma"
+    wording, causal_in_full = "gemma", True
     _SLOTS = (70, 140, 280, 560, 1120)
 
     def fit_images(self, processor: Any, stock: Any, config: ModelConfig) -> dict[str, Any]:
@@ -245,7 +247,7 @@ class WindowedQwen(Qwen):
 _FAMILIES: Mapping[type[Family], Sequence[str]] = {
     SmolVlm: ("idefics3", "smolvlm"),
     Gemma: ("gemma3",),
-    Gemma4: ("gemma4",),
+    Gemma4: ("gemma4", "gemma4_unified"),
     Mistral: ("mistral3",),
     InternVl: ("internvl",),
     OneVision: ("llava_onevision",),

@@ -216,7 +216,7 @@ def _stock_scores(
     shown = [tokens.processor.squash(images(name)) for name in prompt.images]
     for text, watched in zip(_ANSWERS, (_watched(tokens, prompt), []), strict=True):
         ids = own + tokens.answer_ids(text)[:-1]
-        inputs = template.stock_inputs(prompt, shown, template.opening + text)
+        inputs = template.stock_inputs(prompt, shown, template.opening + text).to(torch.float32)
         if inputs["input_ids"][0].tolist() != ids:
             raise Unsupported("its processor gives an image other tokens than it says")
         places = torch.tensor([*watched, *range(len(own), len(ids))])

@@ -20,6 +20,7 @@ from mmicl.models.chat.families import Pixels, family_of
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import Base
 from mmicl.models.transformers_compat import (
+    image_arguments,
     process_images,
     processor_without_video,
     set_image_argument,
@@ -65,8 +66,7 @@ class Processor:
             if not hasattr(images, key):
                 raise UserError(f"model.processor: this model's image processor has no '{key}'.")
             set_image_argument(self.stock, key, typed(value))
-        defaults, saved = getattr(self.stock, "images_kwargs", {}), self.stock.tokenizer.init_kwargs
-        self._arguments = {key: saved.get(key, value) for key, value in defaults.items()}
+        self._arguments = image_arguments(self.stock)
         self._usable_size = lru_cache(maxsize=4096)(self._find_usable_size)
 
     def _with_defaults(self, config: ModelConfig) -> ModelConfig:
@@ -115,7 +115,7 @@ class Processor:
         images = [image, image] if paired else [image]
         try:
             pixels, texts = process_images(self.stock, images, **self._arguments)
-        except NotImplementedError:
+        except (NotImplementedError, AttributeError, KeyError, TypeError):
             pixels, texts = {}, []
         if not texts:
             raise Unsupported("its processor does not say which tokens an image takes")
@@ -124,7 +124,9 @@ class Processor:
     def _find_usable_size(self, size: tuple[int, int]) -> tuple[int, int]:
         """A thin or tiny image that the model cannot take is stretched until it can."""
         width, height = size
-        while min(width, height) < max(_SAFE_SIDE, max(width, height) / _SAFE_RATIO):
+        if min(size) >= max(_SAFE_SIDE, max(size) / _SAFE_RATIO):
+            return size
+        while min(width, height) < max(_SAFE_SIDE, max(size)):
             with suppress(*_REFUSALS, Unsupported):
                 text = self._process(Image.new("RGB", (width, height)), alone=True)[1]
                 if text.count(self.slot) >= self.family.fewest_slots:

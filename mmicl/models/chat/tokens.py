@@ -1,11 +1,12 @@
 """A chat model's prompts as token ids: those of its processor, but without touching pixels."""
 
+import copy
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 from PIL import Image as Pillow
 
@@ -54,7 +55,7 @@ class ChatTokenizer(PromptTokenizer):
     def use(self, template: ChatTemplate) -> None:
         """Write prompts with another template from now on."""
         self.template = template
-        self._collapsed.cache_clear()
+        self._collapsed = lru_cache(maxsize=256)(self._tokenize)
 
     @property
     def _lone_form(self) -> bool:
@@ -96,6 +97,13 @@ class ChatTokenizer(PromptTokenizer):
     def supervise(self, loss_on: LossOn) -> None:
         self.template.teaches_earlier_answers = loss_on != "last"
         self._collapsed.cache_clear()
+
+    def for_training(self, loss_on: LossOn) -> Self:
+        """It shares the sizes of the images that either has measured."""
+        tokens, template = copy.copy(self), copy.copy(self.template)
+        template.teaches_earlier_answers = loss_on != "last"
+        tokens.use(template)
+        return tokens
 
     def answer_places(self, prompt: Prompt, loss_on: LossOn = "all") -> list[int]:
         if loss_on == "last":
