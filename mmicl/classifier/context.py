@@ -69,7 +69,7 @@ def ask(
     if lost := sum(not sum(row) > 0 for row in shares):
         note(
             f"{lost} of the model's {len(shares)} answers name no label, or do not end. "
-            "The features decide."
+            "They count as no vote."
         )
     return [
         Vote(

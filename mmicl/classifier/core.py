@@ -29,7 +29,7 @@ class Prediction:
     """The answer for one image."""
 
     label: Any
-    """The likeliest of the examples' labels."""
+    """The likeliest of the examples' labels. Empty if the model alone decides, and named none."""
     confidence: float
     """Its calibrated probability. It falls towards chance for an image that is not familiar."""
     familiarity: float
@@ -121,10 +121,11 @@ class Classifier:
                 shares = shares ** max((familiarity / self.threshold) ** 2, 1e-3)
                 shares /= shares.sum()
             members = self._members[best]
+            unanswered = self.share == 1 and counts[n] and not votes[n].shares
             predictions.append(
                 Prediction(
-                    labels[best],
-                    float(shares[best]),
+                    "" if unanswered else labels[best],
+                    0.0 if unanswered else float(shares[best]),
                     familiarity,
                     familiarity >= self.threshold,
                     dict(zip(labels, shares.tolist(), strict=True)),

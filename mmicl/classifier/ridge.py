@@ -73,7 +73,7 @@ class Ridge:
             fits = [_likelihood(each * scores[held], classes[held]) for each in sharpnesses]
             posterior = fits - steps**2 / 2 - EVIDENCE * bool(tried)
             tried.append((posterior.max(), name, float(sharpnesses[posterior.argmax()]), scores))
-        _, name, sharpness, scores = max(tried, key=lambda found: found[0])
+        _, name, sharpness, scores = max(tried, key=lambda attempt: attempt[0])
         head = fit(features * mixtures[name], classes)
         return cls(name, mixtures[name], sharpness, *head, softmax(sharpness * scores, 1))
 

@@ -33,7 +33,7 @@ def choose_share(
 
     def gain(share: float) -> float:
         rows = zip(probabilities, votes, truths, strict=True)
-        found = [mix(row, vote, share)[truth] for row, vote, truth in rows]
-        return float(np.log(np.maximum(found, 1e-12)).sum()) - EVIDENCE * bool(share)
+        chances = [mix(row, vote, share)[truth] for row, vote, truth in rows]
+        return float(np.log(np.maximum(chances, 1e-12)).sum()) - (EVIDENCE if share else 0)
 
     return max(SHARES, key=gain)

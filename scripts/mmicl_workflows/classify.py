@@ -203,7 +203,7 @@ def _as_image(given: Any) -> Any:
 class _Reader:
     """Reads examples and queries from files or from memory, and notes where they were."""
 
-    settings: Mapping[str, Any]
+    settings: dict[str, Any]
     stack: ExitStack
     paths: list[Path] = field(default_factory=list)
     """All that the settings could apply to."""

@@ -178,7 +178,7 @@ def test_a_setting_without_effect_is_refused(cli, here, words):
     assert not [*here.glob("*o.csv*")]
 
 
-@pytest.mark.parametrize(("needed", "label"), [(100, "007"), (10**6, MARKUP)])
+@pytest.mark.parametrize(("needed", "label"), [(100, "007"), (10**6, None)])
 def test_a_cut_reply_is_asked_again_and_never_votes(here, needed, label):
     class Wordy(Tints):
         scores_any_text = False
