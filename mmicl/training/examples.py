@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mmicl.episodes.prompt import Prompt, render_answers, truncate
+from mmicl.episodes.prompt import Prompt, render, render_answers, truncate
 from mmicl.episodes.records import Episode
 from mmicl.errors import UserError, shorten
 from mmicl.models.config import LossOn
@@ -50,7 +50,7 @@ class ExampleMaker:
     """Whether to add the wrong answers, as validation does."""
 
     def __post_init__(self) -> None:
-        self.tokens.supervise(self.loss_on)
+        object.__setattr__(self, "tokens", self.tokens.for_training(self.loss_on))
 
     def __call__(self, episode: Episode) -> Example:
         """One that training may show. The images' sizes must have been measured."""
@@ -64,6 +64,8 @@ class ExampleMaker:
 
     def unchecked(self, episode: Episode) -> Example:
         tokens, form = self.tokens, self.tokens.config.prompt_format
+        whole = render(episode, form)  # What the template refuses is no matter of length.
+        tokens.prompt_ids(whole), tokens.target_ids(whole.target)
         try:
             fitted, prompt = truncate(episode, self._fits, form)
         except UserError as error:
@@ -85,7 +87,7 @@ class ExampleMaker:
         tokens = self.tokens
         if not tokens.fits(prompt):
             return False
-        length = len(tokens.prompt_ids(prompt)) + len(tokens.answer_ids(prompt.target)) - 1
+        length = len(tokens.prompt_ids(prompt)) + len(tokens.target_ids(prompt.target)) - 1
         return not tokens.context or length <= tokens.context
 
     def _check_target(self, episode: Episode, target: str, ids: list[int]) -> None:
