@@ -187,8 +187,10 @@ def test_it_carries_on_after_stops_and_names_test_classes_that_training_saw(
         for name in ("eval-before", "eval")
     )
     assert before == after
-    leaked = [f"{name.replace(' ', '_')}/{n}.png" for name in seen for n in range(4)]
-    assert leaked and not [asked for asked in after if asked.endswith(tuple(leaked))]
+    shown = Dataset(out / "episodes" / "small").episodes("train")
+    leaked = {sample.id for episode in shown for sample in episode.demonstrations}
+    assert any((data / "few" / name).exists() for name in leaked)
+    assert not leaked & {asked.partition(":")[2] for asked in after}
     assert mmicl.load(out).trained_weights == mmicl.load(out / "train" / "small").trained_weights
 
 

@@ -108,6 +108,7 @@ class Part:
         files = [
             "tests/training/test_gpu.py",
             "tests/training/test_steps.py",
+            "tests/models/test_attention.py",
             "tests/models/test_conformance.py",
         ]
         root, env = Path(__file__).parents[2], os.environ | {"OMP_NUM_THREADS": "1"}

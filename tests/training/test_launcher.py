@@ -76,7 +76,7 @@ def test_two_ranks_share_a_benchmark_and_each_calls_back(data, tmp_path, monkeyp
     assert log_of(out, "table/accuracy") == [None, alone]
 
 
-def test_sigterm_saves_on_two_ranks_and_one_rank_carries_on(world, data, tmp_path):
+def test_sigterm_saves_on_two_ranks_and_one_rank_carries_on(world, data, tmp_path, monkeypatch):
     with subprocess.Popen(command(data, tmp_path / "a", ENDLESS, ranks=2)) as child:
         wait_for_steps(child, tmp_path / "a", 2)
         child.terminate()
@@ -85,6 +85,7 @@ def test_sigterm_saves_on_two_ranks_and_one_rank_carries_on(world, data, tmp_pat
     for name, steps in (("a", 2), ("b", saved + 2)):
         with pytest.raises(SystemExit):
             run(world, data, tmp_path / name, ENDLESS, stop=StopAfter(steps))
+    monkeypatch.setattr("jobs.find_checkpoint", lambda out: list_checkpoints(out)[-1])
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
@@ -177,7 +178,7 @@ def test_nodes_must_have_one_job_and_see_the_same_checkpoints(data, trained, tmp
     assert meet(monkeypatch, {0: job(tmp_path), 1: own_cache}) == [None, None]
     for first, other, cause in [
         (job(tmp_path), job(tmp_path, "seed=1"), "seed was 0, is now 1"),
-        (job(tmp_path), job(tmp_path, "deepspeed=zero2"), "stage was 1, is now 2"),
+        (job(tmp_path), job(tmp_path, "precision=auto"), "precision was 'fp32', is now 'auto'"),
         (job(trained), job(tmp_path), "other checkpoints (none) than rank 0 (step-00000004)"),
     ]:
         for error in meet(monkeypatch, {0: first, 1: other}):
