@@ -241,9 +241,9 @@ class OneByOne(Kernel):
             key, value = (part.repeat_interleave(groups, 1) for part in (key, value))
         read = [
             scaled_dot_product_attention(
-                *parts, mask, options.dropout, causal, scale=options.scale, enable_gqa=query.is_cpu
+                q, k, v, mask, options.dropout, causal, scale=options.scale, enable_gqa=query.is_cpu
             )
-            for parts, mask, causal in self._each(query, key, value)
+            for (q, k, v), mask, causal in self._each(query, key, value)
         ]
         return _in_rows(torch.cat([*map(_end_to_end, read)]), query)
 

@@ -74,12 +74,6 @@ class PromptTokenizer(ABC):
     def _spelt(self, text: str) -> str:
         return str(self.tokenizer.decode(self.answer_ids(text), skip_special_tokens=True))
 
-    def supervise(self, loss_on: LossOn) -> None:  # noqa: B027
-        """Say which answers carry loss, before any prompt is tokenised for training.
-
-        An earlier answer with loss is then written as the last would be.
-        """
-
     def for_training(self, loss_on: LossOn) -> Self:
         """A tokenizer that writes each earlier answer with loss as the last would be written."""
         return self

@@ -70,13 +70,13 @@ def processor_without_video(config: Any, class_name: str = "") -> tuple[Any, dic
     parts = [name for name in all_parts if name != "video_processor"]
     has_video = parts != all_parts
 
-    class WithoutVideo(transformers.ProcessorMixin):
+    class WithoutVideo(transformers.ProcessorMixin):  # type: ignore[misc]
         """Comes between a stock processor and its base, which would refuse a missing part."""
 
         def __init__(self, *given: Any, **named: Any) -> None:
             named = dict(zip(all_parts, given, strict=False)) | named
             named.pop("video_processor", None)
-            super().__init__(**named)  # type: ignore[no-untyped-call]
+            super().__init__(**named)
 
     members = {
         "get_attributes": classmethod(lambda _: parts),

@@ -67,8 +67,7 @@ def load_pretrained(
         with quietly():
             if on_meta():
                 return _skeleton(model_class, folder, changes)
-            if b"bitsandbytes" in (folder / "config.json").read_bytes():
-                import_bitsandbytes()
+            changes = _for_stored_quantization(folder) | changes
             model, report = model_class.from_pretrained(
                 folder,
                 dtype=dtype or "auto",
@@ -77,7 +76,7 @@ def load_pretrained(
                 ignore_mismatched_sizes=True,
                 **changes,
             )
-    except (OSError, ValueError, RuntimeError, TypeError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, TypeError, ImportError, SafetensorError) as error:
         raise UserError(f"Cannot load the model in {folder}: {error!s:.300}") from None
     if not whole:
         return model
@@ -88,6 +87,16 @@ def load_pretrained(
             f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}."
         )
     return model
+
+
+def _for_stored_quantization(folder: Path) -> dict[str, Any]:
+    """Arguments of `from_pretrained`. FP8 layers need hub kernels, so they become plain ones."""
+    stored = json.loads((folder / "config.json").read_bytes()).get("quantization_config") or {}
+    if stored.get("quant_method") == "bitsandbytes":
+        import_bitsandbytes()
+    if stored.get("quant_method") == "fp8":
+        return {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
+    return {}
 
 
 def _skeleton(model_class: Any, folder: Path, changes: dict[str, Any]) -> Any:

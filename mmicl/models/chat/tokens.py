@@ -94,10 +94,6 @@ class ChatTokenizer(PromptTokenizer):
             ids += [token] * count
         return ids
 
-    def supervise(self, loss_on: LossOn) -> None:
-        self.template.teaches_earlier_answers = loss_on != "last"
-        self._collapsed.cache_clear()
-
     def for_training(self, loss_on: LossOn) -> Self:
         """It shares the sizes of the images that either has measured."""
         tokens, template = copy.copy(self), copy.copy(self.template)
