@@ -210,6 +210,7 @@ def _serve(connection: Connection) -> None:
 
     with suppress(Exception):  # The first call tries again, and reports the error.
         predictor = load()
+    outcome: tuple[Any, Exception | None]
     while True:
         fingerprint, method, columns, more, options = connection.recv()
         try:

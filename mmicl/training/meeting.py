@@ -64,12 +64,12 @@ class Meeting:
                 if own in (address.address for address in addresses):
                     os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
-    def _open_store(self) -> distributed.Store:
+    def _open_store(self) -> Any:
         hosting = self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         while not hosting and not _is_listening(self._host, self._port):
             self._pause()
         try:
-            store = distributed.TCPStore(
+            store = distributed.TCPStore(  # type: ignore[attr-defined]
                 self._host,
                 self._port,
                 is_master=hosting,
@@ -83,7 +83,7 @@ class Meeting:
                 f"--master_port. {first_line(error)}"
             ) from None
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return distributed.PrefixStore(f"mmicl/{attempt}", store)
+        return distributed.PrefixStore(f"mmicl/{attempt}", store)  # type: ignore[attr-defined]
 
     def _wait_for_all(self, event: str) -> None:
         self._missing = list(range(self._size))

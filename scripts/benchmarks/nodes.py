@@ -236,7 +236,7 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--weed", default="weed")
     given = parser.parse_intermixed_args()
-    needs = {"root": os.geteuid() == 0, "the extra s3": find_spec("s3fs")}
+    needs: dict[str, object] = {"root": os.geteuid() == 0, "the extra s3": find_spec("s3fs")}
     needs |= {program: shutil.which(program) for program in ("ip", given.weed)}
     if lacking := [name for name, present in needs.items() if not present]:
         parser.error(f"it needs {' and '.join(lacking)}. See --help.")
