@@ -50,8 +50,9 @@ def test_arms_train_are_compared_and_are_skipped_once_finished(
     assert results["tasks"]["Relations"]["Odd one out"]["chance"] == 25
     assert "need the images" in page and "| lora" in printed
     assert len(list((out / "episodes").iterdir())) == 2
-    bare = (out / "arms/none-seed0/test/odd/predictions/0-shot.jsonl").read_text()
-    assert "<image0>" not in bare and "option" not in bare
+    asked = read_predictions(out / "arms/none-seed0/test/odd/predictions/0-shot.jsonl")[1]
+    bare = " ".join(prediction.prompt for prediction in asked)
+    assert bare and "<image0>" not in bare and "option" not in bare
     assert mmicl.load(out).fingerprint == mmicl.load(out / "arms/full-seed0/stage2").fingerprint
     assert not mmicl.load(out / "arms/none-seed0/stage2").made_up_labels
     cli("export", out, "--out", tmp_path / "export", "--form", "small")
