@@ -13,7 +13,7 @@ _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _PRODUCTS = {"mm", "addmm", "bmm", "convolution", f"{_ATTENTION}_backward"}
 
 
-class _InFp32(TorchDispatchMode):
+class _InFp32(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         if name not in (*_PRODUCTS, _ATTENTION) or args[0].dtype != torch.bfloat16:
@@ -30,7 +30,10 @@ def _wide(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype == torch.bfloat16 else value
 
 
+def is_emulated(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.bfloat16 and not has_native_bf16(device)
+
+
 def fast_products(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """Within this, such a CPU multiplies matrices in fp32. torch's own loops are far slower."""
-    emulated = device.type == "cpu" and dtype == torch.bfloat16 and not has_native_bf16(device)
-    return _InFp32() if emulated else nullcontext()  # type: ignore[no-untyped-call]
+    return _InFp32() if is_emulated(device, dtype) else nullcontext()  # type: ignore[no-untyped-call]

@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 import torch
 
+from mmicl.models.emulation import is_emulated
 from mmicl.models.features import GPU_BATCH
 from mmicl.training.config import TrainConfig
 from mmicl.training.costs import Costs
@@ -16,8 +17,10 @@ MOST_TOKENS = {"cpu": 4096, "cuda": 16384}
 """A larger micro-batch is no faster."""
 _USABLE = 0.85
 """The share of a device that is planned with. The rest is for fragments, and for our errors."""
-_RUNTIME = {"cpu": 0.75e9, "cuda": 1.5e9}
+_RUNTIME = {"cpu": 0.9e9, "cuda": 1.5e9}
 """Python with its libraries, or CUDA's context with its workspaces."""
+_CPU_FRAGMENTS = 1.3
+"""The C library cannot reuse all that was freed."""
 _NF4_BYTES = 0.5 + 4 / 64  # Four bits for each weight, and a scale for every 64.
 _FP32 = 4
 _BUCKET = 50_000_000
@@ -79,6 +82,8 @@ class Planner:
         needs = self.costs.activations(
             sizes, device.dtype.itemsize, checkpointing=checkpointing, on_cpu=device.type == "cpu"
         )
+        if device.type == "cpu":
+            needs = needs * _CPU_FRAGMENTS
         longest, per_token = int(sizes["tokens"].max()), float((needs / sizes["tokens"]).max())
         room = _USABLE * device.memory - sum(memory.values())
         fitting = min(int(room / per_token), MOST_TOKENS.get(device.type, MOST_TOKENS["cuda"]))
@@ -106,14 +111,16 @@ class Planner:
         weights: float = size * costs.weights
         if config.model.quantization:
             weights -= (size - _NF4_BYTES) * costs.layer_weights
-        gathered = 2 * size * costs.largest_weight if config.zero_stage == 3 else 0
+        working_copy = 2 * size * costs.largest_weight if config.zero_stage == 3 else 0
+        if self.device.type == "cpu" and is_emulated(torch.device("cpu"), self.device.dtype):
+            working_copy += _FP32 * costs.largest_weight
         summed = config.deepspeed.get("data_types", {}).get("grad_accum_dtype")
         gradients = (_FP32 if summed == "fp32" else size) * costs.trained * self._share(2)
         copies = 3 if config.zero_stage else 2  # Adam's two moments, and the master weights.
         return {
             "runtime": _RUNTIME.get(self.device.type, _RUNTIME["cuda"]),
             "frozen encoder": size * costs.encoder_weights,
-            "weights": weights * self._share(3, "offload_param") + gathered,
+            "weights": weights * self._share(3, "offload_param") + working_copy,
             "gradients": gradients + _FP32 * bucket_size(costs),
             "optimizer": copies * _FP32 * costs.trained * self._share(1, "offload_optimizer"),
         }

@@ -10,7 +10,8 @@ import torch
 from mmicl.errors import UserError
 from mmicl.models import weights
 from mmicl.models.backbone import Backbone
-from mmicl.models.hardware import choose_device, choose_dtype, has_native_bf16
+from mmicl.models.emulation import is_emulated
+from mmicl.models.hardware import choose_device, choose_dtype
 from mmicl.models.loading import build_skeleton
 from mmicl.shards import Dataset, open_dataset
 from mmicl.training.budget import Device, Planner
@@ -96,7 +97,7 @@ def _device(config: TrainConfig, ranks: int, gpu_gb: float | None) -> tuple[Devi
 
 
 def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    if not has_native_bf16(device):
+    if is_emulated(device, dtype):
         dtype = torch.float32
     side, seconds = 8192 if device.type == "cuda" else 1024, []
     matrix = torch.rand(side, side, device=device, dtype=dtype)
