@@ -4,17 +4,17 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.predictors.base import Predictor
 
 if TYPE_CHECKING:
-    from mmicl_workflows.audit import audit
-    from mmicl_workflows.build import build
-    from mmicl_workflows.classify import classify
-    from mmicl_workflows.evaluate import evaluate
-    from mmicl_workflows.export import export
-    from mmicl_workflows.recipes.running import run
-    from mmicl_workflows.train import train
+    from mmicl.api.audit import audit
+    from mmicl.api.build import build
+    from mmicl.api.classify import classify
+    from mmicl.api.evaluate import evaluate
+    from mmicl.api.export import export
+    from mmicl.api.train import train
+    from mmicl.recipes.running import run
 
 __all__ = [
     "Predictor",
@@ -31,7 +31,7 @@ __all__ = [
 __version__ = "0.1.0"
 
 # The workflows stand above this package, so each is imported when it is first used.
-_WORKFLOWS = {name: name for name in ("audit", "build", "classify", "evaluate", "export", "train")}
+_WORKFLOWS = {n: f"api.{n}" for n in ("audit", "build", "classify", "evaluate", "export", "train")}
 _WORKFLOWS["run"] = "recipes.running"
 
 if not TYPE_CHECKING:  # A type checker would take any name for valid.
@@ -39,7 +39,7 @@ if not TYPE_CHECKING:  # A type checker would take any name for valid.
     def __getattr__(name: str) -> Any:
         if name not in _WORKFLOWS:
             raise AttributeError(f"module 'mmicl' has no attribute '{name}'", name=name)
-        return getattr(import_module(f"mmicl_workflows.{_WORKFLOWS[name]}"), name)
+        return getattr(import_module(f"mmicl.{_WORKFLOWS[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import settings
 
 from helpers import built, class_folders, question_rows, save_table
+from mmicl.cli.main import main
 from mmicl.io.processes import name_accelerator
-from mmicl_cli.main import main
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -99,7 +99,7 @@ def data(tmp_path_factory):
 def world():
     """One rank in this process."""
     name_accelerator()
-    from mmicl.training.world import World
+    from mmicl.training.ranks.world import World
 
     with pytest.MonkeyPatch.context() as patch:
         values = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_PORT": "0"}
@@ -117,7 +117,7 @@ def in_process(world, monkeypatch):
     def run(config, overrides, ranks):
         train(prepare_job(config, overrides), world)
 
-    monkeypatch.setattr("mmicl_workflows.train._launch", run)
+    monkeypatch.setattr("mmicl.api.train._launch", run)
 
 
 @pytest.fixture(scope="session")

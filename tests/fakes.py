@@ -2,13 +2,13 @@
 
 import random
 
-from mmicl.config import validate
 from mmicl.episodes.prompt import render
-from mmicl.io.bank import ImageBank
+from mmicl.io.config import validate
 from mmicl.io.files import fingerprint
+from mmicl.io.images.bank import ImageBank
 from mmicl.predictors.base import Predictor
 from mmicl_eval.benchmarks import find_benchmark
-from mmicl_eval.runner import evaluate
+from mmicl_eval.running.runner import evaluate
 
 
 class Fake(Predictor):

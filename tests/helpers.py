@@ -11,8 +11,8 @@ from PIL import Image
 
 from mmicl.episodes.records import ImageRef, Sample
 from mmicl.shards import Dataset
-from mmicl_data.build import build
-from mmicl_data.inputs import load_data_config
+from mmicl_data.build.inputs import load_data_config
+from mmicl_data.build.pipeline import build
 
 
 def image(seed, size=(48, 32)):

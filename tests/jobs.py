@@ -30,7 +30,7 @@ def run(world, data, out, *more, config="tiny-stage2", stop=None):
 
 def command(data, out, *more, config="tiny-stage2", ranks=1):
     words = ["train", "--config", config, "--ranks", str(ranks), *settings(data, out, *more)]
-    return [sys.executable, "-m", "mmicl_cli", *words]
+    return [sys.executable, "-m", "mmicl.cli", *words]
 
 
 def launch(*arguments, **options):

@@ -5,7 +5,7 @@ import sys
 
 from mmicl.training.job import prepare_job
 from mmicl.training.loop import train
-from mmicl.training.world import World
+from mmicl.training.ranks.world import World
 
 if __name__ == "__main__":
     world = World.join()

@@ -15,8 +15,8 @@ from helpers import image
 from jobs import assert_same_run
 from mmicl.classifier.table import LabelTable
 from mmicl.episodes.prompt import render
-from mmicl.io.results import read_results
 from mmicl.models.features import FeatureStore
+from mmicl.outputs.results import read_results
 from mmicl.shards import Dataset
 from mmicl.shards.verify import verify
 from mmicl.training.job import prepare_job

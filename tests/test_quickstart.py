@@ -15,7 +15,7 @@ from jobs import ROOT
 
 def command(*words):
     return subprocess.run(
-        [sys.executable, "-m", "mmicl_cli", *words], capture_output=True, text=True
+        [sys.executable, "-m", "mmicl.cli", *words], capture_output=True, text=True
     )
 
 
@@ -112,7 +112,7 @@ def test_a_folder_of_other_work_is_never_overwritten(cli, tmp_path):
 
 def test_help_and_build_import_no_torch(classes, tmp_path):
     for words in (["--help"], ["build", classes, "--out", tmp_path]):
-        line = [sys.executable, "-X", "importtime", "-m", "mmicl_cli", *words]
+        line = [sys.executable, "-X", "importtime", "-m", "mmicl.cli", *words]
         log = subprocess.run(line, capture_output=True, text=True, check=True).stderr
         assert " typer\n" in log and " torch\n" not in log
 

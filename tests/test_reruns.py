@@ -13,8 +13,8 @@ import mmicl
 from helpers import digests, image
 from jobs import assert_same_run
 from mmicl.episodes.records import Template
-from mmicl.identity import spell
-from mmicl.io.results import read_results
+from mmicl.outputs.identity import spell
+from mmicl.outputs.results import read_results
 from mmicl.predictors.backbone import BackbonePredictor
 from mmicl.training.job import prepare_job
 from mmicl.training.loop import train

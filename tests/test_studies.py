@@ -17,12 +17,12 @@ from helpers import (
     save_lines,
     save_table,
 )
-from mmicl.io.results import read_results
 from mmicl.models.checkpoint import find_checkpoint, read_info
+from mmicl.outputs.results import read_results
 from mmicl.shards import Dataset
-from mmicl_eval.comparisons.arms import report_arms
-from mmicl_eval.scoring import read_predictions
-from mmicl_eval.suites import Suite, run_suite
+from mmicl_eval.benchmarks.scoring import read_predictions
+from mmicl_eval.compare.arms import report_arms
+from mmicl_eval.running.suites import Suite, run_suite
 from published_data import bongard_hoi
 from tiny_models import flan_t5_instructblip
 

@@ -14,19 +14,19 @@ from PIL import Image
 import mmicl
 from helpers import class_folders, save_image, save_text
 from jobs import StopAfter, log_of
-from mmicl.config import validate
-from mmicl.errors import UserError
-from mmicl.layouts.class_folders import ClassFolders
-from mmicl.layouts.class_questions import ClassQuestions
+from mmicl.io.config import validate
+from mmicl.io.errors import UserError
+from mmicl.layouts.folders.class_folders import ClassFolders
+from mmicl.layouts.folders.class_questions import ClassQuestions
 from mmicl.layouts.rows import Row
 from mmicl.models.config import ModelConfig
 from mmicl.models.loading import build_skeleton
+from mmicl.recipes.running import run
 from mmicl.release.export import export
 from mmicl.shards import Dataset
 from mmicl.training.job import prepare_job
 from mmicl.training.loop import train
-from mmicl_eval.scoring import read_predictions
-from mmicl_workflows.recipes.running import run
+from mmicl_eval.benchmarks.scoring import read_predictions
 from pupil import alike_classes, save_pupil
 from tiny_models import saved_model
 
@@ -92,7 +92,7 @@ def taught(home, world):
     recipe = RECIPE | {"model": {"pretrained": str(home / "pupil")}}
     save_text(home / "recipe.yaml", yaml.safe_dump(recipe))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mmicl_workflows.train._launch", trainer(world)[0])
+        patch.setattr("mmicl.api.train._launch", trainer(world)[0])
         return run(home / "recipe.yaml", home / "out", data=home / "classes").path
 
 
@@ -171,7 +171,7 @@ def test_it_carries_on_after_stops_and_names_test_classes_that_training_saw(
     words += ["sources.classes.path=all", "sources.questions.path=all"]
     words += ["class_split.test=0", "test=few", "evaluate.split=all", "phases.pairs.resolution=16"]
     launch, launched = trainer(world, stops=(1, 3))
-    monkeypatch.setattr("mmicl_workflows.train._launch", launch)
+    monkeypatch.setattr("mmicl.api.train._launch", launch)
     for _ in range(2):
         with pytest.raises(SystemExit):
             run("teach", tmp_path / "out", overrides=words)

@@ -6,7 +6,7 @@ import tokenizers
 import torch
 import transformers as hf
 
-from mmicl.config import validate
+from mmicl.io.config import validate
 from mmicl.models.config import ModelConfig
 
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}

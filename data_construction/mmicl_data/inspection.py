@@ -6,7 +6,7 @@ from typing import Any
 
 from mmicl.episodes.prompt import render
 from mmicl.episodes.views import prompt_view
-from mmicl.io.pages import render_page
+from mmicl.outputs.pages import render_page
 from mmicl.shards import Dataset
 
 EPISODES_SEARCHED = 20_000

@@ -8,8 +8,8 @@ from typing import Any
 from mmicl.classifier.core import CHUNK, Classifier, Prediction
 from mmicl.classifier.examples import add_image, label_text
 from mmicl.classifier.queries import Query
-from mmicl.errors import UserError, note
-from mmicl.io.bank import ImageBank
+from mmicl.io.errors import UserError, note
+from mmicl.io.images.bank import ImageBank
 from mmicl.io.progress import Progress
 
 DIGITS = 4

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from mmicl.config import Section
+from mmicl.io.config import Section
 
 USUAL_ENCODER = "facebook/dinov2-small"
 ENCODER_VARIABLE = "MMICL_ENCODER"

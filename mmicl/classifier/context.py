@@ -11,9 +11,9 @@ from mmicl.episodes.prompt import Prompt, render, render_answers
 from mmicl.episodes.records import Episode, ImageRef, Sample
 from mmicl.episodes.replies import CutReply
 from mmicl.episodes.templates import builtin_templates
-from mmicl.errors import UserError, note
+from mmicl.io.errors import UserError, note
 from mmicl.io.files import derive_seed
-from mmicl.io.images import ImageLoader
+from mmicl.io.images.decoding import ImageLoader
 from mmicl.io.ledger import note_once
 from mmicl.predictors.base import Predictor, probabilities
 

@@ -12,10 +12,10 @@ from mmicl.classifier.config import ClassifierConfig
 from mmicl.classifier.examples import Examples
 from mmicl.classifier.features import USUAL, choose_features
 from mmicl.classifier.ridge import Ridge, deal_folds
-from mmicl.io.bank import ImageBank
 from mmicl.io.files import fingerprint
-from mmicl.io.image_sets import ImageSet
-from mmicl.io.images import ImageInput, ImageLoader
+from mmicl.io.images.bank import ImageBank
+from mmicl.io.images.decoding import ImageInput, ImageLoader
+from mmicl.io.images.sets import ImageSet
 from mmicl.io.progress import Progress
 from mmicl.predictors.base import Predictor
 

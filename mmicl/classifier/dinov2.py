@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoModel
 
 from mmicl.classifier import pixels
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint
 from mmicl.models.backbone import FrozenEncoder, FrozenStage
 from mmicl.models.features import FeatureStore

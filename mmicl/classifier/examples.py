@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmicl.errors import UserError, note, shorten
-from mmicl.io.bank import ImageBank
+from mmicl.io.errors import UserError, note, shorten
 from mmicl.io.files import fingerprint
-from mmicl.io.images import ImageInput
+from mmicl.io.images.bank import ImageBank
+from mmicl.io.images.decoding import ImageInput
+from mmicl.io.images.sources import ImageSource
 from mmicl.io.ledger import listed
-from mmicl.io.sources import ImageSource
 from mmicl.io.tables import table_suffix
 from mmicl.io.text import is_missing, one_form, text_of
-from mmicl.layouts.class_folders import is_image, walk
+from mmicl.layouts.folders.class_folders import is_image, walk
 from mmicl.layouts.labelling import usual_spellings
 from mmicl.layouts.rows import BadRow, Row
 from mmicl.layouts.source import Source

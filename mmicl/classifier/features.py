@@ -8,8 +8,8 @@ import numpy as np
 
 from mmicl.classifier import pixels
 from mmicl.classifier.config import ENCODER_VARIABLE, OWN_ENCODER, USUAL_ENCODER
-from mmicl.errors import UserError, note
-from mmicl.io.images import ImageLoader
+from mmicl.io.errors import UserError, note
+from mmicl.io.images.decoding import ImageLoader
 from mmicl.models.hub import Base, fetch_base
 from mmicl.predictors.base import Predictor
 

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.classifier.examples import AnyImage, image_of, resolve_shared
-from mmicl.config import suggest
-from mmicl.errors import UserError
+from mmicl.io.config import suggest
+from mmicl.io.errors import UserError
 from mmicl.io.ledger import Ledger
 from mmicl.io.tables import TABLE_SUFFIXES, NoHeader, column_key, table_suffix
 from mmicl.io.text import one_form, text_of
-from mmicl.layouts.class_folders import classes_of, find_images
+from mmicl.layouts.folders.class_folders import classes_of, find_images
 from mmicl.layouts.labelling import label_matcher
 from mmicl.layouts.rows import BadRow, Row, at_place
 from mmicl.layouts.source import Source
 from mmicl.layouts.splits import folder_split
-from mmicl.layouts.table import Table
+from mmicl.layouts.tables.table import Table
 
 
 @dataclass(frozen=True)

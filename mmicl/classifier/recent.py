@@ -10,7 +10,7 @@ from PIL import Image
 from mmicl.classifier.config import ClassifierConfig
 from mmicl.classifier.core import Classifier
 from mmicl.classifier.examples import Examples, Pairs
-from mmicl.io.images import content_hash, read_image_file
+from mmicl.io.images.decoding import content_hash, read_image_file
 from mmicl.predictors.base import Predictor
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.classifier.batch import Answer
-from mmicl.errors import UserError, note
+from mmicl.io.errors import UserError, note
 from mmicl.io.files import check_format, to_json_lines, write_bytes
-from mmicl.io.images import content_hash
-from mmicl.io.journal import append_entries, entry_lines, read_entries
-from mmicl.io.outputs import OutputFile
+from mmicl.io.images.decoding import content_hash
 from mmicl.io.tables import TABLE_SUFFIXES
+from mmicl.outputs.journal import append_entries, entry_lines, read_entries
+from mmicl.outputs.owning import OutputFile
 
 FORMAT = "mmicl-classified"
 VERSION = 2

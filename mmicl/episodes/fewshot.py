@@ -10,10 +10,10 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from mmicl.config import PRESETS, as_list, read_yaml
 from mmicl.episodes.records import Template
 from mmicl.episodes.selection import Guard, Pool
-from mmicl.errors import UserError, note
+from mmicl.io.config import PRESETS, as_list, read_yaml
+from mmicl.io.errors import UserError, note
 
 Labels = Literal["names", "made_up"]
 Ways = Annotated[

@@ -7,9 +7,9 @@ from functools import cache
 
 from pydantic import field_validator
 
-from mmicl.config import PRESETS, Section, read_yaml
 from mmicl.episodes.kinds import Kind
 from mmicl.episodes.records import Episode, Sample, Template
+from mmicl.io.config import PRESETS, Section, read_yaml
 
 AS_WORDED = Template("{question}", after_image="")
 """The template of an episode whose samples already hold their whole text."""

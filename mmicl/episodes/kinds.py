@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Literal
 
-from mmicl.config import PRESETS, read_yaml
+from mmicl.io.config import PRESETS, read_yaml
 
 Kind = Literal["choice", "yes_no", "statement", "short", "caption", "label", "plain"]
 

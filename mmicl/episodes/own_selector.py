@@ -13,8 +13,8 @@ import numpy as np
 
 from mmicl.episodes.records import Sample
 from mmicl.episodes.selection import Guard
-from mmicl.hooks import load_hook, running_hook
-from mmicl.io.images import ImageLoader
+from mmicl.io.hooks import load_hook, running_hook
+from mmicl.io.images.decoding import ImageLoader
 
 SETTING = "selection"
 

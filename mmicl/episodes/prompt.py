@@ -10,7 +10,7 @@ from functools import lru_cache
 from mmicl.episodes.formats import FLAT, Format
 from mmicl.episodes.kinds import Kind
 from mmicl.episodes.records import Episode, Sample, Speaker, Template
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 
 SLOT_TEXT = "图"
 EXAMPLE_SEPARATOR = "\n\n"

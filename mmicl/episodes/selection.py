@@ -10,9 +10,9 @@ from typing import Protocol
 import numpy as np
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
-from mmicl.config import Section, suggest
-from mmicl.errors import UserError
-from mmicl.hooks import HookName
+from mmicl.io.config import Section, suggest
+from mmicl.io.errors import UserError
+from mmicl.io.hooks import HookName
 
 METHODS = ("random", "balanced", "rices", "mmices")
 FAISS_FROM = 50_000

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
-from mmicl.config import PRESETS, read_yaml
 from mmicl.episodes.kinds import KIND_OF_TASK, Kind
 from mmicl.episodes.prompt import parse_template
 from mmicl.episodes.records import Template
-from mmicl.errors import UserError
+from mmicl.io.config import PRESETS, read_yaml
+from mmicl.io.errors import UserError
 
 Templates = Mapping[str, tuple[Template, ...]]
 

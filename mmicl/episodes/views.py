@@ -1,7 +1,7 @@
 """A prompt as pages show it."""
 
 from mmicl.episodes.prompt import Image, Prompt, Proxy, segment_text
-from mmicl.io.images import ImageLoader, thumbnail_uri
+from mmicl.io.images.decoding import ImageLoader, thumbnail_uri
 
 
 def prompt_view(prompt: Prompt, images: ImageLoader) -> list[tuple[str, str]]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import filelock
 
-from mmicl.errors import note
+from mmicl.io.errors import note
 from mmicl.io.files import (
     LOCK,
     cache_root,

@@ -13,7 +13,7 @@ from typing import IO, Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from mmicl.errors import UserError, first_line, note
+from mmicl.io.errors import UserError, first_line, note
 
 OWNER_FILE = ".mmicl.json"
 PARTIAL = ".partial"

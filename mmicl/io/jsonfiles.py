@@ -15,7 +15,7 @@ from typing import IO, Any, cast
 import ijson
 import numpy as np
 
-from mmicl.errors import UserError, first_line
+from mmicl.io.errors import UserError, first_line
 from mmicl.io.text import decode, encoding_of, unreadable
 
 MAX_DEPTH = 32

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mmicl.errors import note, shorten
+from mmicl.io.errors import note, shorten
 
 MAX_FILES_NAMED = 5
 """In one folder. Of more, the kinds are counted and the first of each is named."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmicl.errors import UserError
 from mmicl.io import jsonfiles, tables
+from mmicl.io.errors import UserError
 from mmicl.io.ledger import NO_LEDGER, Ledger
 
 _PARSED_WHOLE = 16 << 20

@@ -5,8 +5,8 @@ from functools import lru_cache
 from pathlib import Path
 from urllib.parse import unquote
 
-from mmicl.errors import UserError, shorten
-from mmicl.io.images import IMAGE_SUFFIXES
+from mmicl.io.errors import UserError, shorten
+from mmicl.io.images.decoding import IMAGE_SUFFIXES
 from mmicl.io.text import one_form
 
 

@@ -28,9 +28,7 @@ def listed_gpus() -> list[str] | None:
     """The numbers or UUIDs in `CUDA_VISIBLE_DEVICES`, if it is set. CUDA reads up to a -1."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return None
-    return list(
-        takewhile(lambda name: name not in ("", NO_GPU), map(str.strip, listed.split(",")))
-    )
+    return list(takewhile(lambda name: name not in ("", NO_GPU), map(str.strip, listed.split(","))))
 
 
 def run_child(command: Sequence[str], env: Mapping[str, str] | None = None) -> int:

@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 from rich import progress as bars
 from rich.console import Console
 
-from mmicl.errors import note
+from mmicl.io.errors import note
 
 T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 15.0

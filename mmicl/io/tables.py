@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mmicl.errors import UserError, shorten
+from mmicl.io.errors import UserError, shorten
 from mmicl.io.jsonfiles import json_lines, open_bytes, parse_json, read_json
 from mmicl.io.ledger import NO_LEDGER, Ledger
 from mmicl.io.text import encoding_of, unreadable

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
 
-from mmicl.errors import UserError, shorten
+from mmicl.io.errors import UserError, shorten
 
 _LATIN = ("cp1252", "cp1250", "cp1254", "cp1257")
 _OTHER_SCRIPTS = ("cp1251", "gb18030", "cp932", "cp949", "cp950", "cp1253", "cp1255", "cp1256")

@@ -5,37 +5,32 @@ Another package adds one through the entry-point group `mmicl.layouts`.
 
 from importlib.metadata import entry_points
 
-from mmicl.config import suggest
-from mmicl.errors import UserError
-from mmicl.io.sources import ImageSource
-from mmicl.layouts import (
+from mmicl.io.config import suggest
+from mmicl.io.errors import UserError
+from mmicl.io.images.sources import ImageSource
+from mmicl.layouts import episode_shards
+from mmicl.layouts.base import Layout
+from mmicl.layouts.chats import conversations, mic
+from mmicl.layouts.folders import class_folders, class_questions, labelled, voc, yolo
+from mmicl.layouts.hub import hugging_face
+from mmicl.layouts.published import (
     captions,
     choices,
-    class_folders,
-    class_questions,
     coco,
-    conversations,
-    episode_shards,
-    hugging_face,
-    labelled,
     labels,
     many_icl,
-    mic,
     questions,
     regions,
     smmile,
     statements,
     sugarcrepe,
-    table,
     videos,
     vl_icl,
-    voc,
     winoground,
     yes_no,
-    yolo,
 )
-from mmicl.layouts.base import Layout
 from mmicl.layouts.rows import Row
+from mmicl.layouts.tables import table
 
 __all__ = ["ImageSource", "Layout", "Row"]
 

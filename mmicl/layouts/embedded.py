@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from functools import cached_property, partial
 from typing import IO, Any
 
-from mmicl.io.sources import ImageSource
+from mmicl.io.images.sources import ImageSource
 from mmicl.layouts.rows import Row
 
 _SLOT: Any = vars(ImageSource)["data"]

@@ -18,12 +18,12 @@ from pydantic import TypeAdapter, ValidationError
 from mmicl.episodes.formats import TURNS
 from mmicl.episodes.prompt import render
 from mmicl.episodes.records import Episode, ImageRef, Sample
-from mmicl.errors import UserError, first_line, shorten
+from mmicl.io.errors import UserError, first_line, shorten
 from mmicl.io.files import OWNER_FILE, Folder, check_format
-from mmicl.io.images import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, content_hash
+from mmicl.io.images.decoding import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, content_hash
+from mmicl.io.images.sources import ImageSource
 from mmicl.io.jsonfiles import parse_json
 from mmicl.io.ledger import NO_LEDGER, Ledger
-from mmicl.io.sources import ImageSource
 from mmicl.layouts.base import Layout, Records, Rows, split_in_name
 from mmicl.layouts.rows import Row, convert
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.jsonfiles import json_start
 
 _EXPORT = "Export it as class folders, Pascal VOC or YOLO."

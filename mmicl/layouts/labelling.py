@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from mmicl.errors import shorten
+from mmicl.io.errors import shorten
 from mmicl.io.ledger import note_once
 from mmicl.io.text import one_form
 from mmicl.layouts.base import Layout, Rows

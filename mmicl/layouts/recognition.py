@@ -6,22 +6,22 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.jsonfiles import json_start
 from mmicl.io.tables import column_key, table_suffix
 from mmicl.layouts import foreign
-from mmicl.layouts.chats import FIELDS, is_chat
-from mmicl.layouts.class_folders import Files, classes_of, is_image, walk
-from mmicl.layouts.coco import INSTANCE_FILES
-from mmicl.layouts.columns import COLUMNS, find_meaning
-from mmicl.layouts.conversations import CHAT_SUFFIXES, chat_files, first_record
+from mmicl.layouts.chats.conversations import CHAT_SUFFIXES, chat_files, first_record
+from mmicl.layouts.chats.messages import FIELDS, is_chat
 from mmicl.layouts.episode_shards import tar_kind
-from mmicl.layouts.hugging_face import SAVED_MARKERS
-from mmicl.layouts.labelled import METADATA, caption_files, loose_tables, metadata_files
+from mmicl.layouts.folders.class_folders import Files, classes_of, is_image, walk
+from mmicl.layouts.folders.labelled import METADATA, caption_files, loose_tables, metadata_files
+from mmicl.layouts.folders.voc import is_voc
+from mmicl.layouts.folders.yolo import is_yolo_text, yolo_labels, yolo_settings
+from mmicl.layouts.hub.hugging_face import SAVED_MARKERS
+from mmicl.layouts.published.coco import INSTANCE_FILES
 from mmicl.layouts.splits import file_split
-from mmicl.layouts.table import Table
-from mmicl.layouts.voc import is_voc
-from mmicl.layouts.yolo import is_yolo_text, yolo_labels, yolo_settings
+from mmicl.layouts.tables.columns import COLUMNS, find_meaning
+from mmicl.layouts.tables.table import Table
 
 DESCRIPTIONS = {
     "class_folders": "class folders",

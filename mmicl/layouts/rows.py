@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from mmicl.episodes.records import ImageRef, Links, Sample, Turn
-from mmicl.errors import UserError
-from mmicl.io.sources import ImageSource
+from mmicl.io.errors import UserError
+from mmicl.io.images.sources import ImageSource
 
 MAX_TEXT_CHARACTERS = 100_000
 MAX_LIST_ITEMS = 1000

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mmicl.config import merge, validate
-from mmicl.errors import UserError
-from mmicl.io.sources import ImageSource
+from mmicl.io.config import merge, validate
+from mmicl.io.errors import UserError
+from mmicl.io.images.sources import ImageSource
 from mmicl.layouts import BUILT_IN, Layout, find_layout
-from mmicl.layouts.class_folders import ClassFolders, FoldersAsNamed, find_images
 from mmicl.layouts.episode_shards import tar_kind
+from mmicl.layouts.folders.class_folders import ClassFolders, FoldersAsNamed, find_images
 from mmicl.layouts.foreign import ForeignLayout
 from mmicl.layouts.recognition import DESCRIPTIONS, is_built, recognise
 from mmicl.layouts.rows import Row

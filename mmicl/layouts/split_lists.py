@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from mmicl.io.images import IMAGE_SUFFIXES
+from mmicl.io.images.decoding import IMAGE_SUFFIXES
 from mmicl.io.text import one_form
 from mmicl.layouts.splits import folder_split, most_held_out
 

@@ -8,8 +8,8 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from mmicl.config import Section
-from mmicl.errors import UserError, shorten
+from mmicl.io.config import Section
+from mmicl.io.errors import UserError, shorten
 from mmicl.io.text import text_of
 
 MIN_CLASSES_TO_HOLD_OUT = 4

@@ -12,14 +12,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from mmicl.config import suggest
 from mmicl.episodes.replies import CutReply
-from mmicl.errors import UserError
-from mmicl.models import language
+from mmicl.io.config import suggest
+from mmicl.io.errors import UserError
 from mmicl.models.config import ModelConfig
-from mmicl.models.decoder import Decoder, Past, Tokens
 from mmicl.models.hardware import send
 from mmicl.models.hub import Base
+from mmicl.models.running import language
+from mmicl.models.running.decoder import Decoder, Past, Tokens
 from mmicl.models.tokens import ImageLayout, PromptTokenizer
 from mmicl.models.weights import named_weights
 

@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from mmicl.config import merge, validate
-from mmicl.errors import UserError
-from mmicl.identity import counted, later_settings
+from mmicl.io.config import merge, validate
+from mmicl.io.errors import UserError
 from mmicl.io.files import OWNER_FILE, Folder, write_bytes
-from mmicl.io.image_sets import ImageSet
-from mmicl.io.images import content_hash
+from mmicl.io.images.decoding import content_hash
+from mmicl.io.images.sets import ImageSet
 from mmicl.models.config import ModelConfig
+from mmicl.outputs.identity import counted, later_settings
 
 FORMAT = "mmicl-checkpoint"
 VERSION = 2

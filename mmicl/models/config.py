@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from mmicl.config import Section, as_list, resolve, typed
 from mmicl.episodes.formats import Format, Wording
-from mmicl.errors import UserError
+from mmicl.io.config import Section, as_list, resolve, typed
+from mmicl.io.errors import UserError
 
 FP16_REFUSED = "fp16 is not supported: large T5 models overflow in it. Use bf16 or fp32."
 THINKING_TOKENS = 2048

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.files import cache_root, fingerprint, note_unusable_cache
-from mmicl.io.images import ImageLoader, content_hash
+from mmicl.io.images.decoding import ImageLoader, content_hash
 from mmicl.io.progress import Progress
 from mmicl.models.hub import fetch_base
 

@@ -16,9 +16,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from mmicl.episodes.prompt import Prompt
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.feature_cache import FeatureCache
-from mmicl.io.images import ImageLoader
+from mmicl.io.images.decoding import ImageLoader
 from mmicl.models.backbone import FrozenEncoder, Inputs
 from mmicl.models.tokens import ALONE, Mapper, PromptTokenizer
 

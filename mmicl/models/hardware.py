@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.models import memory
 from mmicl.models.config import FP16_REFUSED
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmicl.errors import UserError, first_line
+from mmicl.io.errors import UserError, first_line
 from mmicl.io.files import cache_root, fingerprint, read_cache, write_cache
 from mmicl.io.jsonfiles import read_json
-from mmicl.io.receipts import check_unaltered
 from mmicl.models.config import ModelConfig
+from mmicl.outputs.receipts import check_unaltered
 
 # No `.bin` and no `.py`: loading a base model never unpickles or runs code.
 SETTINGS = ["*.json", "*.jinja", "*.model", "merges.txt", "*vocab.txt"]

@@ -10,8 +10,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from mmicl.config import suggest
-from mmicl.errors import UserError
+from mmicl.io.config import suggest
+from mmicl.io.errors import UserError
 from mmicl.models import weights
 from mmicl.models.backbone import Backbone
 from mmicl.models.checkpoint import WEIGHTS, exported_config, read_export, read_info, trained_config

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.models import quantization
 from mmicl.models.backbone import Backbone
 from mmicl.models.config import Lora

@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import nn
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.models.installed_kernels import import_bitsandbytes
 
 M = TypeVar("M", bound=nn.Module)

@@ -16,8 +16,8 @@ from mmicl.episodes.selection import (
     Selector,
     SimilarSelector,
 )
-from mmicl.errors import UserError
-from mmicl.io.images import ImageLoader
+from mmicl.io.errors import UserError
+from mmicl.io.images.decoding import ImageLoader
 from mmicl.models.embedding import Embedder
 
 

@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Any, Self
 
 from mmicl.episodes.prompt import Image, Prompt, Proxy
-from mmicl.errors import UserError
-from mmicl.io.images import ImageLoader
+from mmicl.io.errors import UserError
+from mmicl.io.images.decoding import ImageLoader
 from mmicl.models.config import LossOn, ModelConfig
 
 ALONE = "alone"

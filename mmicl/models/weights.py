@@ -12,7 +12,7 @@ import transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint, to_json, write_bytes
 from mmicl.io.processes import name_accelerator
 from mmicl.models.installed_kernels import forbid_hub_kernels, import_bitsandbytes

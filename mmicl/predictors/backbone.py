@@ -12,19 +12,19 @@ import numpy as np
 import torch
 
 from mmicl.episodes.prompt import Prompt
-from mmicl.errors import note
-from mmicl.identity import of_model
+from mmicl.io.errors import note
 from mmicl.io.files import cache_root, fingerprint
-from mmicl.io.images import ImageLoader
+from mmicl.io.images.decoding import ImageLoader
 from mmicl.models import weights
 from mmicl.models.backbone import Backbone, FrozenEncoder, Inputs
 from mmicl.models.checkpoint import read_export, read_info
 from mmicl.models.config import THINKING_TOKENS, ModelConfig
-from mmicl.models.decoder import Past
 from mmicl.models.features import FeatureStore, one_at_a_time, without_features
 from mmicl.models.hub import fetch_folder
 from mmicl.models.loading import build_model, load_model
 from mmicl.models.lora import merge_lora
+from mmicl.models.running.decoder import Past
+from mmicl.outputs.identity import of_model
 from mmicl.predictors.base import Predictor, Representations
 from mmicl.predictors.prefixes import Spelling, group
 

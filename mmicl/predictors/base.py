@@ -13,10 +13,10 @@ from mmicl.episodes.formats import FLAT, Format
 from mmicl.episodes.prompt import Image, Prompt, Segment, declare, frame, render_answers, truncate
 from mmicl.episodes.records import Episode, ImageRef, Sample
 from mmicl.episodes.templates import builtin_templates
-from mmicl.errors import UserError, note
-from mmicl.io.bank import ImageBank
-from mmicl.io.image_sets import ImageSet
-from mmicl.io.images import ImageInput, ImageLoader
+from mmicl.io.errors import UserError, note
+from mmicl.io.images.bank import ImageBank
+from mmicl.io.images.decoding import ImageInput, ImageLoader
+from mmicl.io.images.sets import ImageSet
 
 Parts = Sequence[str | ImageInput]
 Label = TypeVar("Label")

@@ -13,7 +13,7 @@ from torch import Tensor
 from mmicl.episodes.prompt import Prompt
 from mmicl.episodes.replies import CutReply
 from mmicl.io.files import fingerprint
-from mmicl.io.images import ImageLoader
+from mmicl.io.images.decoding import ImageLoader
 from mmicl.models import weights
 from mmicl.models.backbone import FrozenEncoder, FrozenStage
 from mmicl.models.hub import Base

@@ -24,10 +24,10 @@ from PIL import Image
 from pydantic import Field
 
 import mmicl
-from mmicl.config import Section, validate
-from mmicl.errors import PATH_ERRORS, TrainingError, UserError, note
-from mmicl.io.bank import ImageBank
-from mmicl.io.images import ImageLoader, load_image
+from mmicl.io.config import Section, validate
+from mmicl.io.errors import PATH_ERRORS, TrainingError, UserError, note
+from mmicl.io.images.bank import ImageBank
+from mmicl.io.images.decoding import ImageLoader, load_image
 from mmicl.io.processes import follow_supervisors, listed_gpus
 from mmicl.predictors.base import Predictor, Representations
 from mmicl.predictors.loading import is_endpoint

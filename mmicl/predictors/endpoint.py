@@ -11,13 +11,13 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from mmicl.config import Section
 from mmicl.episodes.formats import Format, Wording, family_wording
 from mmicl.episodes.prompt import Image, Prompt
 from mmicl.episodes.replies import CutReply
-from mmicl.errors import UserError, note
+from mmicl.io.config import Section
+from mmicl.io.errors import UserError, note
 from mmicl.io.files import fingerprint
-from mmicl.io.images import ImageLoader, encode_image
+from mmicl.io.images.decoding import ImageLoader, encode_image
 from mmicl.predictors.base import Predictor
 
 KEY_VARIABLE = "MMICL_API_KEY"

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mmicl.config import Section, merge, preset_names, validate
-from mmicl.errors import UserError, note
-from mmicl.io.image_sets import ImageSet
+from mmicl.io.config import Section, merge, preset_names, validate
+from mmicl.io.errors import UserError, note
+from mmicl.io.images.sets import ImageSet
 from mmicl.models.checkpoint import (
     INFO,
     TRAINING_IMAGES,

@@ -8,10 +8,9 @@ from PIL import Image
 
 from mmicl.episodes.prompt import Prompt
 from mmicl.episodes.replies import CutReply
-from mmicl.errors import UserError
-from mmicl.identity import of_model
+from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint
-from mmicl.io.images import ImageLoader
+from mmicl.io.images.decoding import ImageLoader
 from mmicl.models import weights
 from mmicl.models.chat.backbone import load_stock
 from mmicl.models.chat.processor import Processor
@@ -19,6 +18,7 @@ from mmicl.models.chat.template import ChatTemplate
 from mmicl.models.checkpoint import exported_config, read_export
 from mmicl.models.config import THINKING_TOKENS, ModelConfig
 from mmicl.models.hub import fetch_base, fetch_folder
+from mmicl.outputs.identity import of_model
 from mmicl.predictors.base import Predictor
 
 

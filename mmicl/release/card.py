@@ -13,14 +13,14 @@ from mmicl.episodes.fewshot import TERSE
 from mmicl.episodes.prompt import Prompt, render
 from mmicl.episodes.records import Episode, ImageRef, Sample
 from mmicl.episodes.templates import builtin_templates
-from mmicl.errors import UserError
-from mmicl.io.pages import markdown_text
+from mmicl.io.errors import UserError
 from mmicl.models import quantization
 from mmicl.models.backbone import Backbone
 from mmicl.models.blip.instructblip import InstructBlip
 from mmicl.models.chat.backbone import Chat
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import fetch_folder
+from mmicl.outputs.pages import markdown_text
 from mmicl.release.provenance import Provenance
 
 _ASKING = ("answer_by", "max_new_tokens", "letters", "calibrate", "abstain", "limit", "seed")

@@ -12,11 +12,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from mmicl.episodes.prompt import declare, frame
-from mmicl.errors import TrainingError, UserError
+from mmicl.io.errors import TrainingError, UserError
 from mmicl.io.files import to_json, write_bytes, writing
-from mmicl.io.image_sets import ImageSet
-from mmicl.io.outputs import check_new_folder, new_folder
-from mmicl.io.receipts import write_receipt
+from mmicl.io.images.sets import ImageSet
 from mmicl.models import checkpoint as stored
 from mmicl.models import memory, weights
 from mmicl.models.chat.processor import probe_image
@@ -26,6 +24,8 @@ from mmicl.models.hardware import choose_device, choose_dtype
 from mmicl.models.hub import fetch_base
 from mmicl.models.loading import LoadedModel, build_model, load_model
 from mmicl.models.lora import merge_lora, peft_config
+from mmicl.outputs.owning import check_new_folder, new_folder
+from mmicl.outputs.receipts import write_receipt
 from mmicl.release.card import model_card, public_name
 from mmicl.release.provenance import Provenance, figures_of, find_provenance
 

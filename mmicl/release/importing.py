@@ -12,16 +12,16 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from mmicl.config import validate
-from mmicl.errors import UserError, note
+from mmicl.io.config import validate
+from mmicl.io.errors import UserError, note
 from mmicl.io.files import PARTIAL, to_json
-from mmicl.io.outputs import check_new_folder
-from mmicl.io.receipts import RECEIPT, check_unaltered
 from mmicl.models.blip.instructblip import published_qformer_text
 from mmicl.models.blip.processor import READER_FOLDERS
 from mmicl.models.checkpoint import EXPORT_INFO, TRAINING_IMAGES
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import SETTINGS, Base, fetch_folder
+from mmicl.outputs.owning import check_new_folder
+from mmicl.outputs.receipts import RECEIPT, check_unaltered
 from mmicl.release.export import export, export_folder
 
 _WORDS = "qformer.embeddings.word_embeddings.weight"

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.files import OWNER_FILE, Folder
-from mmicl.io.outputs import OutputFolder
-from mmicl.io.results import RESULTS, read_results, subject
 from mmicl.models import checkpoint as stored
+from mmicl.outputs.owning import OutputFolder
+from mmicl.outputs.results import RESULTS, read_results, subject
 from mmicl.training.damage import read_log
 from mmicl.training.job import METRICS, RUN_FORMAT, RUN_INFO
 

@@ -10,10 +10,10 @@ from huggingface_hub import HfApi, ModelInfo
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from mmicl.errors import UserError, first_line
+from mmicl.io.errors import UserError, first_line
 from mmicl.io.files import Folder
-from mmicl.io.receipts import Receipt
 from mmicl.models.checkpoint import EXPORT_INFO, INFO
+from mmicl.outputs.receipts import Receipt
 
 _MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "mmicl*.json", "adapter_config.json")
 """Left from another model, any of these could be loaded in place of the new one."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmicl.episodes.prompt import render
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.files import Folder, cache_root, fingerprint, read_cache, write_cache
 from mmicl.layouts.episode_shards import (
     LISTING_FORMAT,

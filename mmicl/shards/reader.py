@@ -18,10 +18,10 @@ from PIL import Image
 from pydantic import ValidationError
 
 from mmicl.episodes.records import Episode
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.files import OWNER_FILE, Folder, cache_root, fingerprint, read_cache, write_cache
-from mmicl.io.image_sets import ImageSet
-from mmicl.io.images import content_hash, load_image, pixel_hash
+from mmicl.io.images.decoding import content_hash, load_image, pixel_hash
+from mmicl.io.images.sets import ImageSet
 from mmicl.io.progress import track
 from mmicl.layouts.episode_shards import LISTING
 from mmicl.shards import format as fmt

@@ -17,7 +17,7 @@ from typing import IO, Any
 import numpy as np
 
 from mmicl.episodes.records import Episode
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.files import OWNER_FILE, Folder
 from mmicl.io.progress import track
 from mmicl.layouts.base import split_in_name

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 from mmicl.episodes.prompt import render
-from mmicl.errors import UserError
-from mmicl.io.images import stored_form
+from mmicl.io.errors import UserError
+from mmicl.io.images.decoding import stored_form
 from mmicl.io.progress import track
 from mmicl.shards.format import StoredFile
 from mmicl.shards.reader import Dataset

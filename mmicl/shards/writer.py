@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from mmicl.episodes.records import Episode
-from mmicl.errors import note
+from mmicl.io.errors import note
 from mmicl.io.files import Folder
 from mmicl.shards import format as fmt
 

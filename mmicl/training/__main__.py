@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from mmicl.errors import TrainingError, exit_on_error
+from mmicl.io.errors import TrainingError, exit_on_error
 from mmicl.io.processes import follow_supervisors, name_accelerator
 from mmicl.training.job import Job, prepare_job
-from mmicl.training.stopping import listen_for_stop
+from mmicl.training.ranks.stopping import listen_for_stop
 
 
 def main() -> None:
@@ -29,7 +29,7 @@ def _run(job: Job) -> None:
     import torch  # Mistakes were reported before torch loads.
 
     from mmicl.training.loop import train
-    from mmicl.training.world import World
+    from mmicl.training.ranks.world import World
 
     try:
         train(job, World.join(job, stop), stop)

@@ -11,7 +11,7 @@ from mmicl.models.emulation import is_emulated
 from mmicl.models.features import GPU_BATCH
 from mmicl.training.config import TrainConfig
 from mmicl.training.costs import Costs
-from mmicl.training.division import Division
+from mmicl.training.data.division import Division
 
 MOST_TOKENS = {"cpu": 4096, "cuda": 16384}
 """A larger micro-batch is no faster."""

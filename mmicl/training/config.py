@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from mmicl.config import MODEL_ORIGINS, Section, as_list, load_config, merge, resolve, typed
-from mmicl.errors import UserError
-from mmicl.hooks import HookName
+from mmicl.io.config import MODEL_ORIGINS, Section, as_list, load_config, merge, resolve, typed
+from mmicl.io.errors import UserError
+from mmicl.io.hooks import HookName
 from mmicl.models.checkpoint import find_checkpoint, read_info
 from mmicl.models.config import FP16_REFUSED, Lora, LossOn, ModelConfig
 from mmicl.training.schedule import OptimizerConfig

@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.files import NewerFormatError
 from mmicl.models.checkpoint import WEIGHTS, read_info
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.models import weights
 from mmicl.models.backbone import Backbone
 from mmicl.models.emulation import is_emulated
@@ -17,9 +17,9 @@ from mmicl.shards import Dataset, open_dataset
 from mmicl.training.budget import Device, Planner
 from mmicl.training.config import TrainConfig
 from mmicl.training.costs import Costs
-from mmicl.training.examples import ExampleMaker
-from mmicl.training.fitting import SIZE, Fitting, Verdict
-from mmicl.training.plan import BatchPlan
+from mmicl.training.data.examples import ExampleMaker
+from mmicl.training.data.fitting import SIZE, Fitting, Verdict
+from mmicl.training.data.plan import BatchPlan
 
 _SAMPLED = 512
 _LONGEST = 16

@@ -14,12 +14,12 @@ from torch import Tensor
 from mmicl.episodes.records import Episode
 from mmicl.models import surgery, weights
 from mmicl.models.backbone import Backbone
-from mmicl.models.language import TokenLoss, cross_entropy
+from mmicl.models.running.language import TokenLoss, cross_entropy
 from mmicl.models.transformers_compat import is_layer
-from mmicl.training import deepspeed_compat
-from mmicl.training.batches import MicroBatch
 from mmicl.training.config import TrainConfig
-from mmicl.training.world import World
+from mmicl.training.data.batches import MicroBatch
+from mmicl.training.ranks import deepspeed_compat
+from mmicl.training.ranks.world import World
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 Loss = Callable[[Sequence[Episode]], TokenLoss]

@@ -11,12 +11,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from mmicl.episodes.records import Episode
-from mmicl.hooks import load_hook, running_hook
-from mmicl.models.language import TokenLoss, cross_entropy
+from mmicl.io.hooks import load_hook, running_hook
+from mmicl.models.running.language import TokenLoss, cross_entropy
 from mmicl.training.job import Job
-from mmicl.training.world import World
+from mmicl.training.ranks.world import World
 
-_BENCHMARK = "mmicl_workflows.monitoring:BenchmarkCallback"  # Evaluation lies above training.
+_BENCHMARK = "mmicl.api.monitoring:BenchmarkCallback"  # Evaluation lies above training.
 
 
 @dataclass(frozen=True)

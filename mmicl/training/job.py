@@ -6,9 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from mmicl.errors import UserError, note
+from mmicl.io.errors import UserError, note
 from mmicl.io.files import Folder
-from mmicl.io.outputs import OutputFolder
 from mmicl.models.checkpoint import (
     CheckpointInfo,
     checkpoint_folder,
@@ -17,6 +16,7 @@ from mmicl.models.checkpoint import (
     read_info,
 )
 from mmicl.models.hub import fetch_bases
+from mmicl.outputs.owning import OutputFolder
 from mmicl.shards import Dataset, open_dataset
 from mmicl.training.config import TrainConfig, load_training
 from mmicl.training.damage import checkpoint_damage, read_log

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from mmicl.errors import TrainingError, UserError, note
+from mmicl.io.errors import TrainingError, UserError, note
 from mmicl.io.files import cache_root, derive_seed
-from mmicl.io.outputs import OutputFolder
 from mmicl.io.progress import Progress
 from mmicl.models.backbone import Backbone
 from mmicl.models.checkpoint import checkpoint_folder, read_info
@@ -21,20 +20,21 @@ from mmicl.models.emulation import fast_products
 from mmicl.models.features import FeatureStore
 from mmicl.models.hardware import choose_dtype, peak_memory
 from mmicl.models.loading import LoadedModel, build_model, load_model
-from mmicl.training import stopping
-from mmicl.training.batches import Batches, Fetched
+from mmicl.outputs.owning import OutputFolder
 from mmicl.training.budget import Budget, Device, Planner, bucket_size
 from mmicl.training.costs import Costs
+from mmicl.training.data.batches import Batches, Fetched
+from mmicl.training.data.examples import ExampleMaker
+from mmicl.training.data.fitting import Fitting, Share, describe
+from mmicl.training.data.plan import BatchPlan
 from mmicl.training.engine import Engine
-from mmicl.training.examples import ExampleMaker
 from mmicl.training.extensions import Extensions, Step
-from mmicl.training.fitting import Fitting, Share, describe
 from mmicl.training.job import KIND, METRICS, RUN_INFO, Job
-from mmicl.training.plan import BatchPlan
+from mmicl.training.ranks import stopping
+from mmicl.training.ranks.world import World
 from mmicl.training.saving import OPTIMIZER, RunWriter, last_resumable
 from mmicl.training.trackers import FOLDERS, open_trackers
 from mmicl.training.validation import Validation
-from mmicl.training.world import World
 
 _COUNTS = ("target_tokens", "tokens", "dropped_demonstrations")
 _SAMPLED = 64

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from mmicl import __version__
-from mmicl.errors import TrainingError, UserError, note
+from mmicl.io.errors import TrainingError, UserError, note
 from mmicl.io.files import (
     PARTIAL,
     append_bytes,
@@ -23,12 +23,12 @@ from mmicl.io.files import (
     write_bytes,
     writing,
 )
-from mmicl.io.image_sets import ImageSet
-from mmicl.io.outputs import new_folder
+from mmicl.io.images.sets import ImageSet
 from mmicl.models import checkpoint as stored
 from mmicl.models.hub import fetch_bases
 from mmicl.models.loading import LoadedModel
 from mmicl.models.weights import named_weights, tensor_fingerprint
+from mmicl.outputs.owning import new_folder
 from mmicl.training.damage import checkpoint_damage, read_log
 from mmicl.training.job import METRICS, RUN_FORMAT, RUN_INFO, Job
 from mmicl.training.trackers import Tracker

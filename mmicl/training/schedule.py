@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from mmicl.config import Section, as_list
+from mmicl.io.config import Section, as_list
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 

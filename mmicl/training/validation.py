@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmicl.training.batches import Batches
+from mmicl.training.data.batches import Batches
+from mmicl.training.data.fitting import Fitting, Verdict
 from mmicl.training.engine import Engine
-from mmicl.training.fitting import Fitting, Verdict
-from mmicl.training.world import World
+from mmicl.training.ranks.world import World
 
 
 class Validation:

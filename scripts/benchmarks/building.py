@@ -32,8 +32,8 @@ def cpu_time() -> float:
 
 
 def ours(table: Path, out: Path, clock: Callable[[], float]) -> float:
-    from mmicl_data.build import build
-    from mmicl_data.inputs import load_data_config
+    from mmicl_data.build.inputs import load_data_config
+    from mmicl_data.build.pipeline import build
 
     began = clock()
     build(load_data_config(str(table), [f"shots={SHOTS}", f"workers={WORKERS}"]), out)
@@ -146,8 +146,8 @@ GROWTH: dict[str, tuple[Callable[[int, Path], Path], list[str]]] = {
 
 def cpu_seconds(case: str, count: int) -> float:
     """Of one build in this process, with a cold cache."""
-    from mmicl_data.build import build
-    from mmicl_data.inputs import load_data_config
+    from mmicl_data.build.inputs import load_data_config
+    from mmicl_data.build.pipeline import build
 
     make, settings = GROWTH[case]
     with tempfile.TemporaryDirectory() as name, redirect_stderr(io.StringIO()):

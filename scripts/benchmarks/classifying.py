@@ -29,8 +29,8 @@ from mmicl.classifier.config import USUAL_ENCODER, ClassifierConfig
 from mmicl.classifier.core import Classifier, Prediction
 from mmicl.classifier.examples import Examples
 from mmicl.classifier.features import choose_features
-from mmicl.config import parse_overrides
-from mmicl.io.bank import ImageBank
+from mmicl.io.config import parse_overrides
+from mmicl.io.images.bank import ImageBank
 from mmicl.layouts.splits import ClassSplit
 from mmicl.models.embedding import Embedder
 from mmicl.predictors.base import Predictor

@@ -24,7 +24,7 @@ import mmicl
 from mmicl.classifier.config import USUAL_ENCODER
 from mmicl.classifier.core import Classifier
 from mmicl.classifier.examples import Examples
-from mmicl.io.bank import ImageBank
+from mmicl.io.images.bank import ImageBank
 from mmicl.models.embedding import Embedder
 from mmicl.predictors.base import Predictor
 

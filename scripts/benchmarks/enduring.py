@@ -18,8 +18,8 @@ from fsspec.implementations.local import LocalFileSystem
 from measuring import naming_table
 
 from mmicl.models.checkpoint import WEIGHTS, find_checkpoint
-from mmicl_data.build import build
-from mmicl_data.inputs import load_data_config
+from mmicl_data.build.inputs import load_data_config
+from mmicl_data.build.pipeline import build
 
 ONE_RANK = {
     "RANK": "0",

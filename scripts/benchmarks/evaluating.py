@@ -28,9 +28,9 @@ QUESTIONS = (
 def run_side(side: str, table: Path, shots: int) -> dict[str, Any]:
     """The plain loop is the stock processor and `generate`, one prompt at a time."""
     import mmicl
+    from mmicl_eval.benchmarks.scoring import read_predictions
     from mmicl_eval.benchmarks.table import Table
-    from mmicl_eval.runner import evaluate
-    from mmicl_eval.scoring import read_predictions
+    from mmicl_eval.running.runner import evaluate
 
     model = mmicl.load(SMOLVLM, family="stock" if side == "plain" else None)
     benchmark = Table(data=str(table), shots=[shots], template="{question}")

@@ -16,8 +16,8 @@ from PIL import Image
 from mmicl.episodes.prompt import render
 from mmicl.models import weights
 from mmicl.shards import Dataset
-from mmicl_data.build import build
-from mmicl_data.inputs import load_data_config
+from mmicl_data.build.inputs import load_data_config
+from mmicl_data.build.pipeline import build
 
 _SMALL = {"hidden_size": 32, "intermediate_size": 64}
 _SMALL_STACK = _SMALL | {"num_attention_heads": 2, "num_hidden_layers": 2}

@@ -35,7 +35,7 @@ def write(count: int, work: Path) -> None:
 
 
 def prepare(data: str) -> None:
-    from mmicl.io.bank import ImageBank
+    from mmicl.io.images.bank import ImageBank
     from mmicl_eval.benchmarks import find_benchmark
 
     find_benchmark("vqav2")(data=data, limit=50).trials(ImageBank())

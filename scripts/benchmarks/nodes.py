@@ -126,7 +126,7 @@ class Cluster:
         return program
 
     def mmicl(self, title: str, *words: object, **variables: str) -> None:
-        self.start(0, title, [sys.executable, "-m", "mmicl_cli", *words], **variables).ends(0)
+        self.start(0, title, [sys.executable, "-m", "mmicl.cli", *words], **variables).ends(0)
 
     def serve_s3(self, weed: str) -> None:
         (store := self.work / "s3").mkdir()

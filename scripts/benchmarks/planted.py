@@ -18,14 +18,14 @@ import numpy as np
 
 import mmicl
 from mmicl.episodes.prompt import Prompt
-from mmicl.errors import note
+from mmicl.io.errors import note
 from mmicl.io.files import to_json_lines, write_bytes
-from mmicl.io.images import ImageLoader
+from mmicl.io.images.decoding import ImageLoader
 from mmicl.predictors.base import Predictor, Representations
-from mmicl_eval import statistics
 from mmicl_eval.audits import information, shuffle
 from mmicl_eval.audits.conditions import Audit
 from mmicl_eval.benchmarks.table import Table
+from mmicl_eval.metrics import statistics
 
 CLASSES, TRAINING_IMAGES, QUESTIONS = 4, 8, 160
 STEPS = {"image": 30, "text": 30, "both": 150}

@@ -26,8 +26,8 @@ from mmicl.episodes.prompt import render
 from mmicl.io.processes import name_accelerator
 from mmicl.shards import Dataset
 from mmicl.training.job import Job, prepare_job
-from mmicl_data.build import build
-from mmicl_data.inputs import load_data_config
+from mmicl_data.build.inputs import load_data_config
+from mmicl_data.build.pipeline import build
 
 EPOCHS, PADDED_LENGTH = 3, 512
 _CPU_TIME = "BENCHMARK_CPU_TIME"
@@ -47,7 +47,7 @@ def one_rank() -> Any:
         RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0"
     )
     name_accelerator()
-    from mmicl.training.world import World
+    from mmicl.training.ranks.world import World
 
     return World.join()
 

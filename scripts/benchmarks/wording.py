@@ -73,7 +73,7 @@ def plain_loop(items: list[Item]) -> float:
 
 def ours(benchmark: str, data: Path, out: Path, *more: str) -> Any:
     words = ["eval", benchmark, "--model", SMOLVLM, "--data", data, "--out", out, "--json", *more]
-    printed = subprocess.check_output([sys.executable, "-m", "mmicl_cli", *map(str, words)])
+    printed = subprocess.check_output([sys.executable, "-m", "mmicl.cli", *map(str, words)])
     return json.loads(printed)["trials"][0]
 
 

@@ -11,7 +11,7 @@ from mmicl.classifier import ridge, voting
 from mmicl.classifier.config import ClassifierConfig
 from mmicl.classifier.core import Classifier
 from mmicl.classifier.examples import Examples
-from mmicl.io.bank import ImageBank
+from mmicl.io.images.bank import ImageBank
 from mmicl_eval.metrics.calibration import calibration_error
 
 

@@ -15,8 +15,8 @@ from fakes import Fake, guess
 from helpers import save_text, tinted
 from mmicl.classifier.core import Classifier
 from mmicl.episodes.replies import CutReply
-from mmicl.io.image_sets import ImageSet
-from mmicl.io.images import pixel_hash
+from mmicl.io.images.decoding import pixel_hash
+from mmicl.io.images.sets import ImageSet
 
 MARKUP = "<img src=x onerror=alert(1)>"
 COLOURS = {"=1+1": "red", MARKUP: "green", "007": "blue"}
@@ -136,7 +136,7 @@ def test_a_table_of_other_work_is_not_replaced(cli, here):
 @pytest.mark.parametrize("name", ["o.csv", "o.csv.html"])
 def test_an_edit_during_a_run_survives_and_a_second_run_is_refused(cli, here, monkeypatch, name):
     classify(cli, "queries")
-    monkeypatch.setattr("mmicl.io.outputs.LOCK_WAIT_SECONDS", 0)
+    monkeypatch.setattr("mmicl.outputs.owning.LOCK_WAIT_SECONDS", 0)
 
     def meanwhile(*_, **__):
         with pytest.raises(mmicl.UserError, match="Another process"):

@@ -19,7 +19,7 @@ from playwright.sync_api import expect, sync_playwright
 import mmicl
 from helpers import image_bytes, save_image, save_text, tinted
 from mmicl.episodes.formats import TURNS
-from mmicl_cli.web.playground import write_prompt
+from mmicl.serve.playground import write_prompt
 from tiny_models import saved_dinov2
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -30,7 +30,7 @@ def serving(*words, **variables):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "mmicl_cli", "serve", "--port", *map(str, (port, *words))]
+    command = [sys.executable, "-m", "mmicl.cli", "serve", "--port", *map(str, (port, *words))]
     env = os.environ | variables
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as child:
         try:

@@ -1,8 +1,8 @@
 import pytest
 
 from helpers import save_json, save_text
-from mmicl.config import load_config, parse_yaml, preset_names, read_yaml
-from mmicl.errors import UserError
+from mmicl.io.config import load_config, parse_yaml, preset_names, read_yaml
+from mmicl.io.errors import UserError
 from mmicl.io.files import Folder
 from mmicl.training.config import TrainConfig
 

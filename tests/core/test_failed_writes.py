@@ -6,8 +6,8 @@ from safetensors.numpy import save_file
 
 from damage import file_size_limit
 from helpers import built, question_rows, save_table, save_text
-from mmicl.errors import UserError
-from mmicl.io import files, outputs
+from mmicl.io import files
+from mmicl.io.errors import UserError
 from mmicl.io.files import (
     Folder,
     append_bytes,
@@ -15,8 +15,9 @@ from mmicl.io.files import (
     write_bytes,
     write_cache,
 )
-from mmicl.io.outputs import OutputFolder, new_folder
-from mmicl_data.spool import Spool
+from mmicl.outputs import owning as outputs
+from mmicl.outputs.owning import OutputFolder, new_folder
+from mmicl_data.build.spool import Spool
 
 
 def names(folder):

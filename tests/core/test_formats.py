@@ -8,7 +8,7 @@ from mmicl.episodes.fewshot import TERSE
 from mmicl.episodes.formats import TURNS, Format, family_wording
 from mmicl.episodes.prompt import Image, render, render_answers, truncate
 from mmicl.episodes.records import Episode, ImageRef, Sample, Template, Turn
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 
 SMOLVLM = Format(turns=True, wording=family_wording("smolvlm"))
 CHOICE = Template("{question} {options} Answer:", kind="choice")

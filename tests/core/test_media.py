@@ -6,10 +6,10 @@ import pytest
 from PIL import Image
 
 from helpers import image, image_bytes
-from mmicl.errors import UserError
-from mmicl.io.bank import ImageBank
-from mmicl.io.images import load_image, perceptual_hash, stored_extension, stored_form
-from mmicl.layouts.class_folders import ClassFolders
+from mmicl.io.errors import UserError
+from mmicl.io.images.bank import ImageBank
+from mmicl.io.images.decoding import load_image, perceptual_hash, stored_extension, stored_form
+from mmicl.layouts.folders.class_folders import ClassFolders
 
 
 def encoded(picture, kind, **options):

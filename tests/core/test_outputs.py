@@ -6,11 +6,11 @@ import pytest
 
 from damage import cut
 from helpers import save_text
-from mmicl.errors import UserError
-from mmicl.io import outputs
-from mmicl.io.journal import append_entries, read_entries
-from mmicl.io.outputs import OutputFile, OutputFolder, new_folder, publish_file
-from mmicl.io.receipts import Receipt, check_unaltered
+from mmicl.io.errors import UserError
+from mmicl.outputs import owning as outputs
+from mmicl.outputs.journal import append_entries, read_entries
+from mmicl.outputs.owning import OutputFile, OutputFolder, new_folder, publish_file
+from mmicl.outputs.receipts import Receipt, check_unaltered
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from helpers import sample, save_text
 from mmicl.episodes.prompt import Image, Proxy, render, render_answers, truncate
 from mmicl.episodes.records import Episode, Template, escape_mentions
 from mmicl.episodes.templates import builtin_templates, load_templates
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 
 ASK = Template("Look at {image}. {question} Answer:")
 TRICKY = ["图", "<image3>", "{x}", "image 0", "{image_0}", "{{image_1}}", "{question}", "</s>", "}"]

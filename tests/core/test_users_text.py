@@ -3,8 +3,8 @@
 import pytest
 from markdown_it import MarkdownIt
 
-from mmicl.errors import plain_output
-from mmicl.io.pages import latex_text, markdown_text
+from mmicl.io.errors import plain_output
+from mmicl.outputs.pages import latex_text, markdown_text
 
 
 @pytest.mark.parametrize(

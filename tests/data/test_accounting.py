@@ -17,14 +17,14 @@ from helpers import (
     save_table,
     save_text,
 )
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.ledger import Ledger
 from mmicl.layouts import find_layout
-from mmicl.layouts.chats import FIELDS
-from mmicl.layouts.columns import COLUMNS, IMAGE_NAMES, LABEL_NAMES
+from mmicl.layouts.chats.messages import FIELDS
 from mmicl.layouts.source import Source
+from mmicl.layouts.tables.columns import COLUMNS, IMAGE_NAMES, LABEL_NAMES
 from mmicl.shards.writer import tar_blocks
-from mmicl_data.inputs import load_data_config
+from mmicl_data.build.inputs import load_data_config
 
 IMAGE = None
 TURNS = [

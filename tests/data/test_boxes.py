@@ -9,8 +9,8 @@ from PIL import Image
 from helpers import built, save_image, save_text
 from mmicl.classifier.examples import Examples, read_examples
 from mmicl.classifier.queries import read_queries
-from mmicl.errors import UserError
-from mmicl.io.bank import ImageBank
+from mmicl.io.errors import UserError
+from mmicl.io.images.bank import ImageBank
 from mmicl.layouts.rows import Row
 from mmicl.layouts.source import Source
 

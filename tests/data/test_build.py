@@ -18,10 +18,10 @@ from helpers import (
     save_text,
 )
 from mmicl.episodes.prompt import render
-from mmicl.errors import UserError
-from mmicl.io.images import content_hash
-from mmicl_data.inputs import load_data_config
-from mmicl_data.mixing import share_episodes
+from mmicl.io.errors import UserError
+from mmicl.io.images.decoding import content_hash
+from mmicl_data.build.inputs import load_data_config
+from mmicl_data.build.mixing import share_episodes
 
 
 def test_the_stock_webdataset_library_reads_the_shards(tmp_path):

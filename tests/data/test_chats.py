@@ -15,8 +15,8 @@ import pytest
 from helpers import built, image_bytes, save_image, save_json, save_lines, save_video
 from mmicl.episodes.formats import TURNS
 from mmicl.episodes.prompt import render
-from mmicl.errors import UserError
-from mmicl.layouts.conversations import Conversations
+from mmicl.io.errors import UserError
+from mmicl.layouts.chats.conversations import Conversations
 from mmicl.layouts.rows import Row
 from mmicl.shards import Dataset
 

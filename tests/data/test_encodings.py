@@ -3,9 +3,9 @@ import json
 import pytest
 
 from helpers import built, episodes_by_id, save_image
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.layouts import find_layout
-from mmicl.layouts.table import Table
+from mmicl.layouts.tables.table import Table
 
 
 def table(path, answers, encoding, before=0):

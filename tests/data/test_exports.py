@@ -11,7 +11,7 @@ from helpers import built, class_folders, digests, question_rows, save_table, sa
 from mmicl.episodes.formats import TURNS
 from mmicl.episodes.prompt import render
 from mmicl.episodes.records import Episode, Sample, Template, Turn
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.shards import open_dataset
 from mmicl_data.exports.chats import as_sharegpt
 from mmicl_data.exports.data import export_data

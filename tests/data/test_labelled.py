@@ -11,9 +11,9 @@ import pytest
 from fakes import Fake, guess
 from helpers import built, image_bytes, save_image, save_json, save_lines, save_text
 from mmicl.classifier.examples import labelled_images
-from mmicl.errors import UserError
-from mmicl.io.bank import ImageBank
+from mmicl.io.errors import UserError
 from mmicl.io.files import Folder
+from mmicl.io.images.bank import ImageBank
 from mmicl.layouts.rows import Row
 from mmicl.layouts.source import Source
 from mmicl.shards.writer import write_tar

@@ -20,7 +20,7 @@ from helpers import (
     save_video,
 )
 from mmicl.episodes.prompt import render
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.files import Folder
 from mmicl.shards.writer import write_tar
 

@@ -14,10 +14,10 @@ from PIL import Image
 from damage import alter, remove
 from helpers import built, class_folders, image, question_rows, save_image, save_table, save_text
 from jobs import run
-from mmicl.errors import UserError
-from mmicl.io.bank import ImageBank
-from mmicl.io.image_sets import ImageSet
-from mmicl.io.images import pixel_hash
+from mmicl.io.errors import UserError
+from mmicl.io.images.bank import ImageBank
+from mmicl.io.images.decoding import pixel_hash
+from mmicl.io.images.sets import ImageSet
 from mmicl.models import checkpoint
 from mmicl.shards import Dataset, open_dataset
 from mmicl_data.exports.data import export_data
@@ -239,6 +239,6 @@ def test_an_unfinished_run_must_be_named_by_its_checkpoint():
 
 def test_an_earlier_releases_other_draws_are_not_mixed_with_ours(tmp_path, monkeypatch):
     shutil.copytree(STORED / "v1-commands", tmp_path, dirs_exist_ok=True)
-    monkeypatch.setattr("mmicl_data.storing.derive_seed", lambda *parts: 1)
+    monkeypatch.setattr("mmicl_data.build.storing.derive_seed", lambda *parts: 1)
     with pytest.raises(UserError, match="an earlier release's draw"):
         built(tmp_path / "in" / "t.csv", tmp_path / "data", "shots=1", "limit=6")

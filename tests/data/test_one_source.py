@@ -11,17 +11,17 @@ import pytest
 import mmicl
 from fakes import Fake
 from helpers import built, image_bytes, save_image, save_json, save_lines, save_table, save_text
+from mmicl.api.in_memory import as_path
 from mmicl.classifier.examples import Examples, read_examples
 from mmicl.classifier.queries import check_reader, read_queries
-from mmicl.config import parse_overrides, read_yaml
-from mmicl.errors import UserError
-from mmicl.io.bank import ImageBank
+from mmicl.io.config import parse_overrides, read_yaml
+from mmicl.io.errors import UserError
+from mmicl.io.images.bank import ImageBank
 from mmicl.layouts.rows import Row
 from mmicl.layouts.source import Source
 from mmicl.shards import Dataset
 from mmicl.shards.writer import tar_blocks
 from mmicl_eval.benchmarks.fewshot import FewShot
-from mmicl_workflows.in_memory import as_path
 
 WORDS = ["007", "1", "1.0", "1.50", "NA", "None", "nan", "-1", "café", "true", "1e3", "red fox"]
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from helpers import built, episodes_by_id, question_rows, save_table, save_text
-from mmicl.errors import UserError
-from mmicl.hooks import HookError
+from mmicl.io.errors import UserError
+from mmicl.io.hooks import HookError
 
 MANUAL = Path(__file__).parents[2] / "docs" / "selectors.md"
 CODE = """

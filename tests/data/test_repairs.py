@@ -6,7 +6,7 @@ import pytest
 
 from damage import alter, cut, cut_padding, remove
 from helpers import built, digests, question_rows, save_json, save_table
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.files import Folder
 from mmicl.shards import Dataset
 from mmicl.shards.writer import describe

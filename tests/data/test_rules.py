@@ -13,9 +13,9 @@ from scipy import ndimage
 from fakes import Fake, evaluated
 from helpers import built, digests
 from mmicl.episodes.prompt import render
-from mmicl.io.images import content_hash
-from mmicl_data.tasks.rules.canvas import Canvas
-from mmicl_data.tasks.rules.writing import RulesConfig, plan_rules, write_rules
+from mmicl.io.images.decoding import content_hash
+from mmicl_data.generators.rules.canvas import Canvas
+from mmicl_data.generators.rules.writing import RulesConfig, plan_rules, write_rules
 
 SMALL = {"train": 400, "images": 100}
 TAUGHT = {

@@ -25,7 +25,7 @@ def expected(table):
 
 
 def command(table, out, *more):
-    return [sys.executable, "-m", "mmicl_cli", "build", table, "--out", out, *SETTINGS, *more]
+    return [sys.executable, "-m", "mmicl.cli", "build", table, "--out", out, *SETTINGS, *more]
 
 
 @pytest.mark.parametrize("executor", ["local", "ray"])

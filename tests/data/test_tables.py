@@ -7,8 +7,8 @@ import pytest
 
 from helpers import built, episodes_by_id, image_bytes, save_image, save_table, save_text
 from mmicl.episodes.prompt import render
-from mmicl.errors import UserError
-from mmicl.layouts.table import Table
+from mmicl.io.errors import UserError
+from mmicl.layouts.tables.table import Table
 
 HEADER = ["image", "question", "answer"]
 ANSWERS = ["007", "NA", "None", "3.10", "café"]

@@ -9,11 +9,11 @@ import pytest
 
 from fakes import Fake, configured, evaluated, perfect
 from helpers import built, class_folders, digests
-from mmicl.config import PRESETS, read_yaml
 from mmicl.episodes.prompt import render
-from mmicl.io.images import load_image
-from mmicl_data.tasks.figures import SPLIT_OF
-from mmicl_data.tasks.writing import TasksConfig, write_tasks
+from mmicl.io.config import PRESETS, read_yaml
+from mmicl.io.images.decoding import load_image
+from mmicl_data.generators.figures import SPLIT_OF
+from mmicl_data.generators.writing import TasksConfig, write_tasks
 
 SPLITS = ("train", "validation", "test")
 CONFIG = TasksConfig(photographs="photos", characters="signs", coco=None, train=48, held_out=24)

@@ -12,14 +12,14 @@ import mmicl
 from fakes import Fake, configured, evaluated, guess
 from helpers import built, sample, save_table
 from mmicl.episodes.records import Episode, Template
-from mmicl.errors import UserError
-from mmicl.io.images import content_hash
+from mmicl.io.errors import UserError
+from mmicl.io.images.decoding import content_hash
 from mmicl.predictors.base import Representations
-from mmicl_eval import statistics
 from mmicl_eval.audits import changes, demos, power, shuffle
 from mmicl_eval.audits.conditions import ALPHA, paired
 from mmicl_eval.audits.runner import run_audit
-from mmicl_eval.questions import Question
+from mmicl_eval.metrics import statistics
+from mmicl_eval.metrics.questions import Question
 
 COUNT, OPTIONS = 150, ["w0", "w1", "w2"]
 

@@ -8,7 +8,7 @@ import pytest
 from fakes import Fake, configured, evaluated, perfect
 from helpers import save_lines, save_text
 from mmicl.episodes.prompt import render
-from mmicl.io.bank import ImageBank
+from mmicl.io.images.bank import ImageBank
 from mmicl_eval.benchmarks import BUILT_IN
 from published_data import FOUR, HUB_FORMS, NAMES, hub_records, laid_out, saved, vqav2, winoground
 

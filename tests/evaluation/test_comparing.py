@@ -11,13 +11,13 @@ import pytest
 from fakes import Fake, configured, evaluated
 from helpers import question_rows, save_table
 from mmicl.episodes.formats import Format, family_wording
-from mmicl.errors import UserError
-from mmicl_eval import statistics
+from mmicl.io.errors import UserError
 from mmicl_eval.audits.runner import run_audit
-from mmicl_eval.comparisons.arms import compare_arms
-from mmicl_eval.comparisons.pairing import pair
-from mmicl_eval.questions import Prediction, prediction_lines
-from mmicl_eval.suites import Suite, run_suite
+from mmicl_eval.compare.arms import compare_arms
+from mmicl_eval.compare.pairing import pair
+from mmicl_eval.metrics import statistics
+from mmicl_eval.metrics.questions import Prediction, prediction_lines
+from mmicl_eval.running.suites import Suite, run_suite
 
 ASKED = Prediction(
     "q", ["blue"], candidates=["red", "blue"], question="Which?", images=["x"], query_images=1

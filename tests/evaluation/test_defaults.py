@@ -11,18 +11,18 @@ from PIL import Image
 import mmicl
 from fakes import Fake, configured, evaluated, guess, perfect
 from helpers import built, class_folders, question_rows, save_lines, save_table, save_text
+from mmicl.api.evaluate import check_evaluation
 from mmicl.episodes.formats import Format, family_wording
 from mmicl.episodes.replies import CutReply
-from mmicl.errors import UserError
-from mmicl.io.bank import ImageBank
-from mmicl.io.image_sets import ImageSet
-from mmicl_eval import statistics
+from mmicl.io.errors import UserError
+from mmicl.io.images.bank import ImageBank
+from mmicl.io.images.sets import ImageSet
 from mmicl_eval.audits.runner import run_audit
+from mmicl_eval.benchmarks.scoring import read_predictions
+from mmicl_eval.benchmarks.submissions import ReplyFile
+from mmicl_eval.metrics import statistics
 from mmicl_eval.reports import plots
 from mmicl_eval.reports.views import trial_text
-from mmicl_eval.scoring import read_predictions
-from mmicl_eval.submissions import ReplyFile
-from mmicl_workflows.evaluate import check_evaluation
 from published_data import laid_out
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -11,10 +11,10 @@ import pytest
 from fakes import Fake, configured, evaluated
 from helpers import image_bytes, save_image, save_json, save_text
 from mmicl.episodes.prompt import render
-from mmicl.errors import UserError
-from mmicl.io.bank import ImageBank
+from mmicl.io.errors import UserError
+from mmicl.io.images.bank import ImageBank
 from mmicl_eval.metrics.in_context import number_in
-from mmicl_eval.runner import evaluate
+from mmicl_eval.running.runner import evaluate
 
 KINDS = ["replace_obj", "replace_att", "replace_rel", "swap_obj", "swap_att", "add_obj", "add_att"]
 

@@ -8,7 +8,7 @@ import pytest
 
 from fakes import Fake, evaluated
 from helpers import save_json, save_lines
-from mmicl.io.bank import ImageBank
+from mmicl.io.images.bank import ImageBank
 from mmicl.layouts import ImageSource
 from mmicl_eval.metrics.cider import ptb_tokens
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl_eval.pid import contributions, decompose, shares, validation
 from mmicl_eval.pid.resampling import Groups
 from mmicl_eval.pid.unique import unique_information

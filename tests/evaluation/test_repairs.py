@@ -5,11 +5,11 @@ import pytest
 from damage import alter, cut, remove
 from fakes import Fake, configured, guess
 from helpers import digests, question_rows, save_table
-from mmicl.errors import UserError
-from mmicl_eval import statistics
+from mmicl.io.errors import UserError
 from mmicl_eval.audits.runner import run_audit
-from mmicl_eval.runner import evaluate
-from mmicl_eval.suites import Suite, run_suite
+from mmicl_eval.metrics import statistics
+from mmicl_eval.running.runner import evaluate
+from mmicl_eval.running.suites import Suite, run_suite
 
 RECEIPT = ".mmicl-files.json"
 

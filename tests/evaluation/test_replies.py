@@ -8,10 +8,10 @@ import pytest
 from fakes import configured
 from helpers import save_text
 from mmicl.episodes.records import Episode, Sample, Template
+from mmicl_eval.benchmarks.scoring import summarise
 from mmicl_eval.metrics.choosing import find_choice
-from mmicl_eval.questions import Prediction, Question
+from mmicl_eval.metrics.questions import Prediction, Question
 from mmicl_eval.reports.views import trial_text
-from mmicl_eval.scoring import summarise
 
 COLOURS, LETTERS = ["red", "blue", "green", "black"], list("ABCD")
 

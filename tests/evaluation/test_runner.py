@@ -7,16 +7,17 @@ import pytest
 
 from fakes import Fake, configured, evaluated, guess, perfect
 from helpers import built, question_rows, save_json, save_lines, save_table, save_text
-from mmicl.config import parse_overrides
-from mmicl.errors import UserError
-from mmicl_eval import asking, submissions
+from mmicl.io.config import parse_overrides
+from mmicl.io.errors import UserError
+from mmicl_eval.benchmarks import submissions
+from mmicl_eval.benchmarks.scoring import read_predictions, summarise
 from mmicl_eval.metrics import scores
 from mmicl_eval.metrics.cider import ptb_tokens
 from mmicl_eval.metrics.parsing import find_choice, mme_answer, pope_answer, vqa_normal
-from mmicl_eval.questions import DONT_KNOW, Prediction
-from mmicl_eval.runner import evaluate
-from mmicl_eval.scoring import read_predictions, summarise
-from mmicl_eval.statistics import mean_percent
+from mmicl_eval.metrics.questions import DONT_KNOW, Prediction
+from mmicl_eval.metrics.statistics import mean_percent
+from mmicl_eval.running import asking
+from mmicl_eval.running.runner import evaluate
 
 
 @pytest.fixture(scope="module")

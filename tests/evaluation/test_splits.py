@@ -8,8 +8,8 @@ import pytest
 import mmicl.layouts
 from fakes import Fake, configured, evaluated
 from helpers import image_bytes, question_rows, save_image, save_json, save_lines, save_table
-from mmicl.errors import UserError
-from mmicl.io.bank import ImageBank
+from mmicl.io.errors import UserError
+from mmicl.io.images.bank import ImageBank
 from mmicl.layouts import ImageSource, Layout, Row
 from mmicl_eval.benchmarks import Published
 from published_data import hub_records, laid_out, saved

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from fakes import configured
-from mmicl_eval import statistics
-from mmicl_eval.questions import Prediction
+from mmicl_eval.benchmarks.scoring import summarise
+from mmicl_eval.metrics import statistics
+from mmicl_eval.metrics.questions import Prediction
+from mmicl_eval.metrics.statistics import gain, mean_percent
 from mmicl_eval.reports.views import trial_text
-from mmicl_eval.scoring import summarise
-from mmicl_eval.statistics import gain, mean_percent
 
 TRIES = 100
 

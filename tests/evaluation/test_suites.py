@@ -6,10 +6,10 @@ import pytest
 
 from fakes import Fake
 from helpers import class_folders, question_rows, save_table, save_text
-from mmicl.config import load_config, validate
-from mmicl.errors import UserError
-from mmicl_eval.comparisons.comparing import compare
-from mmicl_eval.suites import Suite, run_suite, suite_text
+from mmicl.io.config import load_config, validate
+from mmicl.io.errors import UserError
+from mmicl_eval.compare.comparing import compare
+from mmicl_eval.running.suites import Suite, run_suite, suite_text
 
 RUNS = {name: {"benchmark": "table", "data": f"{name}.csv"} for name in "ab"}
 

@@ -6,9 +6,9 @@ import pytest
 
 from fakes import configured
 from helpers import built, image_bytes, save_text
-from mmicl.errors import UserError
-from mmicl.io.bank import ImageBank
-from mmicl.io.images import content_hash
+from mmicl.io.errors import UserError
+from mmicl.io.images.bank import ImageBank
+from mmicl.io.images.decoding import content_hash
 from published_data import HUB_FORMS, NAMES, hub_records, laid_out, saved
 
 CAPTIONS = "a red bus on wet roads|two dogs chase one ball|fresh snow covers old barns|x y z w"

@@ -5,11 +5,11 @@ import pytest
 import torch
 import transformers as hf
 
-from mmicl.models import attention_kernels as kernels
-from mmicl.models import language
-from mmicl.models.attention import PackedRows
-from mmicl.models.decoder import Decoder, Tokens
-from mmicl.models.segments import NONE
+from mmicl.models.running import attention_kernels as kernels
+from mmicl.models.running import language
+from mmicl.models.running.attention import PackedRows
+from mmicl.models.running.decoder import Decoder, Tokens
+from mmicl.models.running.segments import NONE
 from strict_device import flash_stand_in
 from tiny_models import TEXT
 

@@ -16,14 +16,14 @@ from helpers import image, question_rows, save_table
 from jobs import StopAfter, assert_same_run, run, settings
 from mmicl.episodes.formats import Format, family_wording
 from mmicl.episodes.prompt import Image, Prompt
-from mmicl.errors import UserError
-from mmicl.io.images import load_image
-from mmicl.models import decoder
+from mmicl.io.errors import UserError
+from mmicl.io.images.decoding import load_image
 from mmicl.models.chat.families import Gemma
 from mmicl.models.hub import fetch_folder
 from mmicl.models.loading import build_model
+from mmicl.models.running import decoder
 from mmicl.predictors.stock import StockPredictor
-from mmicl_eval.scoring import read_predictions
+from mmicl_eval.benchmarks.scoring import read_predictions
 from stock_loop import Stock, processor_of
 from tiny_models import THINKING, family_config, saved_model
 

@@ -11,7 +11,7 @@ import mmicl
 from helpers import built, image
 from jobs import run
 from mmicl.episodes.prompt import Image, Prompt, Role
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.models.chat.escaping import Escaper
 from mmicl.models.config import ModelConfig
 from mmicl.models.loading import build_skeleton

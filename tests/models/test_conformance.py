@@ -12,11 +12,11 @@ import torch
 import mmicl
 from helpers import image
 from jobs import ROOT, log_of, run, settings, weights_of
-from mmicl.config import resolve
 from mmicl.episodes.prompt import Image, Prompt, Role
-from mmicl.models import decoder
+from mmicl.io.config import resolve
 from mmicl.models.features import FeatureStore
 from mmicl.models.loading import build_model
+from mmicl.models.running import decoder
 from mmicl.release.export import export
 from stock_loop import Stock, processor_of
 from tiny_models import CHAT_PRESETS, saved_model
@@ -173,7 +173,7 @@ def launched(models, data, tmp_path_factory):
         jobs.append(["lora", *settings(data, root / name, "batch_size=12", *words)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=":")
-        launcher = [sys.executable, "-m", "mmicl.training.launch", "2"]
+        launcher = [sys.executable, "-m", "mmicl.training.ranks.launch", "2"]
         subprocess.run([*launcher, "launched", json.dumps(jobs)], check=True)
     return root
 

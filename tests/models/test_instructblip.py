@@ -5,9 +5,9 @@ import torch
 import transformers as hf
 
 from helpers import image, save_json
-from mmicl.config import validate
 from mmicl.episodes.prompt import Image, Prompt, Proxy
-from mmicl.errors import UserError
+from mmicl.io.config import validate
+from mmicl.io.errors import UserError
 from mmicl.models.blip.assemble import vision_from_dinov2
 from mmicl.models.config import ModelConfig
 from mmicl.models.features import FeatureStore

@@ -10,8 +10,8 @@ import torch
 
 import mmicl
 from jobs import run
-from mmicl.config import validate
-from mmicl.errors import UserError
+from mmicl.io.config import validate
+from mmicl.io.errors import UserError
 from mmicl.models.chat import probe
 from mmicl.models.checkpoint import INFO, find_checkpoint
 from mmicl.models.config import ModelConfig

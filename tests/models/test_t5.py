@@ -2,7 +2,8 @@ import pytest
 import torch
 import transformers as hf
 
-from mmicl.models import language, surgery, t5
+from mmicl.models import surgery
+from mmicl.models.running import language, t5
 
 SHORT = [[[5]], [[7, 1]], [[9], [4]]]
 LONG = [[[5] * 30, [6, 7]], [[7, 1]], [[9], [4, 3, 2]]]

@@ -15,7 +15,7 @@ import mmicl
 from helpers import image
 from jobs import ROOT, run, weights_of
 from mmicl.episodes.prompt import Image, Prompt, Role
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.predictors.stock import StockPredictor
 from stock_loop import Stock
 from tiny_models import CHAT_PRESETS

@@ -9,7 +9,7 @@ import mmicl
 from damage import alter
 from helpers import image, save_json
 from jobs import StopAfter, run
-from mmicl.io.bank import ImageBank
+from mmicl.io.images.bank import ImageBank
 from mmicl.models.checkpoint import find_checkpoint, read_info, read_training_images
 from mmicl.shards import Dataset
 

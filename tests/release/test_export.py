@@ -15,7 +15,7 @@ import mmicl
 from helpers import image, save_image, save_json, save_text
 from jobs import StopAfter, model_words, run
 from mmicl.episodes.prompt import Image, Prompt, Role, declare, join_text
-from mmicl.io.bank import ImageBank
+from mmicl.io.images.bank import ImageBank
 from mmicl.release import export as release
 from tiny_models import FAMILIES, saved_model
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from helpers import built, question_rows, save_table
 from jobs import assert_same_run, log_of, run, settings
-from mmicl.errors import TrainingError, UserError
+from mmicl.io.errors import TrainingError, UserError
 from mmicl.models.backbone import Backbone
 from mmicl.training.costs import Costs
-from mmicl.training.division import Division
+from mmicl.training.data.division import Division
 from mmicl.training.job import prepare_job
 from mmicl.training.loop import Trainer
 

@@ -8,10 +8,10 @@ import pytest
 
 import mmicl
 from helpers import class_folders, image, save_image
-from mmicl.errors import TrainingError, UserError
-from mmicl.io.bank import ImageBank
+from mmicl.io.errors import TrainingError, UserError
+from mmicl.io.images.bank import ImageBank
 from mmicl.predictors import copies
-from mmicl_eval.scoring import read_predictions
+from mmicl_eval.benchmarks.scoring import read_predictions
 
 
 def test_two_copies_answer_as_one_and_report_their_failures(trained, tmp_path):

@@ -8,8 +8,8 @@ import pytest
 import mmicl
 from helpers import question_rows, save_table
 from jobs import assert_same_run, log_of, run
-from mmicl.errors import UserError
-from mmicl.hooks import HookError
+from mmicl.io.errors import UserError
+from mmicl.io.hooks import HookError
 from mmicl.models.checkpoint import list_checkpoints
 
 CODE = """

@@ -7,10 +7,10 @@ import torch
 
 from helpers import built, question_rows, save_table
 from jobs import log_of, run, weights_of
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.models.checkpoint import find_checkpoint, read_info
-from mmicl.training.fitting import Fitting
-from mmicl.training.plan import BatchPlan
+from mmicl.training.data.fitting import Fitting
+from mmicl.training.data.plan import BatchPlan
 
 LIMIT = "model.max_tokens=300"
 

@@ -8,7 +8,7 @@ import torch
 
 from helpers import save_json
 from jobs import ROOT, StopAfter, assert_same_run, launch, run
-from mmicl.training import launch as launching
+from mmicl.training.ranks import launch as launching
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

@@ -15,11 +15,11 @@ import pytest
 import mmicl
 from helpers import question_rows, save_table, save_text
 from jobs import ROOT, StopAfter, assert_same_run, command, launch, log_of, run, settings
-from mmicl.errors import TrainingError, UserError
+from mmicl.io.errors import TrainingError, UserError
 from mmicl.models.checkpoint import list_checkpoints, read_info
 from mmicl.training.job import prepare_job
-from mmicl.training.launch import free_port
-from mmicl.training.meeting import JOIN_SECONDS, Meeting
+from mmicl.training.ranks.launch import free_port
+from mmicl.training.ranks.meeting import JOIN_SECONDS, Meeting
 
 ENDLESS = "steps=100000"
 

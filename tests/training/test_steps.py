@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import mmicl
 from helpers import built, image, question_rows, save_table
 from jobs import StopAfter, assert_same_run, log_of, model_words, run, settings, weights_of
-from mmicl.errors import TrainingError, UserError
+from mmicl.io.errors import TrainingError, UserError
 from mmicl.models import backbone as backbones
 from mmicl.models.checkpoint import find_checkpoint, list_checkpoints, read_info
 from mmicl.models.loading import build_model, read_weights
@@ -20,9 +20,9 @@ from mmicl.shards import Dataset
 from mmicl.training import saving
 from mmicl.training.config import load_training
 from mmicl.training.damage import read_log
+from mmicl.training.data.plan import BatchPlan
 from mmicl.training.job import prepare_job
 from mmicl.training.loop import Trainer
-from mmicl.training.plan import BatchPlan
 from tiny_models import FAMILIES
 
 T5_ATTENTION = r"language_model\.(en|de)coder\.block\.\d\.layer\.\d\.\w+Attention"

@@ -9,7 +9,7 @@ from mmicl.episodes.formats import TURNS
 from mmicl.episodes.prompt import Image, Message, render
 from mmicl.episodes.records import Episode
 from mmicl.io.files import to_json
-from mmicl.io.outputs import OutputFolder
+from mmicl.outputs.owning import OutputFolder
 from mmicl.shards import Dataset
 from mmicl_data.exports.lines import ImageFiles, Inexpressible, write_splits
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from mmicl.errors import UserError, note
-from mmicl.io.outputs import OutputFolder
+from mmicl.io.errors import UserError, note
+from mmicl.outputs.owning import OutputFolder
 from mmicl.shards import Dataset
 from mmicl_data.exports.chats import write_messages, write_sharegpt
 from mmicl_data.exports.shards import write_shards

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from mmicl.episodes.records import Episode
-from mmicl.errors import UserError, note, shorten
+from mmicl.io.errors import UserError, note, shorten
 from mmicl.io.files import Folder
-from mmicl.io.images import content_hash, stored_form
-from mmicl.io.outputs import OutputFolder
+from mmicl.io.images.decoding import content_hash, stored_form
 from mmicl.io.progress import track
+from mmicl.outputs.owning import OutputFolder
 from mmicl.shards import Dataset
 
 MAX_NAMED = 10

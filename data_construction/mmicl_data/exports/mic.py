@@ -7,7 +7,7 @@ from typing import Any
 
 from mmicl.episodes.prompt import SLOT_TEXT, render
 from mmicl.episodes.records import Episode
-from mmicl.io.outputs import OutputFolder
+from mmicl.outputs.owning import OutputFolder
 from mmicl.shards import Dataset
 from mmicl_data.exports.lines import ImageFiles, Inexpressible, write_splits
 

@@ -8,7 +8,7 @@ import numpy as np
 from mmicl.episodes.prompt import render
 from mmicl.episodes.records import Episode
 from mmicl.io.files import Folder, to_json
-from mmicl.io.images import stored_form
+from mmicl.io.images.decoding import stored_form
 from mmicl.io.progress import track
 from mmicl.layouts.episode_shards import EPISODE_FORMAT, LISTING, RECORD, episode_images
 from mmicl.shards import Dataset, listing, writer

@@ -9,8 +9,8 @@ from typing import TypeVar
 from mmicl.episodes.fewshot import label_words, made_up_labels
 from mmicl.episodes.prompt import image_name
 from mmicl.episodes.records import Episode, Sample, escape_mentions, mention
-from mmicl.errors import UserError
-from mmicl_eval.questions import Question
+from mmicl.io.errors import UserError
+from mmicl_eval.metrics.questions import Question
 
 T = TypeVar("T")
 _TRIES = 50

@@ -9,18 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from mmicl.errors import UserError
-from mmicl.io.bank import ImageBank
+from mmicl.io.errors import UserError
 from mmicl.io.files import derive_seed
-from mmicl.io.image_sets import ImageSet
-from mmicl.io.outputs import OutputFolder
-from mmicl_eval.asking import Asker
+from mmicl.io.images.bank import ImageBank
+from mmicl.io.images.sets import ImageSet
+from mmicl.outputs.owning import OutputFolder
 from mmicl_eval.audits.changes import Change
 from mmicl_eval.benchmarks.base import Benchmark
-from mmicl_eval.leaks import LEFT_OUT, WITHOUT_TRAINING_IMAGES, leaked_questions
+from mmicl_eval.benchmarks.leaks import LEFT_OUT, WITHOUT_TRAINING_IMAGES, leaked_questions
+from mmicl_eval.benchmarks.scoring import groups_of
+from mmicl_eval.metrics.questions import (
+    Item,
+    Prediction,
+    Question,
+    Trial,
+    as_items,
+    prediction_lines,
+)
 from mmicl_eval.metrics.scores import Scores
-from mmicl_eval.questions import Item, Prediction, Question, Trial, as_items, prediction_lines
-from mmicl_eval.runner import (
+from mmicl_eval.metrics.statistics import gain, mean_percent
+from mmicl_eval.running.asking import Asker
+from mmicl_eval.running.runner import (
     NO_IMAGES,
     REUSABLE,
     Checked,
@@ -29,8 +38,6 @@ from mmicl_eval.runner import (
     prepare,
     refuse_without_effect,
 )
-from mmicl_eval.scoring import groups_of
-from mmicl_eval.statistics import gain, mean_percent
 
 MIN_GROUPS = 10
 ALPHA = 0.05

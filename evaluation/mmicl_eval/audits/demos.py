@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl_eval.audits import changes, power
 from mmicl_eval.audits.conditions import ALPHA, Audit, Outcome, figures, paired
+from mmicl_eval.benchmarks.scoring import groups_of
 from mmicl_eval.metrics.parsing import vqa_normal
-from mmicl_eval.questions import Question
+from mmicl_eval.metrics.questions import Question
+from mmicl_eval.metrics.statistics import count_draws, gain, mean_percent
 from mmicl_eval.reports.views import few_draws
-from mmicl_eval.runner import Loader
-from mmicl_eval.scoring import groups_of
-from mmicl_eval.statistics import count_draws, gain, mean_percent
+from mmicl_eval.running.runner import Loader
 
 VERDICTS = {
     "mapping": "It learns the mapping: shuffling the demonstrations' labels costs accuracy.",

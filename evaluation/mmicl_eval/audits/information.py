@@ -9,23 +9,23 @@ from typing import Any
 import numpy as np
 
 from mmicl.episodes.prompt import Prompt
-from mmicl.errors import UserError
-from mmicl.identity import spell
+from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint, write_bytes
 from mmicl.io.progress import track
+from mmicl.outputs.identity import spell
 from mmicl.predictors.base import Predictor, Representations
-from mmicl_eval.asking import CHUNK, Asker
 from mmicl_eval.audits import power
 from mmicl_eval.audits.conditions import MIN_GROUPS, Audit
 from mmicl_eval.audits.shuffle import shuffled_conditions
+from mmicl_eval.benchmarks.scoring import groups_of
+from mmicl_eval.metrics.questions import Prediction, Question
+from mmicl_eval.metrics.statistics import count_draws
 from mmicl_eval.pid.resampling import Groups
 from mmicl_eval.pid.shares import MIN_SAMPLES, Contributions, grouped_contributions
 from mmicl_eval.pid.unique import Unique, unique_information
-from mmicl_eval.questions import Prediction, Question
 from mmicl_eval.reports.views import few_draws
-from mmicl_eval.runner import Loader
-from mmicl_eval.scoring import groups_of
-from mmicl_eval.statistics import count_draws
+from mmicl_eval.running.asking import CHUNK, Asker
+from mmicl_eval.running.runner import Loader
 
 VERDICTS = {
     "x1": "The text holds more unique information about the model's answer than the image.",

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from mmicl.errors import note
+from mmicl.io.errors import note
+from mmicl_eval.metrics.statistics import count_draws
 from mmicl_eval.pid.shares import CLEAR
 from mmicl_eval.pid.unique import Unique
-from mmicl_eval.statistics import count_draws
 
 POWER = 0.8
 _LEAD = CLEAR + float(ndtri(POWER))

@@ -5,20 +5,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.files import to_json
-from mmicl.io.image_sets import ImageSet
-from mmicl.io.outputs import OutputFolder
-from mmicl.io.pages import render_page
-from mmicl.io.results import RESULTS, read_results, results_head, subject
+from mmicl.io.images.sets import ImageSet
+from mmicl.outputs.owning import OutputFolder
+from mmicl.outputs.pages import render_page
+from mmicl.outputs.results import RESULTS, read_results, results_head, subject
 from mmicl.predictors.base import Predictor
 from mmicl_eval.audits import demos, information, shuffle
 from mmicl_eval.audits.conditions import Audit
 from mmicl_eval.benchmarks.base import Benchmark
-from mmicl_eval.leaks import LEFT_OUT, WITHOUT_TRAINING_IMAGES, leaked_questions
+from mmicl_eval.benchmarks.leaks import LEFT_OUT, WITHOUT_TRAINING_IMAGES, leaked_questions
 from mmicl_eval.pid.validation import validate
 from mmicl_eval.reports import plots, views
-from mmicl_eval.runner import NO_IMAGES, Loader
+from mmicl_eval.running.runner import NO_IMAGES, Loader
 
 VERDICTS = {"shuffle": shuffle.VERDICTS, "demos": demos.VERDICTS, "pid": information.VERDICTS}
 _ANALYSIS = 3

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from mmicl.episodes.records import escape_mentions
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.files import to_json_lines, write_bytes
-from mmicl.io.outputs import OutputFolder
-from mmicl_eval.asking import Asker
+from mmicl.outputs.owning import OutputFolder
 from mmicl_eval.audits import changes, power
 from mmicl_eval.audits.conditions import ALPHA, MIN_GROUPS, Audit, Outcome, figures, paired
-from mmicl_eval.questions import Question
+from mmicl_eval.benchmarks.scoring import MAX_CATEGORIES, groups_of
+from mmicl_eval.metrics.questions import Question
+from mmicl_eval.metrics.statistics import count_draws
 from mmicl_eval.reports.views import few_draws
-from mmicl_eval.runner import Loader
-from mmicl_eval.scoring import MAX_CATEGORIES, groups_of
-from mmicl_eval.statistics import count_draws
+from mmicl_eval.running.asking import Asker
+from mmicl_eval.running.runner import Loader
 
 CONDITIONS = ("standard", "image_only", "text_only", "random")
 MATCHED = "matched"

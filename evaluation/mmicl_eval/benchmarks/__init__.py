@@ -5,18 +5,18 @@ Another package adds one through the entry-point group `mmicl.benchmarks`.
 
 from importlib.metadata import entry_points
 
-from mmicl.config import suggest
-from mmicl.errors import UserError
+from mmicl.io.config import suggest
+from mmicl.io.errors import UserError
 from mmicl_eval.benchmarks import choices, fewshot, generated, matching, open_answers, table, yes_no
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.benchmarks.class_questions import ClassQuestions
-from mmicl_eval.benchmarks.many_icl import ManyIcl
+from mmicl_eval.benchmarks.in_context.many_icl import ManyIcl
+from mmicl_eval.benchmarks.in_context.rules import Rules
+from mmicl_eval.benchmarks.in_context.smmile import Smmile
+from mmicl_eval.benchmarks.in_context.true_micl import TrueMicl
+from mmicl_eval.benchmarks.in_context.vl_icl import VlIcl
 from mmicl_eval.benchmarks.published import Published
-from mmicl_eval.benchmarks.rules import Rules
-from mmicl_eval.benchmarks.smmile import Smmile
 from mmicl_eval.benchmarks.sugarcrepe import SugarCrepe, SugarCrepeSingle
-from mmicl_eval.benchmarks.true_micl import TrueMicl
-from mmicl_eval.benchmarks.vl_icl import VlIcl
 
 __all__ = ["Benchmark", "Published"]
 

@@ -7,15 +7,15 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, PrivateAttr, field_validator
 
 from mmicl.episodes.fewshot import Shots
-from mmicl.errors import UserError, note
-from mmicl.io.bank import ImageBank
+from mmicl.io.errors import UserError, note
 from mmicl.io.files import to_json_lines
-from mmicl.io.image_sets import ImageSet
+from mmicl.io.images.bank import ImageBank
+from mmicl.io.images.sets import ImageSet
 from mmicl.layouts.rows import refusal
-from mmicl_eval.manner import AskingSettings
+from mmicl_eval.benchmarks.asking_settings import AskingSettings
+from mmicl_eval.benchmarks.submissions import ReplyFile
 from mmicl_eval.metrics import scores
-from mmicl_eval.questions import Item, Prediction, Trial
-from mmicl_eval.submissions import ReplyFile
+from mmicl_eval.metrics.questions import Item, Prediction, Trial
 
 RUNNING = {
     "data",

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import chain
 
 from mmicl.episodes.records import Episode, Sample
-from mmicl.errors import UserError
-from mmicl.io.sources import ImageSource
+from mmicl.io.errors import UserError
+from mmicl.io.images.sources import ImageSource
 from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.rows import Row
 from mmicl.shards import Dataset

@@ -10,12 +10,12 @@ from mmicl.io.files import to_json
 from mmicl.io.tables import delimited_lines, text_encoding
 from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.rows import Row
-from mmicl_eval import submissions
+from mmicl_eval.benchmarks import submissions
 from mmicl_eval.benchmarks.official import Sizes
 from mmicl_eval.benchmarks.published import ASK_PLAINLY, Published
+from mmicl_eval.benchmarks.submissions import ReplyFile
 from mmicl_eval.metrics import scores
-from mmicl_eval.questions import Item, Prediction, Question, Trial
-from mmicl_eval.submissions import ReplyFile
+from mmicl_eval.metrics.questions import Item, Prediction, Question, Trial
 
 _ROTATION = 1_000_000
 

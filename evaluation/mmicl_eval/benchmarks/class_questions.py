@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from mmicl.layouts import Layout
 from mmicl.layouts.base import Split
-from mmicl.layouts.class_questions import ClassQuestions as Reader
+from mmicl.layouts.folders.class_questions import ClassQuestions as Reader
 from mmicl.layouts.splits import ClassSplit
 from mmicl_eval.benchmarks.published import YES_NO, Published
 

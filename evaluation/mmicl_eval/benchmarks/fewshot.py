@@ -23,15 +23,15 @@ from mmicl.episodes.fewshot import (
 from mmicl.episodes.records import Episode, ImageRef, Sample
 from mmicl.episodes.selection import Guard
 from mmicl.episodes.templates import builtin_templates
-from mmicl.errors import UserError, note
-from mmicl.io.bank import ImageBank
+from mmicl.io.errors import UserError, note
 from mmicl.io.files import derive_seed
+from mmicl.io.images.bank import ImageBank
 from mmicl.layouts.rows import BadRow, Row, at_place
 from mmicl.layouts.source import Source, nest_reader_settings
 from mmicl.layouts.splits import ClassSplit
 from mmicl_eval.benchmarks.base import Benchmark
-from mmicl_eval.leaks import report_left_out, was_trained_on
-from mmicl_eval.questions import Question, Trial
+from mmicl_eval.benchmarks.leaks import report_left_out, was_trained_on
+from mmicl_eval.metrics.questions import Question, Trial
 
 
 class FewShot(Benchmark):

@@ -8,8 +8,8 @@ import numpy as np
 
 from mmicl_eval.benchmarks.matching import Raven, Winoground
 from mmicl_eval.benchmarks.yes_no import Mme
+from mmicl_eval.metrics.questions import Item
 from mmicl_eval.metrics.scores import Scores, ratio
-from mmicl_eval.questions import Item
 
 _ORIGIN = "mmicl tasks"
 

@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import ClassVar
 
 from mmicl.episodes.records import Sample, Template, mention
-from mmicl.errors import UserError, shorten
+from mmicl.io.errors import UserError, shorten
 from mmicl.io.files import to_json_lines
 from mmicl.io.tables import TableRow
 from mmicl.io.text import text_of
-from mmicl.layouts import Layout, choices
+from mmicl.layouts import Layout
 from mmicl.layouts.base import Split
-from mmicl_eval import submissions
+from mmicl.layouts.published import choices
+from mmicl_eval.benchmarks import submissions
 from mmicl_eval.benchmarks.official import Sizes
 from mmicl_eval.benchmarks.published import ASK_YES_OR_NO, YES_NO, Published
+from mmicl_eval.benchmarks.submissions import ReplyFile
 from mmicl_eval.metrics import scores
-from mmicl_eval.questions import Item, Prediction, Question
-from mmicl_eval.submissions import ReplyFile
+from mmicl_eval.metrics.questions import Item, Prediction, Question
 
 _PAIRINGS = [f"c{caption}_i{image}" for caption, image in product((0, 1), repeat=2)]
 

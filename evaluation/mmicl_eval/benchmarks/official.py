@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from mmicl.errors import note
+from mmicl.io.errors import note
 from mmicl.layouts.base import Split
-from mmicl.layouts.containers import DataSet
+from mmicl.layouts.hub.containers import DataSet
 
 Sizes = Mapping[Split, Mapping[int, str]]
 """For each split, the numbers of questions of its published sets, each with that set's name."""

@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import ClassVar
 
 from mmicl.io.files import to_json
-from mmicl.layouts import Layout, coco, find_layout
+from mmicl.layouts import Layout, find_layout
 from mmicl.layouts.base import Rows, Split
-from mmicl.layouts.captions import Karpathy
-from mmicl.layouts.hub_form import is_hub_form
-from mmicl.layouts.questions import VqaForm
+from mmicl.layouts.hub.hub_form import is_hub_form
+from mmicl.layouts.published import coco
+from mmicl.layouts.published.captions import Karpathy
+from mmicl.layouts.published.questions import VqaForm
 from mmicl.layouts.rows import Row
 from mmicl_eval.benchmarks.official import Sizes
 from mmicl_eval.benchmarks.published import Published
+from mmicl_eval.benchmarks.submissions import plain_id
 from mmicl_eval.metrics import scores
-from mmicl_eval.questions import Item
-from mmicl_eval.submissions import plain_id
+from mmicl_eval.metrics.questions import Item
 
 
 class VqaV2(Published):

@@ -8,29 +8,29 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from mmicl.config import as_list, suggest, validate
 from mmicl.episodes.prompt import parse_template, suits
 from mmicl.episodes.records import Episode, ImageRef, Sample, Template
 from mmicl.episodes.selection import SelectionConfig
-from mmicl.errors import UserError, note
-from mmicl.io.bank import ImageBank
+from mmicl.io.config import as_list, suggest, validate
+from mmicl.io.errors import UserError, note
 from mmicl.io.files import derive_seed
+from mmicl.io.images.bank import ImageBank
 from mmicl.io.progress import track
 from mmicl.layouts import BUILT_IN, Layout, find_layout
 from mmicl.layouts.base import Rows, Split
-from mmicl.layouts.containers import DataSet
 from mmicl.layouts.embedded import Overflow
-from mmicl.layouts.hub_form import is_hub_form, is_hub_name
-from mmicl.layouts.questions import Questions
+from mmicl.layouts.hub.containers import DataSet
+from mmicl.layouts.hub.hub_form import is_hub_form, is_hub_name
+from mmicl.layouts.published.questions import Questions
 from mmicl.layouts.rows import Row, sound_rows
 from mmicl.layouts.source import nest_reader_settings
-from mmicl_eval import submissions
+from mmicl_eval.benchmarks import submissions
 from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.benchmarks.demonstrations import Chooser, apart_from_queries
+from mmicl_eval.benchmarks.leaks import report_left_out, was_trained_on
 from mmicl_eval.benchmarks.official import Sizes, parts_of, size_warning
-from mmicl_eval.demonstrations import Chooser, apart_from_queries
-from mmicl_eval.leaks import report_left_out, was_trained_on
-from mmicl_eval.questions import Prediction, Question, Trial
-from mmicl_eval.submissions import ReplyFile
+from mmicl_eval.benchmarks.submissions import ReplyFile
+from mmicl_eval.metrics.questions import Prediction, Question, Trial
 
 GIVEN = "given demonstrations"
 """The name of the one trial of data whose rows all name their own demonstrations."""

@@ -8,20 +8,21 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mmicl.episodes.records import Sample
-from mmicl.errors import UserError, note
+from mmicl.io.errors import UserError, note
 from mmicl.io.files import to_json
 from mmicl.io.jsonfiles import json_items
 from mmicl.io.text import text_of
-from mmicl.layouts import Layout, sugarcrepe
+from mmicl.layouts import Layout
 from mmicl.layouts.base import Split
-from mmicl_eval import submissions
+from mmicl.layouts.published import sugarcrepe
+from mmicl_eval.benchmarks import submissions
 from mmicl_eval.benchmarks.matching import Matching
 from mmicl_eval.benchmarks.published import YES_NO, Published
+from mmicl_eval.benchmarks.submissions import ReplyFile
 from mmicl_eval.metrics import scores
 from mmicl_eval.metrics.in_context import as_said, of_values, with_means
 from mmicl_eval.metrics.parsing import find_choice
-from mmicl_eval.questions import Item, Prediction, Question
-from mmicl_eval.submissions import ReplyFile
+from mmicl_eval.metrics.questions import Item, Prediction, Question
 
 _NUMBERS = ("1", "2")
 _ORDERS = {"true_first": "positive-first", "true_second": "negative-first"}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.layouts import Layout
 from mmicl.layouts.base import Rows, Split
 from mmicl.layouts.rows import MAX_LIST_ITEMS, Row

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from mmicl.episodes.records import Template
-from mmicl.errors import UserError, note
+from mmicl.io.errors import UserError, note
 from mmicl.io.files import to_json_lines
 from mmicl.io.tables import delimited_lines, text_encoding
-from mmicl.layouts import yes_no
 from mmicl.layouts.base import Rows, Split
+from mmicl.layouts.published import yes_no
 from mmicl.layouts.rows import Row
-from mmicl_eval import submissions
+from mmicl_eval.benchmarks import submissions
 from mmicl_eval.benchmarks.official import Sizes
 from mmicl_eval.benchmarks.published import ASK_PLAINLY, ASK_YES_OR_NO, YES_NO, Published
+from mmicl_eval.benchmarks.submissions import ReplyFile
 from mmicl_eval.metrics import scores
-from mmicl_eval.questions import Item, Prediction
-from mmicl_eval.submissions import ReplyFile
+from mmicl_eval.metrics.questions import Item, Prediction
 
 MME_QUESTIONS = {
     **dict.fromkeys(("existence", "count", "position", "color"), 60),

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from mmicl_eval.metrics.questions import Item, Prediction
 from mmicl_eval.metrics.replies import bare, final_answers
 from mmicl_eval.metrics.scores import Metrics, Scores, Values, accuracy, ratio
-from mmicl_eval.questions import Item, Prediction
 
 OFFICIAL = "official_accuracy"
 _WORDS = (

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mmicl.episodes.replies import unwrapped
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl_eval.metrics.cider import cider as cider_scores
 from mmicl_eval.metrics.parsing import find_choice, mme_answer, pope_answer, squad_words, vqa_normal
+from mmicl_eval.metrics.questions import Item, Prediction
 from mmicl_eval.metrics.replies import final_answers, normal_form
-from mmicl_eval.questions import Item, Prediction
-from mmicl_eval.statistics import Shares
+from mmicl_eval.metrics.statistics import Shares
 
 Metrics = dict[str, float]
 Values = Sequence[float] | np.ndarray

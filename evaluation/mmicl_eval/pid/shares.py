@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl_eval.pid.resampling import Groups
 from mmicl_eval.pid.solver import Decomposition, Record, decompose
 

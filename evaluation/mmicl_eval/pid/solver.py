@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import entr
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 
 MAX_CELLS = 8_000_000
 MAX_SWEEPS = 400_000

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from mmicl_eval.benchmarks.base import Benchmark
-from mmicl_eval.questions import as_items
-from mmicl_eval.scoring import read_predictions
+from mmicl_eval.benchmarks.scoring import read_predictions
+from mmicl_eval.metrics.questions import as_items
 
 
 def answer_rows(benchmark: Benchmark, path: Path) -> Iterator[dict[str, Any]]:

@@ -8,13 +8,13 @@ import numpy as np
 
 from mmicl.classifier.batch import Answer, Outcome, Seen
 from mmicl.classifier.examples import Examples, label_text
-from mmicl.errors import one_line
-from mmicl.io.bank import ImageBank
-from mmicl.io.images import thumbnail_uri
-from mmicl.io.pages import render_page
+from mmicl.io.errors import one_line
+from mmicl.io.images.bank import ImageBank
+from mmicl.io.images.decoding import thumbnail_uri
+from mmicl.outputs.pages import render_page
 from mmicl_eval.metrics.calibration import calibration_error
+from mmicl_eval.metrics.statistics import gain, mean_percent
 from mmicl_eval.reports import plots, views
-from mmicl_eval.statistics import gain, mean_percent
 
 CONFUSIONS, IMAGES_OF_EACH, CLASSES_PRINTED = 10, 6, 100
 NONE = "(none of these)"

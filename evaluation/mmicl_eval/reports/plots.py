@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from mmicl.io.outputs import OutputFolder
+from mmicl.outputs.owning import OutputFolder
 
 Results = Mapping[str, Any]
 BLUE, GREY = "#2f6fba", "#a9b3c1"

@@ -6,10 +6,10 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from mmicl.errors import one_line
-from mmicl.io.pages import render_page
-from mmicl.io.results import subject
-from mmicl_eval.leaks import LEFT_OUT, WITHOUT_SHOWN_IMAGES, WITHOUT_TRAINING_IMAGES
+from mmicl.io.errors import one_line
+from mmicl.outputs.pages import render_page
+from mmicl.outputs.results import subject
+from mmicl_eval.benchmarks.leaks import LEFT_OUT, WITHOUT_SHOWN_IMAGES, WITHOUT_TRAINING_IMAGES
 from mmicl_eval.reports import plots
 
 REPORT = "report.html"

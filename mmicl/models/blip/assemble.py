@@ -19,7 +19,7 @@ from transformers import (
     InstructBlipVisionModel,
 )
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.models.config import Assembly
 from mmicl.models.hub import Base
 from mmicl.models.weights import load_pretrained, load_tokenizer

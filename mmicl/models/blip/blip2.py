@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.models.blip.instructblip import InstructBlip
 
 

@@ -11,7 +11,7 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint
 from mmicl.models import surgery, weights
 from mmicl.models.backbone import (
@@ -24,9 +24,9 @@ from mmicl.models.backbone import (
 )
 from mmicl.models.blip import assemble, processor
 from mmicl.models.config import ModelConfig
-from mmicl.models.decoder import Decoder
 from mmicl.models.hardware import send
 from mmicl.models.hub import Base
+from mmicl.models.running.decoder import Decoder
 from mmicl.models.tokens import PlainTokenizer
 
 _SLOT_TOKENS = ("图", "<visual_embedding>", "<image>")

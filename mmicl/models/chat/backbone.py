@@ -21,9 +21,9 @@ from mmicl.models.chat.families import Family, Pixels
 from mmicl.models.chat.processor import Processor, Unsupported, probe_image
 from mmicl.models.chat.tokens import USUAL_SIZE, ChatTokenizer
 from mmicl.models.config import ModelConfig
-from mmicl.models.decoder import Decoder
 from mmicl.models.hardware import send
 from mmicl.models.hub import Base
+from mmicl.models.running.decoder import Decoder
 from mmicl.models.tokens import ImageLayout
 
 

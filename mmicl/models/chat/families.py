@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmicl.errors import UserError
+from mmicl.io.errors import UserError
 from mmicl.models.config import ModelConfig
 from mmicl.models.tokens import ImageLayout
 from mmicl.models.transformers_compat import (

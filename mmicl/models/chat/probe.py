@@ -18,7 +18,7 @@ import transformers
 from torch import Tensor
 
 from mmicl.episodes.prompt import Image, Prompt, Role
-from mmicl.errors import first_line
+from mmicl.io.errors import first_line
 from mmicl.io.files import cache_root, read_cache, to_json, write_cache
 from mmicl.models import weights
 from mmicl.models.chat.processor import Unsupported, probe_image

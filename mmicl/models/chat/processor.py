@@ -11,9 +11,9 @@ import numpy as np
 import transformers
 from PIL import Image
 
-from mmicl.config import typed
 from mmicl.episodes.formats import family_wording
-from mmicl.errors import UserError
+from mmicl.io.config import typed
+from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint, to_json
 from mmicl.models import weights
 from mmicl.models.chat.families import Pixels, family_of

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from PIL import Image as Pillow
 
 from mmicl.episodes.prompt import Image, Prompt, Role
-from mmicl.errors import UserError, first_line
+from mmicl.io.errors import UserError, first_line
 from mmicl.models.chat.escaping import Escaper
 
 THINK, THOUGHT = "<think>", "</think>"

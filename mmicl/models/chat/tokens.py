@@ -11,8 +11,8 @@ from typing import Any, Self
 from PIL import Image as Pillow
 
 from mmicl.episodes.prompt import Prompt
-from mmicl.errors import UserError
-from mmicl.io.images import ImageLoader
+from mmicl.io.errors import UserError
+from mmicl.io.images.decoding import ImageLoader
 from mmicl.models.chat.processor import Processor, Unsupported
 from mmicl.models.chat.template import ChatTemplate
 from mmicl.models.config import LossOn

@@ -1,0 +1,1 @@
+"""Making shards: from sources, through rows and episodes, to files."""

@@ -1,0 +1,1 @@
+"""Benchmarks whose protocol gives each query its demonstrations."""

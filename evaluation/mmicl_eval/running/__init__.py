@@ -1,0 +1,1 @@
+"""Evaluating: asking a model, and saving its results."""

@@ -1,0 +1,61 @@
+"""Auditing whether a model uses the image, the text and the demonstrations."""
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+from pathlib import Path
+from typing import Any
+
+from mmicl.api.arguments import PathLike, as_integer, as_text, gather, workflow, wrong_type
+from mmicl.api.evaluate import as_benchmark
+from mmicl.api.in_memory import Data
+from mmicl.api.models import Model, find_model, freeing_models
+from mmicl.api.results import Audit
+from mmicl.io.config import suggest
+from mmicl.io.errors import UserError
+from mmicl.predictors.base import Predictor
+from mmicl_eval.audits import runner
+from mmicl_eval.benchmarks import find_benchmark
+
+
+@workflow
+@freeing_models()
+def audit(
+    kind: str,
+    benchmark: str,
+    model: Model | Sequence[Model],
+    data: Data,
+    out: PathLike,
+    *,
+    layer: int = 0,
+    overrides: Sequence[str] = (),
+    **settings: Any,
+) -> Audit:
+    """Run the audit `shuffle`, `demos` or `pid`, or carry on with it, as `mmicl audit` does.
+
+    In a shuffle audit, several models vote. `layer` is the one that `pid` gives its verdict for.
+    """
+    if as_text("kind", kind, f"one of {', '.join(runner.VERDICTS)}") not in runner.VERDICTS:
+        raise UserError(f"Unknown audit '{kind}'. {suggest(kind, runner.VERDICTS)}")
+    if (layer := as_integer("layer", layer)) and kind != "pid":
+        raise UserError("layer goes with the audit pid.")
+    folder, values = Path(as_text("out", out)), gather(overrides, settings)
+    find_benchmark(as_text("benchmark", benchmark, "the name of a benchmark"))
+    given: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
+    if not given:
+        raise wrong_type("model", model, "a model, or a list of one or more")
+    loaders, weights, trained = zip(*(find_model(each, values) for each in given), strict=True)
+    models, seen = dict(zip(_names(given), loaders, strict=True)), reduce(or_, trained)
+    with as_benchmark(benchmark, data, values) as chosen:
+        results = runner.run_audit(kind, benchmark, chosen, models, folder, layer, weights, seen)
+    return Audit(folder, results, chosen)
+
+
+def _names(models: Sequence[Any]) -> list[str]:
+    """The last part of each model's path, or the whole paths if two would then be the same."""
+    whole = [
+        f"model {number}" if isinstance(model, Predictor) else as_text("model", model)
+        for number, model in enumerate(models, 1)
+    ]
+    short = [Path(name).name or name for name in whole]
+    return short if len(set(short)) == len(short) else whole

@@ -1,0 +1,275 @@
+"""Labelling images from a few labelled examples."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+from pydantic import Field
+
+from mmicl.api.arguments import PathLike, as_text, gather, workflow, wrong_type
+from mmicl.api.in_memory import Data, are_pairs, as_path, as_table
+from mmicl.api.models import Model, find_model, freeing_models
+from mmicl.api.results import Result
+from mmicl.classifier.batch import Outcome, label_all
+from mmicl.classifier.config import ClassifierConfig
+from mmicl.classifier.core import Classifier
+from mmicl.classifier.examples import Examples, Pairs, label_text, read_examples
+from mmicl.classifier.queries import Query, check_reader, known_label, read_queries
+from mmicl.classifier.recent import classifier_of, examples_for
+from mmicl.classifier.table import LabelTable, page_of
+from mmicl.io.config import validate
+from mmicl.io.errors import UserError, note
+from mmicl.predictors.base import Predictor
+from mmicl_eval.benchmarks.submissions import csv_bytes
+from mmicl_eval.reports import classification
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+_IMAGES = (bytes, Image.Image, np.ndarray)
+
+
+class Classifying(ClassifierConfig):
+    """The settings of `mmicl classify` and `mmicl serve`."""
+
+    kind: str | None = None
+    """The examples' layout, where it is not recognised."""
+    columns: dict[str, str] = {}
+    """Our column names, to the tables' where they differ: `columns.answer=breed`."""
+    images: str | None = None
+    """Where the tables' images are, if not beside them."""
+    encoding: str | None = None
+    """Of tables that are not Unicode, such as `cp1250`."""
+    sheet: str | None = None
+    """Of an xlsx file with several tables."""
+    model: dict[str, Any] = {}
+    """Changes to the model's settings, such as `model.max_tokens=1024`."""
+    device: str = "auto"
+    """`cpu`, `cuda` or `cuda:N`, for the model and the encoder."""
+    precision: str = "auto"
+    """Of the model: `fp32` or `bf16`."""
+    ranks: int | None = Field(None, ge=1)
+    """Copies of the model that share its votes. Default: one for each visible GPU."""
+
+    @property
+    def classifier(self) -> ClassifierConfig:
+        own = {*ClassifierConfig.model_fields}
+        return ClassifierConfig(**self.model_dump(include=own, exclude_unset=True))
+
+    @property
+    def reader(self) -> dict[str, Any]:
+        own = {"kind", "columns", "images", "encoding", "sheet"}
+        return self.model_dump(include=own, exclude_defaults=True)
+
+
+def read_settings(values: Mapping[str, Any], *, always_asks: bool = False) -> Classifying:
+    """Refuses those that can have no effect. The playground `always_asks` the model."""
+    config = validate(Classifying, dict(values))
+    if "trials" in values and config.context is not None:
+        raise UserError("trials chooses the model's share, which context fixes. Leave out one.")
+    if config.context == 0 and not always_asks:
+        for key in sorted(values.keys() & {"shortlist", "shots"}):
+            raise UserError(f"With context=0 the model is not asked. Leave out {key}, or context.")
+    return config
+
+
+@dataclass(frozen=True)
+class Classification(Result):
+    path: Path | str
+    """The CSV file, or "" if none was asked for."""
+    chosen: str = field(repr=False)
+    """What the classifier chose from the examples, in plain sentences."""
+    _rows: list[dict[str, Any]] = field(repr=False)
+    _scores: dict[str, Any] = field(repr=False)
+    _left_out: list[str] = field(repr=False)
+
+    @property
+    def labels(self) -> list[Any]:
+        """For each image. `None` is "none of these", or an image that could not be read."""
+        return [row["label"] for row in self._rows]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """In percent. Empty unless some queries have true labels."""
+        return dict(self._scores.get("metrics", {}))
+
+    @property
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        return {name: (a, b) for name, (a, b) in self._scores.get("intervals", {}).items()}
+
+    @property
+    def report(self) -> Path | None:
+        """The page of confusions, if there is one."""
+        return page_of(Path(self.path)) if self.path and self._scores else None
+
+    @property
+    def figures(self) -> dict[str, "Figure"]:
+        return classification.figures(self._scores) if self._scores else {}
+
+    def to_pandas(self) -> "DataFrame":
+        """A row for each image, with the CSV file's columns."""
+        from pandas import DataFrame
+
+        return DataFrame(self._rows)
+
+    def to_dict(self) -> dict[str, Any]:
+        notes = {"notes": self._left_out} if self._left_out else {}
+        return {"images": len(self._rows), "errors": self._errors, **notes, **self._scores}
+
+    @property
+    def _errors(self) -> int:
+        return sum(bool(row["error"]) for row in self._rows)
+
+    def __str__(self) -> str:
+        refused = self.labels.count(None) - self._errors
+        line = (
+            f"Labelled {len(self._rows) - self._errors - refused:,} of {len(self._rows):,} images."
+        )
+        if refused:
+            line += f' For {refused:,} the answer is "none of these".'
+        if self._errors:
+            line += f" {self._errors:,} could not be read: see the column error."
+        above = [classification.text(self._scores)] if self._scores else self._left_out
+        return "\n".join([*above, line])
+
+
+@workflow
+@freeing_models()
+def classify(
+    images: "Data | Sequence[Any]",
+    model: Model,
+    examples: Data,
+    out: PathLike | None = None,
+    *,
+    reject: bool = False,
+    overrides: Sequence[str] = (),
+    **settings: Any,
+) -> Classification:
+    """Label images from labelled examples, or carry on with that, as `mmicl classify` does.
+
+    `images` is a path or a table in memory, or a list of paths, images or (image, label) pairs.
+    """
+    values = gather(overrides, settings)
+    config = read_settings(values)
+    if not isinstance(reject, bool):
+        raise wrong_type("reject", reject, "True or False")
+    table = None if out is None else LabelTable(Path(as_text("out", out)))
+    load = find_model(model, values).load
+    with ExitStack() as stack:
+        if table:
+            stack.enter_context(table.claim())
+        reader = _Reader(config.reader, stack)
+        pairs = reader.examples(examples)
+        remembering = model if isinstance(model, Predictor) and are_pairs(examples) else None
+        checked = examples_for(remembering, pairs) if remembering else Examples.check(pairs)
+        queries = list(reader.queries(images, set(map(label_text, checked.labels))))
+        check_reader(config.reader, reader.paths)
+        if table:
+            has_page = any(query.truth for query in queries)
+            table.check_work(checked.fingerprint, reader.inputs, has_page=has_page)
+        if remembering:
+            classifier = classifier_of(remembering, checked, config.classifier)
+        else:
+            classifier = Classifier(load(), checked, config.classifier)
+        if table:
+            table.begin(classifier.fingerprint)
+        note(chosen := classifier.describe())
+        outcomes = (
+            label_all(classifier, queries, table.answers, table.add)
+            if table
+            else label_all(classifier, queries)
+        )
+        scores = classification.score(outcomes, checked, reject)
+        rows = _as_rows(outcomes, checked.labels, reject)
+        if table:
+            page = classification.page(scores, outcomes, checked, chosen) if scores else None
+            cells = csv_bytes([[*rows[0]], *(_as_cells(row) for row in rows)])
+            table.write(cells, page, {outcome.hash for outcome in outcomes})
+    left_out = classification.left_out(outcomes)
+    return Classification(table.path if table else "", chosen, rows, scores, left_out)
+
+
+def _as_image(given: Any) -> Any:
+    return Path(given) if isinstance(given, str | os.PathLike) else given
+
+
+@dataclass
+class _Reader:
+    """Reads examples and queries from files or from memory, and notes where they were."""
+
+    settings: dict[str, Any]
+    stack: ExitStack
+    paths: list[Path] = field(default_factory=list)
+    """All that the settings could apply to."""
+    inputs: list[Path] = field(default_factory=list)
+    """The user's own files and folders of queries."""
+
+    def examples(self, examples: Any) -> Pairs:
+        if are_pairs(examples):
+            return [(_as_image(image), label) for image, label in examples]
+        path = self.stack.enter_context(as_path("examples", examples, self.settings))
+        self.paths.append(Path(path))
+        return read_examples(path, **self.settings)
+
+    def queries(self, images: Any, labels: Collection[str]) -> Iterator[Query]:
+        if isinstance(images, np.ndarray) and images.ndim == 4:
+            images = list(images)
+        items = [images] if isinstance(images, (str, os.PathLike, *_IMAGES)) else images
+        if not isinstance(items, list | tuple) or any(isinstance(item, Mapping) for item in items):
+            yield from self._in_memory_table(images, labels)
+            return
+        if not items:
+            raise UserError("There are no images to label.")
+        for number, item in enumerate(items):
+            paired = isinstance(item, tuple | list) and len(item) == 2
+            image = _as_image(item[0] if paired else item)
+            truth = known_label(label_text(item[1]), labels) if paired else ""
+            if not isinstance(image, (Path, *_IMAGES)):
+                raise wrong_type(
+                    f"images[{number}]", image, "a path, bytes, a PIL image or an array"
+                )
+            if not isinstance(image, Path):
+                yield Query(f"number {number}", image, truth)
+                continue
+            self.inputs.append(image)
+            if paired:
+                yield Query(str(image), image, truth)
+            else:
+                self.paths.append(image)
+                yield from read_queries(image, labels, self.settings)
+
+    def _in_memory_table(self, images: Any, labels: Collection[str]) -> Iterator[Query]:
+        path = self.stack.enter_context(as_table("images", images, self.settings))
+        self.paths.append(path)
+        for number, query in enumerate(read_queries(path, labels, self.settings)):
+            made = query.name.startswith(str(path.parent))
+            yield replace(query, name=f"row {number}") if made else query
+
+
+def _as_rows(
+    outcomes: Sequence[Outcome], labels: Sequence[Any], reject: bool
+) -> list[dict[str, Any]]:
+    """The labels are the examples' own objects."""
+    given, rows = {label_text(label): label for label in labels}, []
+    known, labelled = set(given), any(outcome.query.truth for outcome in outcomes)
+    for outcome in outcomes:
+        query, answer = outcome.query, outcome.answer
+        row = {"image": query.name} | dict.fromkeys(("label", "confidence", "familiarity"))
+        row |= answer.columns(reject) if answer else {}
+        row |= {"label": given.get(row["label"] or ""), "error": outcome.error}
+        if labelled:
+            right = answer and classification.is_right(answer, query.truth, known, reject)
+            truth = given.get(query.truth, query.truth or None)
+            row |= {"true_label": truth, "correct": right if outcome.is_scored else None}
+        rows.append(row)
+    return rows
+
+
+def _as_cells(row: Mapping[str, Any]) -> list[Any]:
+    return [label_text(v) if "label" in key and v is not None else v for key, v in row.items()]

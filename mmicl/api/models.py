@@ -1,0 +1,65 @@
+"""The model of an evaluation or an audit: finding it, loading it late, and freeing it."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from mmicl.api.arguments import PathLike, as_text
+from mmicl.io.errors import UserError
+from mmicl.io.images.sets import ImageSet
+from mmicl.models.checkpoint import read_info
+from mmicl.outputs.identity import of_settings
+from mmicl.predictors.base import Predictor
+from mmicl.predictors.copies import load_copies
+from mmicl.predictors.loading import check_local, is_endpoint, training_images_of
+from mmicl_eval.running.runner import Loader
+
+Model = PathLike | Predictor
+
+
+class ChosenModel(NamedTuple):
+    """What is known of a model before it is loaded."""
+
+    load: Loader
+    weights: str
+    """The digest of its weights, if it is a checkpoint."""
+    training_images: ImageSet
+
+
+def find_model(model: Model, values: Mapping[str, Any]) -> ChosenModel:
+    others = training_images_of(str(run)) if (run := values.get("unseen_by")) else ImageSet()
+    if isinstance(model, Predictor):
+        for key in sorted(values.keys() & {"model", "device", "precision"}):
+            raise UserError(f"The model is loaded already, so give its {key} to mmicl.load.")
+        if "ranks" in values and "rank" not in values:
+            raise UserError(
+                "The model is loaded already, on one device. Give its name in place of it, or "
+                "leave out ranks."
+            )
+        return ChosenModel(lambda: model, "", model.training_images | others)
+    name = as_text("model", model, "a path, a name, a URL, or a model from mmicl.load")
+    checkpoint, changes = check_local(name), values.get("model", {})
+    if not isinstance(changes, dict):
+        raise UserError("Name the model with --model, and change its settings with model.KEY=…")
+    if is_endpoint(name) and "device" in values and "rank" not in values:
+        raise UserError("device has no effect on an endpoint: its server decides. Leave it out.")
+    weights = of_settings(read_info(checkpoint)) if checkpoint else ""
+    trained = training_images_of(str(checkpoint or changes.get("pretrained") or name))
+    return ChosenModel(partial(load_copies, name, values), weights, trained | others)
+
+
+@contextmanager
+def freeing_models() -> Iterator[None]:
+    """Afterwards, return the memory of the models that the block loaded and dropped."""
+    try:
+        yield
+    finally:
+        if "torch" in sys.modules:
+            import torch
+
+            from mmicl.models.memory import give_back
+
+            give_back()
+            torch.cuda.empty_cache()

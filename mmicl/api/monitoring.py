@@ -1,0 +1,34 @@
+"""Running a benchmark or a suite during training."""
+
+from pathlib import Path
+
+from mmicl.api.evaluate import check_evaluation, evaluate
+from mmicl.io.errors import note
+from mmicl.training.extensions import Step
+from mmicl.training.job import Job
+from mmicl.training.ranks.world import World
+
+
+class BenchmarkCallback:
+    """Evaluates the step's checkpoint, as `mmicl eval` would. The ranks share the questions."""
+
+    def __init__(self, job: Job, world: World) -> None:
+        if not (benchmark := job.config.benchmark):
+            raise ValueError("the job has no benchmark")
+        self._benchmark, self._world = benchmark, world
+        trained = job.dataset.training_images()
+        check_evaluation(benchmark.name, benchmark.data, benchmark.settings, trained)
+
+    def __call__(self, step: Step) -> dict[str, float]:
+        benchmark, alone = self._benchmark, self._world.size == 1
+        if not step.checkpoint or (step.number % benchmark.every and step.number < step.total):
+            return {}
+        name = Path(benchmark.name).stem
+        out = step.out / "benchmarks" / f"{name}-{step.checkpoint.name}"
+        settings = benchmark.settings | ({"ranks": 1} if alone else {})  # It starts no copies.
+        result = evaluate(benchmark.name, step.checkpoint, benchmark.data, out, **settings)
+        shares = self._world.gather((result.metrics, str(result)) if result.finished else None)
+        metrics, text = next(filter(None, shares))  # The last rank to end has the figures.
+        if step.rank == 0:
+            note(f"Step {step.number}: {name}\n{text}")
+        return {f"{name}/{metric}": value for metric, value in metrics.items()}

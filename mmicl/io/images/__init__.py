@@ -1,0 +1,1 @@
+"""Images: finding, decoding, hashing and holding them."""

@@ -1,0 +1,1 @@
+"""Dialogues, as other trainers keep them."""

@@ -1,0 +1,1 @@
+"""Folders of images, with their labels or boxes."""

@@ -1,0 +1,1 @@
+"""Data sets in Hugging Face's form."""

@@ -1,0 +1,1 @@
+"""Named data sets, each in its own layout."""

@@ -1,0 +1,1 @@
+"""Owning and checking what commands write, and finding stored work again."""

@@ -1,0 +1,25 @@
+"""The kinds of recipe, by the name that a recipe's key `kind` gives."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmicl.io.config import suggest
+from mmicl.io.errors import UserError
+from mmicl.recipes.base import Recipe
+from mmicl.recipes.quickstart import Quickstart
+from mmicl.recipes.study import Study
+from mmicl.recipes.teach import Teach
+
+KINDS: dict[str, type[Recipe]] = {
+    "quickstart": Quickstart,
+    "study": Study,
+    "teach": Teach,
+}
+
+
+def kind_of(values: Mapping[str, Any], where: object) -> str:
+    """The kind of a recipe or of its folder's record. The first release named none."""
+    kind = str(values.get("kind") or ("study" if "arms" in values else "quickstart"))
+    if kind not in KINDS:
+        raise UserError(f"{where}: unknown kind '{kind}'. {suggest(kind, KINDS)}")
+    return kind

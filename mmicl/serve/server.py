@@ -1,0 +1,83 @@
+"""The application of `mmicl serve`, and running it. An upload never gets a name on disk."""
+
+import socket
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+
+import mmicl
+from mmicl.io.errors import UserError, note
+from mmicl.serve import api, playground
+from mmicl.serve.guard import Access, Guard
+from mmicl.serve.service import Service
+
+SECONDS_TO_FINISH = 3
+_PAGES = {
+    "/": ("index.html", "text/html"),
+    "/playground.js": ("playground.js", "text/javascript"),
+    "/playground.css": ("playground.css", "text/css"),
+}
+_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
+
+
+def application(service: Service, access: Access) -> FastAPI:
+    # FastAPI's own pages about the routes would load scripts from other sites.
+    app = FastAPI(title="mmicl", version=mmicl.__version__, docs_url=None, redoc_url=None)
+    app.include_router(api.routes(service, access))
+    app.include_router(playground.routes(service))
+    for path, (name, kind) in _PAGES.items():
+        app.add_api_route(path, _page(name, kind), include_in_schema=False)
+    app.add_exception_handler(UserError, _refuse)
+    app.add_exception_handler(RequestValidationError, _refuse)
+    app.add_middleware(Guard, access=access)
+    return app
+
+
+def _page(name: str, kind: str) -> Callable[[], Awaitable[Response]]:
+    content = (Path(__file__).with_name("static") / name).read_bytes()
+
+    async def send() -> Response:
+        return Response(content, headers={"Content-Security-Policy": _POLICY}, media_type=kind)
+
+    return send
+
+
+async def _refuse(_: Request, error: Exception) -> Response:
+    cause = str(error)
+    if isinstance(error, RequestValidationError):
+        field, problem = error.errors()[0]["loc"][-1], error.errors()[0]["msg"]
+        cause = (
+            f"{field}: {'send a file in this multipart field' if field == 'image' else problem}."
+        )
+    return JSONResponse({"detail": cause}, 422)
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Take the port before any long work. Connections are refused until `run`."""
+    reserved = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        reserved.bind((host, port))
+    except OSError as error:
+        reserved.close()
+        raise UserError(
+            f"Port {port} of {host} is taken or not allowed ({error.strerror}). Choose another "
+            "with --port or --host."
+        ) from None
+    return reserved
+
+
+def run(service: Service, access: Access, reserved: socket.socket) -> None:
+    app = application(service, access)
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=SECONDS_TO_FINISH)
+    reserved.listen()
+    host = f"[{access.host}]" if ":" in access.host else access.host
+    note(f"The playground is at http://{host}:{reserved.getsockname()[1]}. Ctrl-C ends it.")
+    try:
+        uvicorn.Server(config).run([reserved])
+    except KeyboardInterrupt:
+        note("The server has stopped.")

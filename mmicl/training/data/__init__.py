@@ -1,0 +1,1 @@
+"""From stored episodes to each rank's micro-batches."""

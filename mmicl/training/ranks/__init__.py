@@ -1,0 +1,1 @@
+"""The processes of a job: starting, meeting and stopping them."""

@@ -1,4 +1,0 @@
-from mmicl_cli.main import main
-
-if __name__ == "__main__":
-    main()
