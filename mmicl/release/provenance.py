@@ -55,7 +55,11 @@ def find_provenance(source: Path, results: Sequence[Path]) -> Provenance:
     if (source / stored.RECIPE_INFO).is_file():
         for name in stored.read_recipe(source)["results"]:
             if (source / name / RESULTS).is_file():
-                figures += _figures(source / name, info.fingerprint, of_own_recipe=True)
+                try:
+                    figures += _figures(source / name, info.fingerprint, of_own_recipe=True)
+                except UserError as error:
+                    run = checkpoint.parent.parent
+                    raise UserError(f"{error} Or export {run}, which takes no results.") from None
     return Provenance(checkpoint, trainings, figures + figures_of(results, info.fingerprint))
 
 
