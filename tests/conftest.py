@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+sys.path.insert(0, str(Path(__file__).with_name("support")))
+
 from helpers import built, class_folders, question_rows, save_table
 from mmicl.cli.main import main
 from mmicl.io.processes import name_accelerator
@@ -15,7 +17,7 @@ from mmicl.io.processes import name_accelerator
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
-SITE = Path(__file__).with_name("site")
+SITE = Path(__file__).parent / "support" / "site"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), os.environ.get("PYTHONPATH")]))
 runpy.run_path(str(SITE / "sitecustomize.py"))
 

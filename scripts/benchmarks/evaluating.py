@@ -54,7 +54,7 @@ def compare(given: argparse.Namespace, work: Path) -> None:
     for each in (5, 1):
         rows = [(p, text + BRIEFLY, p.parent.name) for p in images for text in QUESTIONS[:each]]
         table = write_table(work / f"{each}.csv", rows)
-        rival = [given.lmms, Path(__file__).with_name("lmms_side.py"), table, SMOLVLM, 5]
+        rival = [given.lmms, Path(__file__).parent / "peers/lmms_side.py", table, SMOLVLM, 5]
         report(
             f"{each} questions to an image",
             {"mmicl": side("ours", table), "lmms-eval": measure(rival)},

@@ -67,7 +67,7 @@ def chosen_parts(patterns: Sequence[str]) -> set[str]:
 def run_here(name: str, work: Path, given: argparse.Namespace) -> bool:
     try:
         name_accelerator()
-        from gpu_parts import Part
+        from gpu.parts import Part
 
         Part(name, work, given.size, given.profile, given.peak_tflops).run()
     except Exception:

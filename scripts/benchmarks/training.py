@@ -213,7 +213,7 @@ def compare(given: argparse.Namespace, work: Path) -> None:
     if given.trl:
         episodes = for_trl(Dataset(work / "data"), work)
         sides["TRL SFTTrainer"] = measure(
-            [given.trl, Path(__file__).with_name("trl_side.py"), episodes]
+            [given.trl, Path(__file__).parent / "peers/trl_side.py", episodes]
         )
         ratio = sides["TRL SFTTrainer"]["seconds"] / EPOCHS / sides["mmicl"]["warm"]
         print(f"With a warm cache, an epoch is {ratio:.2f}× as fast as in TRL.")

@@ -56,7 +56,7 @@ def test_the_manuals_suite_runs(tmp_path):
         def image_features(self, hashes, images):
             return np.array([np.asarray(images(h), float).ravel()[::50] for h in hashes])
 
-    page = (Path(__file__).parents[2] / "docs/scoring.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/evaluating.md").read_text()
     path = save_text(tmp_path / "ours.yaml", re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[0])
     rows = [row | {"category": ["total", "date"][n % 2]} for n, row in enumerate(question_rows(12))]
     save_table(tmp_path / "receipts.csv", rows)

@@ -172,7 +172,7 @@ def launched(models, data, tmp_path_factory):
         words += ["deepspeed=zero3", "micro_batch_size=1"] * (name in SHARDED)
         jobs.append(["lora", *settings(data, root / name, "batch_size=12", *words)])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=":")
+        patch.setenv("PYTHONPATH", str(ROOT / "tests/support"), prepend=":")
         launcher = [sys.executable, "-m", "mmicl.training.ranks.launch", "2"]
         subprocess.run([*launcher, "launched", json.dumps(jobs)], check=True)
     return root

@@ -44,7 +44,7 @@ def test_ranks_get_the_gpus_by_the_names_that_they_were_given(monkeypatch):
 def test_the_gpu_check_passes_and_goes_on_after_a_part_that_fails(world, tmp_path, monkeypatch):
     """The part `tests` would run this suite's own tests again, so it is the one that fails."""
     monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
-    monkeypatch.setattr("gpu_parts.Part.tests", lambda _: 1 / 0)
+    monkeypatch.setattr("gpu.parts.Part.tests", lambda _: 1 / 0)
     import gpu_check
 
     assert gpu_check.main(["--size", "tiny", "--one-process", "--out", str(tmp_path)]) == 1
@@ -57,7 +57,7 @@ def test_the_gpu_check_passes_and_goes_on_after_a_part_that_fails(world, tmp_pat
 
 def test_the_gpu_check_fails_below_its_targets(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts/benchmarks")
-    from gpu_parts import Part
+    from gpu.parts import Part
 
     save_json(tmp_path / "chat-model.json", {"device": "NVIDIA H100 80GB HBM3"})
     save_json(tmp_path / "chat-stock.json", {"episodes_per_second": 10})

@@ -19,7 +19,7 @@ from mmicl.predictors.backbone import BackbonePredictor
 from mmicl.training.job import prepare_job
 from mmicl.training.loop import train
 
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).parents[1] / "stored"
 FIRST = STORED / "v1-commands"
 COMMANDS = (FIRST / "commands.txt").read_text().splitlines()
 FLAT = {"chat-eval", "suite", "shuffle", "pid"}

@@ -15,13 +15,13 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-import gpu_inputs
 import torch
-from gpu_stock import train_stock
+import training as timing
+from gpu import inputs
+from gpu.stock import train_stock
 from torch.utils.flop_counter import FlopCounterMode
 
 import mmicl
-import training as timing
 from mmicl.io.files import to_json, write_bytes
 from mmicl.models.hardware import choose_device, peak_memory
 from mmicl.models.hub import fetch_base
@@ -111,16 +111,16 @@ class Part:
             "tests/models/test_attention.py",
             "tests/models/test_conformance.py",
         ]
-        root, env = Path(__file__).parents[2], os.environ | {"OMP_NUM_THREADS": "1"}
+        root, env = Path(__file__).parents[3], os.environ | {"OMP_NUM_THREADS": "1"}
         subprocess.run([*command, "-n", "4", *files], cwd=root, env=env, check=True)
 
     def model(self) -> None:
         device, pixels = choose_device(), (384, 288) if self.size == "full" else (64, 64)
-        gpu_inputs.write_episodes(self.data.parent, TIMED[self.size][self.family].episodes, pixels)
-        write = gpu_inputs.write_xl if self.family == "xl" else gpu_inputs.write_chat
+        inputs.write_episodes(self.data.parent, TIMED[self.size][self.family].episodes, pixels)
+        write = inputs.write_xl if self.family == "xl" else inputs.write_chat
         self.record(weights=write(self.home / "model", self.size, self.data, device))
         if self.family == "xl":
-            gpu_inputs.copy_with_dropout(self.home / "model", self.home / "model-dropout")
+            inputs.copy_with_dropout(self.home / "model", self.home / "model-dropout")
         with ThreadPoolExecutor() as pool:  # Their digests are kept for the other parts.
             list(pool.map(fetch_base, map(str, self.home.glob("model*"))))
         if device.type == "cuda":

@@ -120,7 +120,7 @@ def test_help_and_build_import_no_torch(classes, tmp_path):
 def test_the_manuals_commands_run_as_written(cli, finished, monkeypatch):
     monkeypatch.chdir(finished.parents[1])
     pages = ("quickstart", "data", "training", "evaluating", "auditing", "releasing")
-    pages += ("chat-models", "scoring")
+    pages += ("chat-models", "classifying")
     text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
     lines = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).splitlines()
     assert len(lines) > 15

@@ -4,10 +4,10 @@ from typing import Any
 
 import peft
 import torch
+import training as timing
 import transformers as hf
 from torch.nn.utils.rnn import pad_sequence
 
-import training as timing
 from mmicl.episodes.prompt import render
 from mmicl.models.loading import build_skeleton
 from mmicl.training.job import Job

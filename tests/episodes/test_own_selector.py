@@ -11,7 +11,7 @@ from helpers import built, episodes_by_id, question_rows, save_table, save_text
 from mmicl.io.errors import UserError
 from mmicl.io.hooks import HookError
 
-MANUAL = Path(__file__).parents[2] / "docs" / "selectors.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "extending.md"
 CODE = """
 def in_order(pool, images):
     assert images(pool[0].images[0].hash).size == (48, 32)
@@ -69,6 +69,8 @@ def test_its_error_is_named_before_anything_is_written(table, name, trace):
 
 
 def test_the_manuals_selector_runs(table):
-    save_text(Path("mine.py"), re.search("```python\n(.*?)```", MANUAL.read_text(), re.S)[1])
+    blocks = re.findall("```python\n(.*?)```", MANUAL.read_text(), re.S)
+    (code,) = (block for block in blocks if "SharedWords" in block)
+    save_text(Path("mine.py"), code)
     episodes = episodes_by_id(built(table, "out", "shots=2", "selection=mine:SharedWords"))
     assert {len(episode.demonstrations) for episode in episodes.values()} == {2}

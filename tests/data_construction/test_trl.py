@@ -13,7 +13,7 @@ trl = pytest.importorskip("trl")
 def test_sft_trainer_takes_steps_on_the_messages_export(cli, data, models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cli("export-data", data, "--format", "messages", "--out", "runs/messages")
-    page = (ROOT / "docs" / "exporting-data.md").read_text()
+    page = (ROOT / "docs" / "data.md").read_text()
     (code,) = (block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "trl" in block)
     code = code.replace("HuggingFaceTB/SmolVLM-256M-Instruct", str(saved_model("llava", models)))
     code = code.replace("max_length=None", "max_length=None, max_steps=2, use_cpu=True, bf16=False")

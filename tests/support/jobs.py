@@ -14,7 +14,7 @@ from mmicl.training.job import prepare_job
 from mmicl.training.loop import train
 from tiny_models import family_settings
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def settings(data, out, *more):

@@ -90,7 +90,7 @@ def test_the_papers_recipe_runs_on_real_samples(cli, in_process, samples, tmp_pa
         (data / name.removesuffix("_mini")).symlink_to(samples / name)
     long_sources(data)
     bongard_hoi(data / "bongard_hoi")
-    recipe = Path(__file__).with_name("data") / "paper-on-samples.yaml"
+    recipe = Path(__file__).with_name("paper-on-samples.yaml")
     model, out = f"model.pretrained={flan_t5_instructblip(tmp_path / 'model')}", tmp_path / "out"
     ended = cli("run", recipe, model, "--data", data, "--seed", 3, "--out", out)
     printed, arm = ended.out, out / "arms" / "full-seed3"
