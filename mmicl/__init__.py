@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmicl.io.errors import UserError
+from mmicl.io.version import __version__ as __version__
 from mmicl.predictors.base import Predictor
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ __all__ = [
     "run",
     "train",
 ]
-__version__ = "0.1.0"
+
 
 # The workflows stand above this package, so each is imported when it is first used.
 _WORKFLOWS = {n: f"api.{n}" for n in ("audit", "build", "classify", "evaluate", "export", "train")}

@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-sys.path.insert(0, str(Path(__file__).with_name("support")))
-
 from helpers import built, class_folders, question_rows, save_table
 from mmicl.cli.main import main
 from mmicl.io.processes import name_accelerator
