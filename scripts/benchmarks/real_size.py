@@ -28,18 +28,18 @@ def stop_after_the_first(step: Any) -> None:
 
 
 def write_inputs(work: Path, name: str) -> None:
-    import gpu_inputs
     import torch
+    from gpu import inputs
 
     episodes, cpu = work / "data" / "episodes", torch.device("cpu")
     if not episodes.exists():
-        gpu_inputs.write_episodes(episodes.parent, 8, (320, 240))
+        inputs.write_episodes(episodes.parent, 8, (320, 240))
     torch.set_default_dtype(torch.bfloat16)  # In fp32 the models would not fit.
     if name == "qwen3-vl-2b" and not (work / name).exists():
-        gpu_inputs.write_chat(work / name, "full", episodes, cpu)
+        inputs.write_chat(work / name, "full", episodes, cpu)
     if name == "instructblip-xl" and not (work / name).exists():
-        gpu_inputs.write_xl(work / "without-dropout", "full", episodes, cpu)
-        gpu_inputs.copy_with_dropout(work / "without-dropout", work / name)
+        inputs.write_xl(work / "without-dropout", "full", episodes, cpu)
+        inputs.copy_with_dropout(work / "without-dropout", work / name)
 
 
 def peak_of(*words: object, status: int = 0) -> float:
