@@ -1,7 +1,6 @@
 """Teach vision-language models to learn from interleaved image-and-text examples."""
 
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmicl.io.errors import UserError
@@ -14,6 +13,7 @@ if TYPE_CHECKING:
     from mmicl.api.classify import classify
     from mmicl.api.evaluate import evaluate
     from mmicl.api.export import export
+    from mmicl.api.load import load
     from mmicl.api.train import train
     from mmicl.recipes.running import run
 
@@ -32,7 +32,9 @@ __all__ = [
 
 
 # The workflows stand above this package, so each is imported when it is first used.
-_WORKFLOWS = {n: f"api.{n}" for n in ("audit", "build", "classify", "evaluate", "export", "train")}
+_WORKFLOWS = {
+    n: f"api.{n}" for n in ("audit", "build", "classify", "evaluate", "export", "load", "train")
+}
 _WORKFLOWS["run"] = "recipes.running"
 
 if not TYPE_CHECKING:  # A type checker would take any name for valid.
@@ -45,16 +47,3 @@ if not TYPE_CHECKING:  # A type checker would take any name for valid.
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
-
-
-def load(
-    path: str | Path, *, device: str = "auto", precision: str = "auto", **settings: Any
-) -> Predictor:
-    """Load a run, a checkpoint, an export, a Hugging Face model, or the URL of an endpoint.
-
-    `precision` is `fp32`, `bf16`, or `auto`: bf16 on a GPU that has it, and otherwise fp32.
-    `settings` change the model's own, as in `max_tokens=1024`.
-    """
-    from mmicl.predictors.loading import load_predictor
-
-    return load_predictor(str(path), device, precision, settings)

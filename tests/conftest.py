@@ -111,11 +111,11 @@ def world():
 @pytest.fixture
 def in_process(world, monkeypatch):
     """Workflows train in this process, which spares each training the launcher and its imports."""
+    from mmicl.api.monitoring import train_with_benchmark
     from mmicl.training.job import prepare_job
-    from mmicl.training.loop import train
 
     def run(config, overrides, ranks):
-        train(prepare_job(config, overrides), world)
+        train_with_benchmark(prepare_job(config, overrides), world)
 
     monkeypatch.setattr("mmicl.api.train._launch", run)
 

@@ -1,20 +1,27 @@
 """Running a benchmark or a suite during training."""
 
+import threading
 from pathlib import Path
 
 from mmicl.api.evaluate import check_evaluation, evaluate
 from mmicl.io.errors import note
+from mmicl.training.config import BenchmarkConfig
 from mmicl.training.extensions import Step
 from mmicl.training.job import Job
+from mmicl.training.loop import train
 from mmicl.training.ranks.world import World
+
+
+def train_with_benchmark(job: Job, world: World, stop: threading.Event | None = None) -> None:
+    """Run a job on this rank. Training cannot import evaluation, so it is handed the callback."""
+    benchmark = job.config.benchmark
+    train(job, world, stop, BenchmarkCallback(benchmark, job, world) if benchmark else None)
 
 
 class BenchmarkCallback:
     """Evaluates the step's checkpoint, as `mmicl eval` would. The ranks share the questions."""
 
-    def __init__(self, job: Job, world: World) -> None:
-        if not (benchmark := job.config.benchmark):
-            raise ValueError("the job has no benchmark")
+    def __init__(self, benchmark: BenchmarkConfig, job: Job, world: World) -> None:
         self._benchmark, self._world = benchmark, world
         trained = job.dataset.training_images()
         check_evaluation(benchmark.name, benchmark.data, benchmark.settings, trained)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from mmicl.api import rank
 from mmicl.api.arguments import PathLike, as_integer, as_text, as_words, words, workflow
 from mmicl.api.results import Training
 from mmicl.training.job import prepare_job
@@ -27,4 +28,4 @@ def train(
 
 
 def _launch(config: str, overrides: list[str], ranks: int | None) -> None:
-    launch_or_raise(["--config", config, *overrides], ranks)
+    launch_or_raise(rank.__name__, ["--config", config, *overrides], ranks)

@@ -23,14 +23,13 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-import mmicl
 from mmicl.io.config import Section, validate
 from mmicl.io.errors import PATH_ERRORS, TrainingError, UserError, note
 from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.decoding import ImageLoader, load_image
 from mmicl.io.processes import follow_supervisors, listed_gpus
+from mmicl.predictors import loading
 from mmicl.predictors.base import Predictor, Representations
-from mmicl.predictors.loading import is_endpoint
 
 ImageSender = Callable[[str], bytes | Image.Image]
 
@@ -48,11 +47,11 @@ def load_copies(name: str, values: Mapping[str, Any]) -> Predictor:
     """
     placed = validate(_Placement, {k: values[k] for k in _Placement.model_fields if k in values})
     ranks = placed.ranks if placed.rank is None else 1
-    settings = {key: values[key] for key in ("device", "precision") if key in values}
-    load = partial(mmicl.load, name, **settings, **values.get("model", {}))
-    if is_endpoint(name) and ranks not in (None, 1):
+    precision, changes = values.get("precision", "auto"), dict(values.get("model", {}))
+    load = partial(loading.load_predictor, name, placed.device, precision, changes)
+    if loading.is_endpoint(name) and ranks not in (None, 1):
         raise UserError("An endpoint has no copies: give model.concurrency in place of ranks.")
-    if is_endpoint(name) or len(environments := _environments(placed.device, ranks)) == 1:
+    if loading.is_endpoint(name) or len(environments := _environments(placed.device, ranks)) == 1:
         return load()
     first = load()  # It downloads for them all.
     note(f"Sharing the work among {len(environments)} copies of the model.")

@@ -9,8 +9,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
-import mmicl
 from mmicl.io.errors import UserError, note
+from mmicl.io.version import __version__
 from mmicl.serve import api, playground
 from mmicl.serve.guard import Access, Guard
 from mmicl.serve.service import Service
@@ -26,7 +26,7 @@ _POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
 
 def application(service: Service, access: Access) -> FastAPI:
     # FastAPI's own pages about the routes would load scripts from other sites.
-    app = FastAPI(title="mmicl", version=mmicl.__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(title="mmicl", version=__version__, docs_url=None, redoc_url=None)
     app.include_router(api.routes(service, access))
     app.include_router(playground.routes(service))
     for path, (name, kind) in _PAGES.items():

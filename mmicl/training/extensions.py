@@ -1,7 +1,6 @@
 """What a researcher plugs into training: their own loss, and callbacks after each step."""
 
 import inspect
-import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -14,9 +13,6 @@ from mmicl.episodes.records import Episode
 from mmicl.io.hooks import load_hook, running_hook
 from mmicl.models.running.language import TokenLoss, cross_entropy
 from mmicl.training.job import Job
-from mmicl.training.ranks.world import World
-
-_BENCHMARK = "mmicl.api.monitoring:BenchmarkCallback"  # Evaluation lies above training.
 
 
 @dataclass(frozen=True)
@@ -50,14 +46,15 @@ Callback = Callable[[Step], Mapping[str, float] | None]
 
 
 class Extensions:
-    def __init__(self, job: Job, world: World) -> None:
+    def __init__(self, job: Job, benchmark: Callback | None = None) -> None:
+        """`benchmark` evaluates the one that the job's settings name."""
         config = job.config
+        if config.benchmark and not benchmark:
+            raise ValueError("the job has a benchmark, but no callback that evaluates it")
         self._loss_name = config.loss
-        self._loss = _made("loss", config.loss) if config.loss else None
-        self._callbacks = {name: _made("callbacks", name) for name in config.callbacks}
-        self._benchmark: Callback | None = None
-        if config.benchmark:
-            self._benchmark = pkgutil.resolve_name(_BENCHMARK)(job, world)
+        self._loss = _instantiate("loss", config.loss) if config.loss else None
+        self._callbacks = {name: _instantiate("callbacks", name) for name in config.callbacks}
+        self._benchmark = benchmark
 
     def loss(self, episodes: Sequence[Episode]) -> TokenLoss:
         """For a micro-batch."""
@@ -90,7 +87,7 @@ class Extensions:
         return added
 
 
-def _made(setting: str, name: str) -> Any:
+def _instantiate(setting: str, name: str) -> Any:
     """A function as it is, and a class as one object for the whole run."""
     hook = load_hook(setting, name)
     with running_hook(setting, name):

@@ -28,7 +28,7 @@ from mmicl.training.data.examples import ExampleMaker
 from mmicl.training.data.fitting import Fitting, Share, describe
 from mmicl.training.data.plan import BatchPlan
 from mmicl.training.engine import Engine
-from mmicl.training.extensions import Extensions, Step
+from mmicl.training.extensions import Callback, Extensions, Step
 from mmicl.training.job import KIND, METRICS, RUN_INFO, Job
 from mmicl.training.ranks import stopping
 from mmicl.training.ranks.world import World
@@ -40,20 +40,24 @@ _COUNTS = ("target_tokens", "tokens", "dropped_demonstrations")
 _SAMPLED = 64
 
 
-def train(job: Job, world: World, stop: threading.Event | None = None) -> None:
+def train(
+    job: Job, world: World, stop: threading.Event | None = None, benchmark: Callback | None = None
+) -> None:
     """Run a job to its end, or until `stop` is set on any rank."""
     with ExitStack() as stack:
         if world.rank == 0:
             out, reusable = OutputFolder(job.config.out), (RUN_INFO, METRICS, *FOLDERS)
             stack.enter_context(out.claim(KIND, job.identity, reusable=reusable))
         world.wait()
-        Trainer(job, world, stack).run(stop or threading.Event())
+        Trainer(job, world, stack, benchmark).run(stop or threading.Event())
 
 
 class Trainer:
-    def __init__(self, job: Job, world: World, stack: ExitStack) -> None:
+    def __init__(
+        self, job: Job, world: World, stack: ExitStack, benchmark: Callback | None = None
+    ) -> None:
         self.job, self.world, config = job, world, job.config
-        self.extensions = Extensions(job, world)
+        self.extensions = Extensions(job, benchmark)
         dtype = choose_dtype(config.precision if config.zero_stage else "fp32", world.device)
         stack.enter_context(fast_products(world.device, dtype))
         resumed = last_resumable(config.out)

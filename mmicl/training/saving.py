@@ -13,7 +13,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from mmicl import __version__
 from mmicl.io.errors import TrainingError, UserError, note
 from mmicl.io.files import (
     PARTIAL,
@@ -24,6 +23,7 @@ from mmicl.io.files import (
     writing,
 )
 from mmicl.io.images.sets import ImageSet
+from mmicl.io.version import __version__
 from mmicl.models import checkpoint as stored
 from mmicl.models.hub import fetch_bases
 from mmicl.models.loading import LoadedModel

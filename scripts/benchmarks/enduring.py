@@ -120,7 +120,7 @@ def main(folder: Path, work: Path, parts: list[str]) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "--config":
-        from mmicl.training.__main__ import main as train
+        from mmicl.api.rank import main as train
 
         fsspec.register_implementation("slow", SlowFiles)
         train()

@@ -18,7 +18,7 @@ export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 20000))}
 trap : TERM
 srun --kill-on-bad-exit=1 bash -c '
   export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID
-  exec python -m mmicl.training "$@"' rank "$@"
+  exec python -m mmicl.api.rank "$@"' rank "$@"
 status=$?
 
 # After a pre-emption Slurm requeues the job by itself. Before the time limit, we ask it to.

@@ -50,7 +50,7 @@ def test_ask(cli, trained, classes):
 def test_ask_marks_a_reply_that_was_cut(cli, monkeypatch, reply):
     model, is_cut = Fake(None), isinstance(reply, CutReply)
     model.generate_prompts = lambda *_: [reply]
-    monkeypatch.setattr("mmicl.load", lambda _: model)
+    monkeypatch.setattr("mmicl.predictors.loading.load_predictor", lambda *_: model)
     assert ("cut" in cli("ask", "--model", "m", "What?").out) == is_cut
     assert json.loads(cli("ask", "--model", "m", "What?", "--json").out).get("cut", False) == is_cut
 

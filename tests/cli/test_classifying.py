@@ -33,7 +33,7 @@ class Tints(Fake):
 def here(tmp_path, monkeypatch):
     """Three examples and four queries of each label. One blue query is filed under red."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("mmicl.load", lambda *_, **__: Tints(guess))
+    monkeypatch.setattr("mmicl.predictors.loading.load_predictor", lambda *_, **__: Tints(guess))
     Path("m").mkdir()
     for label, colour in COLOURS.items():
         for number in range(7):
@@ -144,7 +144,7 @@ def test_an_edit_during_a_run_survives_and_a_second_run_is_refused(cli, here, mo
         save_text(Path(name), "mine")
         return Tints(guess)
 
-    monkeypatch.setattr("mmicl.load", meanwhile)
+    monkeypatch.setattr("mmicl.predictors.loading.load_predictor", meanwhile)
     assert f"{name} exists" in classify(cli, "queries", status=2).err
     assert Path(name).read_text() == "mine"
 
@@ -210,7 +210,9 @@ def test_a_table_that_was_edited_is_not_overwritten(cli, here):
 )
 def test_bad_input_is_named_before_the_model_loads(cli, here, monkeypatch, change, message):
     change()
-    monkeypatch.setattr("mmicl.load", lambda *_: pytest.fail("It was loaded."))
+    monkeypatch.setattr(
+        "mmicl.predictors.loading.load_predictor", lambda *_: pytest.fail("It was loaded.")
+    )
     assert message in classify(cli, "queries", status=2).err
     assert not [*here.glob("*o.csv*")]
 

@@ -58,7 +58,10 @@ def test_arms_train_are_compared_and_are_skipped_once_finished(
     cli("export", out, "--out", tmp_path / "export", "--form", "small")
     card = (tmp_path / "export" / "README.md").read_text()
     assert "**odd.**" in card and "shuffle audit" in card
-    monkeypatch.setattr(mmicl, "load", lambda *_, **__: pytest.fail("A model was loaded."))
+    monkeypatch.setattr(
+        "mmicl.predictors.loading.load_predictor",
+        lambda *_, **__: pytest.fail("A model was loaded."),
+    )
     cli(*words, "audits=which_photograph")
     assert read_results(out) == results
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 from helpers import last_of_each
+from mmicl.api.monitoring import train_with_benchmark
 from mmicl.models.checkpoint import find_checkpoint
 from mmicl.models.loading import read_weights
 from mmicl.training.job import prepare_job
-from mmicl.training.loop import train
 from tiny_models import family_settings
 
 ROOT = Path(__file__).parents[2]
@@ -24,7 +24,7 @@ def settings(data, out, *more):
 
 
 def run(world, data, out, *more, config="tiny-stage2", stop=None):
-    train(prepare_job(config, settings(data, out, *more)), world, stop)
+    train_with_benchmark(prepare_job(config, settings(data, out, *more)), world, stop)
     return out
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from PIL import Image
 
-import mmicl
 from mmicl.episodes.formats import FLAT
 from mmicl.episodes.prompt import Prompt, render, render_answers
 from mmicl.episodes.records import Episode, ImageRef
@@ -21,6 +20,7 @@ from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.decoding import encode_image
 from mmicl.io.images.sources import ImageSource
 from mmicl.io.progress import Progress
+from mmicl.io.version import __version__
 from mmicl.outputs.identity import spell
 from mmicl.outputs.journal import append_entries, read_entries
 from mmicl.predictors.base import Predictor
@@ -70,7 +70,7 @@ class Asker:
     ) -> None:
         self.predictor, self._settings, self._images = predictor, settings, images
         # A model that cannot say what it is shares nothing.
-        model = fingerprint([predictor.fingerprint or uuid.uuid4().hex, mmicl.__version__])
+        model = fingerprint([predictor.fingerprint or uuid.uuid4().hex, __version__])
         name = f"{'turns' if predictor.format.turns else 'v1'}-{model}"
         self.folder = (settings.answers or out / "answers") / name
         self._format = replace(predictor.format, wording={})  # The benchmark words the questions.

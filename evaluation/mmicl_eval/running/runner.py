@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-import mmicl
 from mmicl.episodes.views import prompt_view
 from mmicl.io.errors import UserError, note
 from mmicl.io.files import fingerprint, to_json
 from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.sets import ImageSet
+from mmicl.io.version import __version__
 from mmicl.outputs.identity import spell
 from mmicl.outputs.owning import OutputFolder
 from mmicl.outputs.receipts import Receipt
@@ -64,7 +64,7 @@ class Checked:
             return ""
         how = self.benchmark.model_dump(include={"model", "device", "precision"})
         files = [p.read_bytes() for _, p in self.benchmark if isinstance(p, Path) and p.is_file()]
-        return fingerprint([weights, self.identity, how, files, more, mmicl.__version__, _SCORING])
+        return fingerprint([weights, self.identity, how, files, more, __version__, _SCORING])
 
     def finished(self, work: str) -> dict[str, Any] | None:
         """The saved results of that work, if all its files are whole. No model need be loaded."""
@@ -105,7 +105,7 @@ class Checked:
             "rule": benchmark.rule,
             "settings": settings,
             "model_settings": dict(asker.predictor.settings),
-            "versions": {"mmicl": mmicl.__version__}
+            "versions": {"mmicl": __version__}
             | {package: version(package) for package in ("torch", "transformers")},
         }
 

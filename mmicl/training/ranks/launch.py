@@ -10,22 +10,20 @@ from mmicl.io.errors import LaunchError, UserError, exit_on_error, raise_saved_e
 from mmicl.io.processes import NO_GPU, listed_gpus, name_accelerator, run_child
 
 
-def launch(arguments: Sequence[str], ranks: int | None = None) -> int:
-    """Run one stage on this machine, by default on all of its GPUs. Returns the exit status."""
+def launch(module: str, arguments: Sequence[str], ranks: int | None = None) -> int:
+    """Run `module` on each rank, by default one for each GPU. Returns the exit status."""
     name_accelerator()
     if (listed := listed_gpus()) and (ranks or 0) > len(listed):
         names = ",".join(listed)
         raise UserError(f"{ranks} ranks need as many GPUs, and CUDA_VISIBLE_DEVICES is {names}.")
-    return run_child(
-        [sys.executable, "-m", __name__, str(ranks or 0), "mmicl.training", *arguments]
-    )
+    return run_child([sys.executable, "-m", __name__, str(ranks or 0), module, *arguments])
 
 
-def launch_or_raise(arguments: Sequence[str], ranks: int | None = None) -> None:
+def launch_or_raise(module: str, arguments: Sequence[str], ranks: int | None = None) -> None:
     """Raise here the first error that a rank saved in the file that `--errors` names."""
     with TemporaryDirectory(prefix="mmicl-") as folder:
         errors = Path(folder, "errors.jsonl")
-        if status := launch(["--errors", str(errors), *arguments], ranks):
+        if status := launch(module, ["--errors", str(errors), *arguments], ranks):
             raise_saved_error(errors)
             raise LaunchError(status)
 

@@ -1,4 +1,4 @@
-"""What each rank runs under the DeepSpeed launcher."""
+"""What each rank runs: `train.py`, or `python -m mmicl.api.rank`."""
 
 import argparse
 from pathlib import Path
@@ -28,11 +28,11 @@ def _run(job: Job) -> None:
     name_accelerator()
     import torch  # Mistakes were reported before torch loads.
 
-    from mmicl.training.loop import train
+    from mmicl.api.monitoring import train_with_benchmark
     from mmicl.training.ranks.world import World
 
     try:
-        train(job, World.join(job, stop), stop)
+        train_with_benchmark(job, World.join(job, stop), stop)
     except torch.OutOfMemoryError:  # While loading, validating or saving. A step names its own.
         raise TrainingError(
             "Out of memory. Earlier checkpoints are intact. Lower micro_batch_tokens, or set "
