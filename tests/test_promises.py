@@ -66,13 +66,13 @@ def test_a_stored_data_set_opens():
 @pytest.mark.parametrize("name", ["run", "export", "small-export", "recipe"])
 def test_a_stored_model_gives_its_scores(name):
     expected = json.loads((STORED / "scores.json").read_text())
-    found = mmicl.load(STORED / name).score([["What is", image(1)]], [["a0", "a1"]])
-    assert found[0] == pytest.approx(expected, rel=1e-4)
+    scores = mmicl.load(STORED / name).score([["What is", image(1)]], [["a0", "a1"]])
+    assert scores[0] == pytest.approx(expected, rel=1e-4)
 
 
 def test_stored_predictions_give_their_results(cli):
-    found = json.loads(cli("score", "table", "--predictions", STORED / "eval", "--json").out)
-    assert found["metrics"] == read_results(STORED / "eval")["metrics"]
+    results = json.loads(cli("score", "table", "--predictions", STORED / "eval", "--json").out)
+    assert results["metrics"] == read_results(STORED / "eval")["metrics"]
 
 
 def test_a_stored_unfinished_run_carries_on_from_the_stored_cache(world, tmp_path, monkeypatch):
@@ -86,8 +86,8 @@ def test_a_stored_unfinished_run_carries_on_from_the_stored_cache(world, tmp_pat
 def test_a_stored_recipe_gives_its_report_and_its_card(cli, tmp_path):
     shutil.copytree(STORED / "recipe", out := tmp_path / "recipe")
     cli("report", out)
-    stored, found = read_results(STORED / "recipe", "arms"), read_results(out, "arms")
-    assert (found["metrics"], found["directions"]) == (stored["metrics"], stored["directions"])
+    stored, rerun = read_results(STORED / "recipe", "arms"), read_results(out, "arms")
+    assert (rerun["metrics"], rerun["directions"]) == (stored["metrics"], stored["directions"])
     assert "need the images" in (out / "report.html").read_text()
     cli("export", out, "--out", tmp_path / "export", "--form", "small")
     assert "shuffle audit" in (tmp_path / "export" / "README.md").read_text()
@@ -96,10 +96,10 @@ def test_a_stored_recipe_gives_its_report_and_its_card(cli, tmp_path):
 def test_a_stored_quickstart_gives_its_summary(cli, tmp_path):
     shutil.copytree(STORED / "quickstart", tmp_path, dirs_exist_ok=True)
     cli("report", tmp_path)
-    stored, found = (
+    stored, today = (
         json.loads((p / "summary.json").read_text()) for p in (STORED / "quickstart", tmp_path)
     )
-    assert stored.items() <= found.items()
+    assert stored.items() <= today.items()
 
 
 @pytest.mark.parametrize("name", ["v1-classified", "v2-classified"])

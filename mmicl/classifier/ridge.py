@@ -71,7 +71,8 @@ class Ridge:
         for name, scale in mixtures.items():
             scores = _left_out_scores(features * scale, classes, folds)
             fits = [_likelihood(each * scores[held], classes[held]) for each in sharpnesses]
-            posterior = fits - steps**2 / 2 - EVIDENCE * bool(tried)
+            handicap = EVIDENCE if tried else 0.0
+            posterior = fits - steps**2 / 2 - handicap
             tried.append((posterior.max(), name, float(sharpnesses[posterior.argmax()]), scores))
         _, name, sharpness, scores = max(tried, key=lambda attempt: attempt[0])
         head = fit(features * mixtures[name], classes)

@@ -88,17 +88,17 @@ class FeatureCache:
 
     def ledger(self) -> Ledger:
         with suppress(ValueError, TypeError):
-            found = Ledger(**json.loads(read_cache(self.folder / _LEDGER) or b""))
-            if found.budget >= 0 and (found.used or 0) >= 0:
-                return found
+            ledger = Ledger(**json.loads(read_cache(self.folder / _LEDGER) or b""))
+            if ledger.budget >= 0 and (ledger.used or 0) >= 0:
+                return ledger
         return Ledger()
 
     def entries(self) -> Iterator[Entry]:
         for group in (self.folder / _ENTRIES).glob("*/"):
             for path in group.glob("??/*"):
                 with suppress(FileNotFoundError):
-                    found = path.stat()
-                    yield Entry(found.st_mtime, found.st_size, group.name, str(path))
+                    status = path.stat()
+                    yield Entry(status.st_mtime, status.st_size, group.name, str(path))
 
     def set_budget(self, budget: float) -> None:
         with self._changing() as ledger:

@@ -292,5 +292,5 @@ class Backbone(nn.Module, ABC):
     def _vectors(self, prompts: Sequence[Tokens]) -> Sequence[Tensor]:
         device = self.language_model.get_input_embeddings().weight.device
         ids = send(torch.cat([prompt.ids for prompt in prompts]), device)
-        found = self.arguments(ids, [image for prompt in prompts for image in prompt.images])
-        return torch.split(found["inputs_embeds"], [len(prompt.ids) for prompt in prompts])
+        arguments = self.arguments(ids, [image for prompt in prompts for image in prompt.images])
+        return torch.split(arguments["inputs_embeds"], [len(prompt.ids) for prompt in prompts])

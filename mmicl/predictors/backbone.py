@@ -116,7 +116,7 @@ class BackbonePredictor(Predictor):
 
     @torch.no_grad()
     def represent(self, prompts: Sequence[Prompt], images: ImageLoader) -> Representations:
-        backbone, found = self.backbone, {}
+        backbone, by_row = self.backbone, {}
         slot = backbone.tokens.slot_id
         targets = [backbone.tokens.answer_ids(prompt.target) for prompt in prompts]
         lengths = [[len(ids)] for ids in targets]
@@ -130,14 +130,14 @@ class BackbonePredictor(Predictor):
                 is_text = ~is_slot
                 is_text[-1] = False  # In a decoder, this position belongs to the output.
                 output = outputs[place].float().mean(0)
-                found[row] = states[:, is_text].mean(1), states[:, is_slot].mean(1), output
-        parts = zip(*(found[row] for row in range(len(prompts))), strict=True)
+                by_row[row] = states[:, is_text].mean(1), states[:, is_slot].mean(1), output
+        parts = zip(*(by_row[row] for row in range(len(prompts))), strict=True)
         return Representations(*(torch.stack(part).cpu().numpy() for part in parts))
 
     def image_features(self, hashes: Sequence[str], images: ImageLoader) -> np.ndarray:
         parts = (hashes[n : n + PROMPTS_AT_ONCE] for n in range(0, len(hashes), PROMPTS_AT_ONCE))
-        found = (each for some in parts for each in self.features.get(some, images))
-        return np.stack([self.backbone.pool(each.float()).numpy() for each in found])
+        features = (each for some in parts for each in self.features.get(some, images))
+        return np.stack([self.backbone.pool(each.float()).numpy() for each in features])
 
     def _batches(
         self,

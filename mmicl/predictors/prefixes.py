@@ -65,6 +65,6 @@ def group(prompts: Sequence[Spelling], least: int) -> list[tuple[int, list[int]]
         apart, together = sum(spared for spared, _ in parts), length * (end - first - 1)
         if together >= max(apart, least):
             return together, [(length, order[first:end])]
-        return apart, [found for _, groups in parts for found in groups]
+        return apart, [group for _, groups in parts for group in groups]
 
     return best(0, len(order))[1] if order else []

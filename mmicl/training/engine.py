@@ -145,12 +145,12 @@ class Engine:
 
     def trained_weights(self) -> dict[str, Tensor]:
         """The whole fp32 value of each trained weight, on rank 0. Every rank must call it."""
-        found = {}
+        weights = {}
         for name, parameter in self.trained.items():
             value = zero.safe_get_full_fp32_param(parameter) if self._sharded else parameter
             if self._world.rank == 0:
-                found[name] = value.detach().to("cpu", copy=True)
-        return found
+                weights[name] = value.detach().to("cpu", copy=True)
+        return weights
 
     def optimizer_state(self) -> dict[str, Tensor]:
         """Adam's whole state, on rank 0. Every rank must call it."""
@@ -158,7 +158,7 @@ class Engine:
         if not counts:  # No update has been applied yet.
             return {}
         deepspeed_compat.link_optimizer_state(self._engine)
-        found = {"step": counts[0].to("cpu", copy=True)}
+        tensors = {"step": counts[0].to("cpu", copy=True)}
         for name, parameter in self.trained.items():
             for moment in MOMENTS:
                 if self._sharded:
@@ -166,8 +166,8 @@ class Engine:
                 else:
                     value = self._adam.state[parameter][moment]
                 if self._world.rank == 0:
-                    found[f"{moment}/{name}"] = value.to("cpu", copy=True)
-        return found
+                    tensors[f"{moment}/{name}"] = value.to("cpu", copy=True)
+        return tensors
 
     def restore(
         self,

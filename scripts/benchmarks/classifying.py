@@ -90,14 +90,14 @@ class Bench:
         alone = Classifier(self.predictor, examples, self.config.model_copy(update={"context": 0}))
         whole = Classifier(self.predictor, examples, self.config)
         own, both = self.predict(alone, queries), self.predict(whole, queries)
-        yield "features", (right := truths == [found.label for found in own])
-        yield "both", [found.label for found in both] == truths
-        yield "confidence", [found.confidence for found in both]
-        confidences = np.array([found.confidence for found in both])
+        yield "features", (right := truths == [prediction.label for prediction in own])
+        yield "both", [prediction.label for prediction in both] == truths
+        yield "confidence", [prediction.confidence for prediction in both]
+        confidences = np.array([prediction.confidence for prediction in both])
         yield "(each)", [calibration_error(confidences, truths == [p.label for p in both])]
         yield "share", [whole.share]
-        yield "asked", [found.vote is not None for found in both]
-        yield "kept", [found.familiar for found in both]
+        yield "asked", [prediction.vote is not None for prediction in both]
+        yield "kept", [prediction.familiar for prediction in both]
         if few := queries[: self.given.asked]:
             votes = [p.vote.shares for p in self.predict(alone, few, explain=True) if p.vote]
             chosen = [examples.labels[max(v, key=v.__getitem__)] if v else "" for v in votes]
@@ -106,18 +106,20 @@ class Bench:
         for other in (classes for key, classes in self.sets.items() if key != name):
             paths = rng.sample([path for row in other.values() for path in row], 25)
             foreign = self.predict(alone, paths)
-            familiarity = [found.familiarity for found in (*own, *foreign)]
+            familiarity = [prediction.familiarity for prediction in (*own, *foreign)]
             yield "AUROC", [roc_auc_score([1] * len(own) + [0] * len(foreign), familiarity)]
-            yield "refused", [not found.familiar for found in foreign]
+            yield "refused", [not prediction.familiar for prediction in foreign]
 
     def cell(self, name: str, ways: int, shots: int) -> dict[str, float]:
         """Each column in percent, over all draws."""
-        found: dict[str, list[float]] = defaultdict(list)
+        columns: dict[str, list[float]] = defaultdict(list)
         for seed in range(self.given.draws):
             for column, values in self.draw(name, ways, shots, seed):
-                found[column] += [*values]
-        row = {column: 100 * float(np.mean(values)) for column, values in found.items()}
-        row["ECE"] = 100 * calibration_error(np.array(found["confidence"]), np.array(found["both"]))
+                columns[column] += [*values]
+        row = {column: 100 * float(np.mean(values)) for column, values in columns.items()}
+        row["ECE"] = 100 * calibration_error(
+            np.array(columns["confidence"]), np.array(columns["both"])
+        )
         return row | {"gain": row["both"] - max(row["cropped"], row["squashed"])}
 
 

@@ -67,9 +67,9 @@ def compare(model: Predictor, examples: Pairs, queries: Sequence[Path], cold: bo
     model.classify([unseen(queries[0])], [examples[0], examples[1]])
     pairs = [(unseen(path) if cold else path, label) for path, label in examples]
     classifier, fitting = timed(lambda: Classifier(model, Examples.check(pairs)))
-    found, asking = timed(lambda: classifier.predict([*map(unseen, queries)]))
+    predictions, asking = timed(lambda: classifier.predict([*map(unseen, queries)]))
     print(classifier.describe())
-    print(f"The model was asked about {sum(p.vote is not None for p in found)} queries.")
+    print(f"The model was asked about {sum(p.vote is not None for p in predictions)} queries.")
     known, theirs = nearest_neighbour(examples, queries, cold)
     ours, others = len(queries) / asking, len(queries) / theirs
     print(f"{ours:.2f} queries/s, and nearest neighbour {others:.2f}: {ours / others:.2f}×")

@@ -17,11 +17,11 @@ def solvers() -> None:
     decompose(np.ones((2, 2, 2)), solver="cvxpy")  # Its import is not timed.
     shape = (20, 20, 20)
     for name, table in (("uniform", rng.random(shape)), ("8,000 counts", rng.poisson(1, shape))):
-        found = {}
+        by_solver = {}
         for solver in ("fast", "cvxpy"):
             began = time.perf_counter()
-            found[solver] = decompose(table, solver=solver).synergy, time.perf_counter() - began
-        (ours, quick), (theirs, slow) = found.values()
+            by_solver[solver] = decompose(table, solver=solver).synergy, time.perf_counter() - began
+        (ours, quick), (theirs, slow) = by_solver.values()
         print(
             f"{name}: {quick:.3f} s against {slow:.2f} s, {slow / quick:.0f}×; "
             f"{abs(ours - theirs):.0e} bits apart"
@@ -34,9 +34,9 @@ def verdicts() -> None:
         x1, x2, other = np.random.default_rng(dimensions).normal(size=(3, 8000, dimensions))
         weighted = [contributions(x1, x2, y) for y in (x1 + 10 * x2, x1 + 100 * x2, x2)]
         rest = [contributions(x1, x2, y).verdict for y in (x1 + x2, x1 * x2, other)]
-        sided["weighted"] += sum(found.verdict == "x2" for found in weighted)
+        sided["weighted"] += sum(shares.verdict == "x2" for shares in weighted)
         sided["symmetric"] += sum(verdict in ("x1", "x2") for verdict in rest)
-        print(dimensions, [round(found.share2, 3) for found in weighted], rest, flush=True)
+        print(dimensions, [round(shares.share2, 3) for shares in weighted], rest, flush=True)
     print(
         f"X2 for {sided['weighted']} of 24 weighted rules; "
         f"a side for {sided['symmetric']} of 24 others."
@@ -45,15 +45,16 @@ def verdicts() -> None:
 
 def power(runs: int = 20, count: int = 280) -> None:
     """X2 tells 0.2 bits about a binary answer, at the size that the audit asks for such a lead."""
-    found = covered = 0
+    named = covered = 0
     for seed in range(runs):
         rng = np.random.default_rng(seed)
         x1, bit = rng.normal(size=(count, 8)), rng.integers(2, size=count)
         y = bit ^ (rng.random(count) < 0.243)
         result = unique_information(x1, bit, y, Groups(range(count)), seed)
         low, high = result.intervals["unique2"]
-        found, covered = found + (result.verdict == "x2"), covered + (low <= 0.2 <= high)
-    print(f"Of {runs} runs, the probes name X2 in {found}, and cover its bits in {covered}.")
+        named += int(result.verdict == "x2")
+        covered += int(low <= 0.2 <= high)
+    print(f"Of {runs} runs, the probes name X2 in {named}, and cover its bits in {covered}.")
 
 
 if __name__ == "__main__":

@@ -37,8 +37,8 @@ def run_side(side: str, table: Path, shots: int) -> dict[str, Any]:
     began, out = time.perf_counter(), table.with_name(f"{table.stem}-{side}-{shots}")
     evaluate("table", benchmark, lambda: model, out)
     seconds = time.perf_counter() - began
-    found = read_predictions(out / "predictions" / f"{shots}-shot.jsonl")[1]
-    return {"seconds": seconds, "replies": [prediction.reply for prediction in found]}
+    predictions = read_predictions(out / "predictions" / f"{shots}-shot.jsonl")[1]
+    return {"seconds": seconds, "replies": [prediction.reply for prediction in predictions]}
 
 
 def compare(given: argparse.Namespace, work: Path) -> None:
@@ -46,7 +46,7 @@ def compare(given: argparse.Namespace, work: Path) -> None:
         return measure([sys.executable, __file__, table, "--side", name, "--shots", shots])
 
     def report(title: str, sides: dict[str, dict[str, Any]]) -> None:
-        ours, theirs = (found["replies"] for found in sides.values())
+        ours, theirs = (figures["replies"] for figures in sides.values())
         show(title, sides, len(ours), "questions")
         print(f"{sum(a == b for a, b in zip(ours, theirs, strict=True))} answers are equal.")
 

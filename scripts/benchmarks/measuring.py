@@ -32,22 +32,22 @@ def measure(command: Sequence[object], **variables: str) -> dict[str, Any]:
             raise subprocess.CalledProcessError(child.returncode, child.args)
         output.seek(0)
         lines = [line for line in output.read().splitlines() if line.startswith(b'{"')]
-    found = json.loads(lines[-1]) if lines else {}
-    return {"seconds": time.perf_counter() - began} | found | {"peak_gb": peak / 1e9}
+    figures = json.loads(lines[-1]) if lines else {}
+    return {"seconds": time.perf_counter() - began} | figures | {"peak_gb": peak / 1e9}
 
 
 def show(title: str, sides: Mapping[str, Mapping[str, Any]], count: int, unit: str) -> None:
     """The first side is ours. The last column says how many times as fast it is."""
     ours = next(iter(sides.values()))["seconds"]
     print(f"\n{title}\n{'':<28}{unit + '/s':>14}{'peak GB':>10}{'ours is':>10}")
-    for name, found in sides.items():
-        speed, ratio = count / found["seconds"], found["seconds"] / ours
-        print(f"{name:<28}{speed:>14.3f}{found['peak_gb']:>10.2f}{ratio:>9.2f}×", flush=True)
+    for name, figures in sides.items():
+        speed, ratio = count / figures["seconds"], figures["seconds"] / ours
+        print(f"{name:<28}{speed:>14.3f}{figures['peak_gb']:>10.2f}{ratio:>9.2f}×", flush=True)
 
 
 def photographs(folder: Path, count: int | None = None) -> list[Path]:
-    found = sorted(folder.absolute().glob("*/*.jpg"))
-    return random.Random(0).sample(found, count or len(found))
+    paths = sorted(folder.absolute().glob("*/*.jpg"))
+    return random.Random(0).sample(paths, count or len(paths))
 
 
 def write_table(path: Path, rows: Iterable[Sequence[object]]) -> Path:

@@ -99,8 +99,8 @@ class Remembering(Predictor):
 
     def represent(self, prompts: Sequence[Prompt], images: ImageLoader) -> Representations:
         if new := [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._states]:
-            found = self.model.represent(new, images) or ()
-            self._states.update(zip(new, zip(*found, strict=True), strict=True))
+            states = self.model.represent(new, images) or ()
+            self._states.update(zip(new, zip(*states, strict=True), strict=True))
         return Representations(
             *map(np.stack, zip(*map(self._states.__getitem__, prompts), strict=True))
         )
@@ -108,7 +108,7 @@ class Remembering(Predictor):
 
 def audit_model(run: Path, images: dict[str, list[Path]], truth: str, seeds: int) -> None:
     model, out = Remembering(mmicl.load(run)), run.parent
-    found: dict[str, Counter[str]] = {}
+    tallies: dict[str, Counter[str]] = {}
 
     def audit(kind: str, seed: int, scrambled: bool = False) -> dict[str, Any]:
         rows = questions(images, truth, 6, seed, WORDINGS[:3], scrambled)
@@ -133,10 +133,10 @@ def audit_model(run: Path, images: dict[str, list[Path]], truth: str, seeds: int
             **{f"information, {n} swapped": f for n, f in decomposed["unique_swapped"].items()},
         }
         for name, result in results.items():
-            found.setdefault(name, Counter())[result["verdict"]] += 1
+            tallies.setdefault(name, Counter())[result["verdict"]] += 1
         note(f"{truth}, seed {seed}: {' '.join(each['verdict'] for each in results.values())}")
     print(f"The answer lies in: {truth} (x1 is the text, and x2 the image)")
-    for name, verdicts in found.items():
+    for name, verdicts in tallies.items():
         print(f"  {name:<32}{dict(verdicts)}", flush=True)
 
 

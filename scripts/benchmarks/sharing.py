@@ -64,7 +64,7 @@ def compare(given: argparse.Namespace) -> None:
         "queries",
     )
     if given.released:
-        ours, theirs = (np.array(found["rows"]) for found in sides.values())
+        ours, theirs = (np.array(figures["rows"]) for figures in sides.values())
         same, gap = (ours.argmax(1) == theirs.argmax(1)).sum(), np.abs(ours - theirs).max()
         print(f"{same} answers are equal, and the probabilities within {gap:.1g}.")
     print(f"{sides['mmicl']['right']} are right.")

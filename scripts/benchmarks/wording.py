@@ -87,9 +87,9 @@ def compare(root: Path, count: int, out: Path) -> None:
         ("scienceqa", root / "scienceqa", [*scienceqa(root / "scienceqa")], "pictured=true"),
         ("iconqa", root / "iconqa", [*iconqa(root / "iconqa")], "categories=choose_txt"),
     ):
-        found = ours(name, data, out / name, *more)
+        results = ours(name, data, out / name, *more)
         print(
-            f"{name}: mmicl {found['metrics']['accuracy']:.1f} on {found['n']} questions, "
+            f"{name}: mmicl {results['metrics']['accuracy']:.1f} on {results['n']} questions, "
             f"the plain loop {plain_loop(items):.1f} on {len(items)}",
             flush=True,
         )

@@ -48,8 +48,10 @@ def fitted(model, pairs, **settings):
 
 
 def tried(classifier, pairs):
-    found = classifier.predict([pair[0] for pair in pairs])
-    return found, np.array([p.label == pair[1] for p, pair in zip(found, pairs, strict=True)])
+    predictions = classifier.predict([pair[0] for pair in pairs])
+    return predictions, np.array(
+        [p.label == pair[1] for p, pair in zip(predictions, pairs, strict=True)]
+    )
 
 
 @pytest.mark.parametrize("kind", ["names", "made up", "replies"])
@@ -57,23 +59,23 @@ def test_a_model_that_sees_what_the_features_miss_gets_the_vote(kind):
     model = World(3, sees=True)
     model.made_up_labels, model.scores_any_text = kind == "made up", kind != "replies"
     model.score_prompts = lambda prompts, candidates, _: [
-        [-9.0 * (c != model.look(p, ())) for c in row]
+        [0.0 if c == model.look(p, ()) else -9.0 for c in row]
         for p, row in zip(prompts, candidates, strict=True)
     ]
     examples, queries = pixels(range(5), range(4)), pixels(range(5), range(4, 24))
     assert tried(fitted(model, examples, context=0), queries)[1].mean() < 0.7
-    found, right = tried(classifier := fitted(model, examples), queries)
+    predictions, right = tried(classifier := fitted(model, examples), queries)
     assert right.mean() > 0.97 and "of the 20 least sure it got 20 right" in classifier.describe()
-    assert set(found[0].probabilities) == {f"c{n}" for n in range(5)}
+    assert set(predictions[0].probabilities) == {f"c{n}" for n in range(5)}
 
 
 def test_a_model_that_guesses_is_dropped_and_the_confidence_is_calibrated():
     classifier = fitted(model := World(1.7), pixels(range(60), range(5)))
     assert classifier.share == 0 and len(model.asked) == 24
     assert all(p.images[-1] not in p.images[:-1] and len(p.images) == 6 for p in model.asked)
-    found, right = tried(classifier, pixels(range(60), range(5, 20)))
+    predictions, right = tried(classifier, pixels(range(60), range(5, 20)))
     assert len(model.asked) == 24 and 0.3 < right.mean() < 0.8
-    assert calibration_error(np.array([p.confidence for p in found]), right) < 0.06
+    assert calibration_error(np.array([p.confidence for p in predictions]), right) < 0.06
 
 
 def test_the_model_is_skipped_exactly_where_no_vote_could_change_the_answer():
@@ -123,10 +125,10 @@ def test_examples_are_encoded_once_and_their_order_does_not_matter():
 
 def test_a_small_prompt_keeps_the_likeliest_labels():
     classifier = fitted(World(0.1, most_images=3), pixels(range(9), [0]), context=0)
-    for number, found in enumerate(
+    for number, prediction in enumerate(
         classifier.predict([p[0] for p in pixels(range(9), [1])], explain=True)
     ):
-        assert len(found.vote.shares) == 2 and number in found.vote.shares
+        assert len(prediction.vote.shares) == 2 and number in prediction.vote.shares
     with pytest.raises(mmicl.UserError, match="cannot hold two demonstrations"):
         fitted(World(0.1, most_images=2), pixels(range(3), [0]), context=1).predict([image(0)])
 
@@ -191,8 +193,8 @@ def test_real_groceries_are_labelled_and_an_accordion_is_none_of_them(samples):
     examples = [pair for number, pair in enumerate(pairs) if number % 3]
     classifier = fitted(Fake(guess), examples, encoder="facebook/dinov2-small")
     assert tried(classifier, pairs[::3])[1].all()
-    (found,) = classifier.predict([min((samples / "caltech101/accordion").iterdir())])
-    assert not found.familiar and found.confidence < 0.7
+    (prediction,) = classifier.predict([min((samples / "caltech101/accordion").iterdir())])
+    assert not prediction.familiar and prediction.confidence < 0.7
 
 
 def test_a_chat_model_votes_in_turns(models):
@@ -200,6 +202,6 @@ def test_a_chat_model_votes_in_turns(models):
 
     model = mmicl.load(saved_model("qwen3-vl", models))
     examples = [(image(n), f"c{n % 3}") for n in range(6)]
-    (found,) = fitted(model, examples, context=1, shots=2).predict([image(9)])
-    assert found.vote.prompt.count("assistant") == 7 and len(found.vote.shown) == 6
-    assert [*found.probabilities.values()] == pytest.approx([*found.vote.shares.values()])
+    (prediction,) = fitted(model, examples, context=1, shots=2).predict([image(9)])
+    assert prediction.vote.prompt.count("assistant") == 7 and len(prediction.vote.shown) == 6
+    assert [*prediction.probabilities.values()] == pytest.approx([*prediction.vote.shares.values()])

@@ -91,9 +91,11 @@ def records_in(value, depth=0):
     """Every object at any depth, with that depth."""
     if isinstance(value, dict):
         yield value, depth
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from records_in(item, depth + isinstance(value, dict))
+        for item in value.values():
+            yield from records_in(item, depth + 1)
+    elif isinstance(value, list):
+        for item in value:
+            yield from records_in(item, depth)
 
 
 @pytest.mark.parametrize("kind", SOURCES)
@@ -104,12 +106,13 @@ def test_whatever_is_added_changes_the_result_or_is_named(tmp_path, kind):
     for trial in range(60):
         files = {name: json.loads(json.dumps(value)) for name, value in SOURCES[kind].items()}
         if in_folder and (trial % 3 == 0 or not any(records_in(list(files.values())))):
-            folder = rng.choice(sorted(files)).rpartition("/")[0] * rng.randrange(2)
+            beside = rng.choice(sorted(files)).rpartition("/")[0]
+            folder = rng.choice(["", beside])
             added = f"{folder}/{rng.choice(FILES.split())}".lstrip("/")
             files[added] = IMAGE if added.endswith(("png", "jpg")) else "[]"
         else:
             record, depth = rng.choice(list(records_in(list(files.values()))))
-            names = [name for name in KNOWN_KEYS if name not in record] * (depth == 0)
+            names = [name for name in KNOWN_KEYS if name not in record and depth == 0]
             added = rng.choice(names if names and trial % 2 else ["extra", "note_2", "größe"])
             record[added] = rng.choice(["new", "1.png", 7, ["new"], {"deep": "new"}])
         result, unread = outcome(kind, tmp_path / str(trial), files)

@@ -68,7 +68,7 @@ def test_few_classes_lower_the_ways_and_say_so(cli, tmp_path):
 
 
 def test_copies_and_groups_never_demonstrate_each_other(tmp_path):
-    rows = [row | {"group": f"g{n // 2}" * (n < 2)} for n, row in enumerate(question_rows(6))]
+    rows = [row | {"group": "g0" if n < 2 else ""} for n, row in enumerate(question_rows(6))]
     path = save_table(tmp_path / "t.csv", rows)
     shutil.copy(tmp_path / "0.png", tmp_path / "2.png")
     shown = episodes_by_id(built(path, tmp_path / "out", "shots=3"))["r0"].demonstrations
@@ -141,8 +141,8 @@ def test_a_config_mixes_sources_and_adds_templates(tmp_path):
     sources["a"]["task"] = "riddle"
     config = {"sources": sources, "mix": "sqrt", "episodes": 30, "templates": ["mine.yaml"]}
     dataset = built(save_text(tmp_path / "mix.yaml", yaml.dump(config)), tmp_path / "out")
-    found = Counter((e.source, "Riddle: Q" in render(e).text) for e in dataset.episodes("train"))
-    assert found == {("a", True): 10, ("b", False): 20}
+    counts = Counter((e.source, "Riddle: Q" in render(e).text) for e in dataset.episodes("train"))
+    assert counts == {("a", True): 10, ("b", False): 20}
 
 
 def test_ablations_of_the_context_scheme(tmp_path):

@@ -103,8 +103,8 @@ def test_sharegpt_keeps_a_system_turn_and_needs_the_others_to_alternate():
         turns = tuple(Turn(role, role) for role in roles)
         return Episode(Sample("a", question="q", answers=("x",), turns=turns), (), Template(""))
 
-    found = as_sharegpt(chat("system", "user"), str)["conversations"]
-    assert [turn["from"] for turn in found] == ["system", "human", "gpt"]
+    written = as_sharegpt(chat("system", "user"), str)["conversations"]
+    assert [turn["from"] for turn in written] == ["system", "human", "gpt"]
     with pytest.raises(Inexpressible, match="in turn"):
         as_sharegpt(chat("user", "user"), str)
 

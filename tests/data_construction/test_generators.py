@@ -34,9 +34,9 @@ def tasks(raw, tmp_path_factory):
 
 
 def rows(tasks, split, name):
-    found = [json.loads(line) for line in (tasks / split / f"{name}.jsonl").open()]
-    assert found
-    return [row | {"pictures": [v for k, v in row.items() if k[:5] == "image"]} for row in found]
+    records = [json.loads(line) for line in (tasks / split / f"{name}.jsonl").open()]
+    assert records
+    return [row | {"pictures": [v for k, v in row.items() if k[:5] == "image"]} for row in records]
 
 
 def shows(path):

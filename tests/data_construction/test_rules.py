@@ -47,24 +47,24 @@ def solved(row):
     task = row["image"].split("/")[0]
     if task in ("operator", "clock"):
         a, b = map(int, re.findall(r"\d+", scene(row)))
-        found = {"sum": a + b, "difference": abs(a - b), "product": a * b, "blue": a, "red": b}
-        found |= {"larger": max(a, b), "smaller": min(a, b), "a - b": a - b, "b - a": b - a}
+        by_rule = {"sum": a + b, "difference": abs(a - b), "product": a * b, "blue": a, "red": b}
+        by_rule |= {"larger": max(a, b), "smaller": min(a, b), "a - b": a - b, "b - a": b - a}
     elif task == "counting":
-        found = {colour: scene(row).count(colour[0]) for colour in COLOURS}
-        found |= {"total": sum(found.values()), "most": max(found.values())}
+        by_rule = {colour: scene(row).count(colour[0]) for colour in COLOURS}
+        by_rule |= {"total": sum(by_rule.values()), "most": max(by_rule.values())}
     elif task == "same":
         left, right = looks(row)
-        found = {key: "yes" if left[key] == right[key] else "no" for key in RESPECTS}
-        found["identical"] = "yes" if left == right else "no"
+        by_rule = {key: "yes" if left[key] == right[key] else "no" for key in RESPECTS}
+        by_rule["identical"] = "yes" if left == right else "no"
     else:
         columns = {key: [look[key] for look in looks(row)] for key in RESPECTS}
-        found = {
+        by_rule = {
             key: corner
             for key, values in columns.items()
             for corner, value in zip(CORNERS, values, strict=True)
             if values.count(value) == 1
         }
-    return {rule: str(answer) for rule, answer in found.items()}
+    return {rule: str(answer) for rule, answer in by_rule.items()}
 
 
 def fitting(shown):
@@ -104,11 +104,11 @@ def test_the_best_guesser_that_sees_all_but_the_demonstrations_images_is_at_chan
     plan, task, table
 ):
     """It has learnt the very table by heart: its best answer for each image and text."""
-    answers, found = defaultdict(Counter), episodes(plan, table, task)
-    for query, shown in found:
+    answers, drawn = defaultdict(Counter), episodes(plan, table, task)
+    for query, shown in drawn:
         answers[query["image"], *(row["answer"] for row in shown)][query["answer"]] += 1
     chance = {"same": 1 / 2, "clock": 1 / 4}.get(task, 1 / 3) if "unseen" not in table else 1 / 2
-    best = sum(max(counts.values()) for counts in answers.values()) / len(found)
+    best = sum(max(counts.values()) for counts in answers.values()) / len(drawn)
     assert best == pytest.approx(chance, abs=0.015)
 
 
@@ -122,9 +122,9 @@ def test_copying_the_most_similar_demonstration_is_near_chance(plan, task):
             return sum(len(a.items() & b.items()) for a, b in pairs)
         return sum(solved(one)[rule] == solved(other)[rule] for rule in TAUGHT[task])
 
-    found = episodes(plan, "test/{}", task)
+    drawn = episodes(plan, "test/{}", task)
     hits = [
-        max(shown, key=lambda row: alike(row, q))["answer"] == q["answer"] for q, shown in found
+        max(shown, key=lambda row: alike(row, q))["answer"] == q["answer"] for q, shown in drawn
     ]
     assert np.mean(hits) < (0.6 if task == "same" else 0.45)
 
@@ -132,13 +132,13 @@ def test_copying_the_most_similar_demonstration_is_near_chance(plan, task):
 @every_task
 def test_training_sees_no_held_out_scene_image_or_rule(plan, task):
     train, validation, test, unseen = (episodes(plan, table, task) for table in TABLES)
-    scenes = [{scene(query) for query, _ in found} for found in (train, validation, test + unseen)]
+    scenes = [{scene(query) for query, _ in split} for split in (train, validation, test + unseen)]
     assert sum(map(len, scenes)) == len(set.union(*scenes))
     assert not {scene(row) for _, shown in test + unseen for row in shown} & scenes[2]
     images = {query["image"] for query, _ in train}
     assert len(images) <= 100
     assert not images & {row["image"] for query, shown in test for row in (query, *shown)}
-    rules = [{query["category"] for query, _ in found} for found in (train, test, unseen)]
+    rules = [{query["category"] for query, _ in split} for split in (train, test, unseen)]
     assert rules[0] == rules[1] == TAUGHT[task] and len(rules[2] - rules[0]) == 2
 
 

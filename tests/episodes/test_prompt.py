@@ -76,7 +76,11 @@ def test_an_episode_survives_its_stored_form():
 
 
 def test_each_task_has_about_ten_distinct_templates():
-    tasks = {task: set(found) for task, found in builtin_templates().items() if task != "verbatim"}
+    tasks = {
+        task: set(templates)
+        for task, templates in builtin_templates().items()
+        if task != "verbatim"
+    }
     assert len(tasks) >= 10
     assert min(map(len, tasks.values())) >= 8
 

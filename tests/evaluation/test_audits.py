@@ -78,9 +78,11 @@ def test_shuffle_finds_what_a_model_reads(table, readers, tmp_path, reads):
 
 def test_lucky_donors_do_not_pass_for_a_text_effect(table, readers, tmp_path, monkeypatch):
     def lucky(audit, drawn=shuffle.shuffled_conditions):
-        found, own = drawn(audit), audit.trial.questions
-        found["text_only"][:75] = changes.combine(own[:75], own[3:78])  # Images of the same answer.
-        return found
+        conditions, own = drawn(audit), audit.trial.questions
+        conditions["text_only"][:75] = changes.combine(
+            own[:75], own[3:78]
+        )  # Images of the same answer.
+        return conditions
 
     monkeypatch.setattr(shuffle, "shuffled_conditions", lucky)
     results = audited("shuffle", table, tmp_path, Fake(readers["image"]))
@@ -89,7 +91,7 @@ def test_lucky_donors_do_not_pass_for_a_text_effect(table, readers, tmp_path, mo
 
 def test_shuffle_finds_one_leaky_category_and_exports_the_rest(table, readers, tmp_path):
     results = audited("shuffle", table, tmp_path / "audit", Fake(readers["leaky"]))
-    verdicts = {name: found["verdict"] for name, found in results["categories"].items()}
+    verdicts = {name: part["verdict"] for name, part in results["categories"].items()}
     assert verdicts == {"fair0": "both", "fair1": "both", "leaky": "text"}
     exported = tmp_path / "audit/needs-both/questions.jsonl"
     again = evaluated("table", exported, Fake(readers["both"]), tmp_path / "eval")["trials"][0]
@@ -116,7 +118,7 @@ def test_several_models_vote_and_audits_share_a_radar(cli, table, readers, tmp_p
     models = [Fake(readers[reads], str(n)) for n, reads in enumerate(["text", "image", "text"])]
     results = audited("shuffle", table, tmp_path / "a", *models)
     assert (results["verdict"], results["metrics"]["text_only"]) == ("text", 100)
-    assert [found["verdict"] for found in results["models"].values()] == ["text", "image", "text"]
+    assert [part["verdict"] for part in results["models"].values()] == ["text", "image", "text"]
     audited("shuffle", table, tmp_path / "b", models[1])
     shown = cli("audit", "overview", tmp_path / "a", tmp_path / "b", "--out", tmp_path / "o").out
     assert shown.split() == ["a", "text", "b", "image"]
@@ -180,11 +182,15 @@ def test_demos_tells_mapping_from_format_from_nothing(classes, table, readers, t
         "format": lambda p, row: readers["text"](p, row) if shown_answers(p) else guess(p, row),
         "ignores": readers["text"],
     }
-    found = {
+    by_rule = {
         n: audited("demos", table, tmp_path / n, Fake(rule), shots=3) for n, rule in rules.items()
     }
-    assert [results["verdict"] for results in found.values()] == ["format", "format", "ignores"]
-    assert [found[name]["copying"]["last"]["share"] > 99 for name in rules] == [True, False, False]
+    assert [results["verdict"] for results in by_rule.values()] == ["format", "format", "ignores"]
+    assert [by_rule[name]["copying"]["last"]["share"] > 99 for name in rules] == [
+        True,
+        False,
+        False,
+    ]
 
 
 def test_made_up_labels_cost_a_model_that_leans_on_the_names(classes, tmp_path):
@@ -219,7 +225,7 @@ class Layered(Fake):
 @pytest.mark.parametrize(("output", "verdict"), [(lambda t, _: t, "x1"), (lambda _, p: p, "x2")])
 def test_pid_finds_the_input_that_the_output_follows(table, number, tmp_path, output, verdict):
     results = audited("pid", table, tmp_path, Layered(number, output))
-    assert {found["verdict"] for found in (results, *results["clusters"].values())} == {verdict}
+    assert {part["verdict"] for part in (results, *results["clusters"].values())} == {verdict}
     kept, lost = ("image", "text") if verdict == "x1" else ("text", "image")
     for swapped in (results["degraded"], results["unique_swapped"]):
         assert [swapped[name]["verdict"] for name in (kept, lost)] == [verdict, "undetermined"]
@@ -249,9 +255,9 @@ def test_the_effect_that_an_audit_names_is_found_four_times_in_five():
     plan = power.plan_scores(np.arange(100), level)
     for count, points in ((100, plan["expected"][0]), (plan["needed"], plan["effect"])):
         chances = np.array([[0.5 + points / 200], [0.5 - points / 200]])
-        runs, groups = 1.0 * (rng.random((400, 2, count)) < chances), np.arange(count)
-        found = [statistics.p_value(better - worse, groups) < level for better, worse in runs]
-        assert np.mean(found) == pytest.approx(0.8, abs=0.06)
+        runs, groups = (rng.random((400, 2, count)) < chances).astype(float), np.arange(count)
+        significant = [statistics.p_value(better - worse, groups) < level for better, worse in runs]
+        assert np.mean(significant) == pytest.approx(0.8, abs=0.06)
     gains = paired(dict(zip("ab", runs[0], strict=True)), groups, [("a", "b")])
     assert power.of_scores(plan, gains, groups, level)["detectable"] == pytest.approx(10, abs=2)
     assert power.plan_scores(np.arange(400) // 4, level)["expected"][1] == plan["expected"][0]

@@ -125,9 +125,9 @@ def test_winoground_is_scored_from_its_authors_files(cli, tmp_path):
     both, text_only, neither = [9, 1, 1, 9], [2, 8, 1, 9], [1, 9, 9, 1]
     path = pair_scores(tmp_path / "clip.jsonl", [both, text_only, text_only, neither])
     for data in ([], ["--data", laid_out("winoground", tmp_path)]):
-        found = cli("score", "winoground", "--predictions", path, *data, "--json")
-        assert json.loads(found.out)["metrics"] == {"text": 75, "image": 25, "group": 25}
-        assert "has 4 questions, where the published set has 400" in found.err
+        outcome = cli("score", "winoground", "--predictions", path, *data, "--json")
+        assert json.loads(outcome.out)["metrics"] == {"text": 75, "image": 25, "group": 25}
+        assert "has 4 questions, where the published set has 400" in outcome.err
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def knowing(count):
 
     def rule(prompt, candidates):
         number = int(re.findall(r"Q(\d+)", prompt.text)[-1])
-        return candidates[(number + (number >= count)) % 3]
+        return candidates[(number if number < count else number + 1) % 3]
 
     return Fake(rule, f"knows {count}")
 
@@ -124,11 +124,11 @@ def test_any_number_of_evaluations_in_each_format(cli, table, tmp_path):
 
 def test_draws_count_whichever_run_has_them(cli, tmp_path):
     def saved(name, right, draws):
-        found = [
-            Prediction(str(n), ["a"], "ab"[n % 10 >= right], draw=draws and f"d{n % 2}")
+        predictions = [
+            Prediction(str(n), ["a"], "a" if n % 10 < right else "b", draw=draws and f"d{n % 2}")
             for n in range(400)
         ]
-        (path := tmp_path / f"{name}.jsonl").write_bytes(prediction_lines("table", found))
+        (path := tmp_path / f"{name}.jsonl").write_bytes(prediction_lines("table", predictions))
         return path
 
     alone, shared = (
@@ -146,9 +146,9 @@ def test_suites_arms_and_audits_give_the_same_interval(cli, table, tmp_path):
     for name, count in (("a", 6), ("b", 21)):
         run_suite(suite, table.parent, {}, lambda n=count: knowing(n), tmp_path / name / "test")
     folders = tmp_path / "a/test", tmp_path / "b/test"
-    found = json.loads(cli("compare", *folders, "--json").out)
-    assert found["names"] == ["a/test", "b/test"]
-    cells = {row["line"]: row["cells"][1] for row in found["rows"]}
+    comparison = json.loads(cli("compare", *folders, "--json").out)
+    assert comparison["names"] == ["a/test", "b/test"]
+    cells = {row["line"]: row["cells"][1] for row in comparison["rows"]}
     assert {name: cell["value"] for name, cell in cells.items()} == {"Whole": 70, "Part": 100}
     arms = {name: {"evaluations": [f"{name}/test"], "paper": None} for name in "ab"}
     for name, task in compare_arms(tmp_path, arms)["tasks"]["All (table)"].items():

@@ -22,8 +22,8 @@ KINDS = ["replace_obj", "replace_att", "replace_rel", "swap_obj", "swap_att", "a
 @pytest.fixture
 def score(cli):
     def metrics(name, predictions, *words):
-        found = json.loads(cli("score", name, "--predictions", predictions, "--json", *words).out)
-        return {key: round(value, 2) for key, value in found["metrics"].items()}
+        results = json.loads(cli("score", name, "--predictions", predictions, "--json", *words).out)
+        return {key: round(value, 2) for key, value in results["metrics"].items()}
 
     return metrics
 
@@ -242,8 +242,8 @@ def test_smmiles_unseen_answer_has_no_fixed_letter(tmp_path):
 )
 def test_smmile_keeps_signs_and_points(score, tmp_path, truth, reply, right, officially):
     text = f'problem_id,true_answer,generated_answer\np,"{truth}","{reply}"\n'
-    found = score("smmile", save_text(tmp_path / "result.csv", text))
-    assert found == {"accuracy": right, "official_accuracy": officially}
+    metrics = score("smmile", save_text(tmp_path / "result.csv", text))
+    assert metrics == {"accuracy": right, "official_accuracy": officially}
 
 
 def test_many_icl_shows_every_query_the_first_rows_of_each_class(tmp_path):
@@ -335,8 +335,8 @@ def test_a_partial_file_is_not_scored(cli, tmp_path):
     ],
 )
 def test_smmiles_published_answers(samples, score, file, right, officially):
-    found = score("smmile", samples / f"smmile/result_{file}.csv")
-    assert found == {"accuracy": right, "official_accuracy": officially}
+    metrics = score("smmile", samples / f"smmile/result_{file}.csv")
+    assert metrics == {"accuracy": right, "official_accuracy": officially}
 
 
 def test_gpt4vs_published_answers_on_sugarcrepe(samples, score):

@@ -40,10 +40,10 @@ def test_textvqa(samples, score, tmp_path):
         {"question_id": q["question_id"], "answer": replies[q["image_id"], q["question"].lower()]}
         for q in asked["questions"]
     ]
-    found = score(
+    results = score(
         "textvqa", "--predictions", save_json(tmp_path / "a.json", answers), "--data", folder
     )
-    assert round(found["metrics"]["accuracy"], 2) == 61.25
+    assert round(results["metrics"]["accuracy"], 2) == 61.25
 
 
 def test_pope(samples, score, tmp_path):
@@ -60,10 +60,10 @@ def test_pope(samples, score, tmp_path):
             answers.append(
                 {"id": f"{subset}-{own['question_id']}", "text": replies[other["question_id"]]}
             )
-    found = score(
+    results = score(
         "pope", "--predictions", save_lines(tmp_path / "a.jsonl", answers), "--data", folder
     )
-    f1 = {name: round(part["metrics"]["f1"], 2) for name, part in found["categories"].items()}
+    f1 = {name: round(part["metrics"]["f1"], 2) for name, part in results["categories"].items()}
     assert f1 == {"random": 87.14, "popular": 86.25, "adversarial": 84.46}
 
 
@@ -74,15 +74,15 @@ def test_scienceqa(samples, score, tmp_path):
     problem = {"question": "Q", "choices": list("vwxyz"), "image": None, "split": "test"}
     save_json(tmp_path / "problems.json", {n: problem | {"answer": a} for n, a in key.items()})
     path = save_json(tmp_path / "a.json", {name: "ABCDE"[index] for name, index in chosen.items()})
-    found = score("scienceqa", "--predictions", path, "--data", tmp_path)
-    assert (round(found["metrics"]["accuracy"], 2), found["n"]) == (75.17, 4241)
+    results = score("scienceqa", "--predictions", path, "--data", tmp_path)
+    assert (round(results["metrics"]["accuracy"], 2), results["n"]) == (75.17, 4241)
 
 
 def test_cider_and_its_tokenizer(samples, score, tmp_path):
     folder = samples / "coco_caption_eval"
     results = next(folder.glob("results/*.json"))
-    found = score("coco", "--predictions", results, "--data", folder)
-    assert found["metrics"]["cider"] == pytest.approx(62.7722, abs=1e-4)
+    scored = score("coco", "--predictions", results, "--data", folder)
+    assert scored["metrics"]["cider"] == pytest.approx(62.7722, abs=1e-4)
     official = json.loads((folder / "ptb_tokenized.json").read_text())["references"]
     ours = {}
     for note in json.loads(next(folder.glob("annotations/*.json")).read_text())["annotations"]:

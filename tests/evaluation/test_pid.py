@@ -12,8 +12,8 @@ from mmicl_eval.pid.unique import unique_information
 PARTS = ("redundancy", "unique1", "unique2", "synergy")
 
 
-def parts(found):
-    return [found[name] for name in PARTS]
+def parts(decomposition):
+    return [decomposition[name] for name in PARTS]
 
 
 @pytest.mark.parametrize(
@@ -72,8 +72,8 @@ def test_bad_tables(table):
 def test_shares_follow_the_weights_and_never_pick_a_side_of_a_symmetric_rule(dimensions):
     x1, x2, other = np.random.default_rng(0).normal(size=(3, 8000, dimensions))
     weighted = [contributions(x1, x2, y) for y in (x1 + 10 * x2, x1 + 100 * x2, x2)]
-    assert [found.verdict for found in weighted] == ["x2"] * 3
-    assert np.diff([found.share2 for found in weighted]).min() > -0.01
+    assert [each.verdict for each in weighted] == ["x2"] * 3
+    assert np.diff([each.share2 for each in weighted]).min() > -0.01
     for y in (x1 + x2, x1 * x2):
         assert contributions(x1, x2, y).verdict in ("balanced", "undetermined")
     assert contributions(x1, x2, other)["verdict"] == "undetermined"
@@ -109,8 +109,10 @@ def test_probes_find_a_quiet_direction_that_clustering_misses():
     x1, x2 = np.random.default_rng(0).normal(size=(2, 250, 30))
     y, x2[:, 1:] = x2[:, 0] > 0, 10 * x2[:, 1:]
     assert contributions(x1, x2, y).verdict == "undetermined"
-    found = unique_information(x1, x2, y, Groups(range(250)))
-    assert found.verdict == "x2" and found.bits["unique1"] < 0.02 < 0.3 < found.bits["unique2"] <= 1
+    unique = unique_information(x1, x2, y, Groups(range(250)))
+    assert (
+        unique.verdict == "x2" and unique.bits["unique1"] < 0.02 < 0.3 < unique.bits["unique2"] <= 1
+    )
 
 
 def test_an_answer_that_merely_repeats_with_its_image_is_not_owed_to_it():

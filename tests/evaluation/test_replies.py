@@ -17,8 +17,8 @@ COLOURS, LETTERS = ["red", "blue", "green", "black"], list("ABCD")
 
 
 def credit(benchmark, truth, reply, candidates=()):
-    found = Prediction("q", [truth], reply, list(candidates))
-    return configured(benchmark, "").score([[found]]).values[0]
+    prediction = Prediction("q", [truth], reply, list(candidates))
+    return configured(benchmark, "").score([[prediction]]).values[0]
 
 
 @pytest.mark.parametrize(
@@ -187,8 +187,8 @@ def test_official_rules_hold_for_what_follows_the_reasoning():
 
 
 def test_replies_that_end_in_their_reasoning_are_counted():
-    found = [Prediction(reply, ["7"], reply) for reply in ("<think>7", "<think></think>7")]
-    text = trial_text(summarise(configured("table", ""), found))
+    predictions = [Prediction(reply, ["7"], reply) for reply in ("<think>7", "<think></think>7")]
+    text = trial_text(summarise(configured("table", ""), predictions))
     assert "50.0% of the answers were unparsable" in text and "1 replies hold only" in text
 
 
@@ -199,8 +199,8 @@ def score(cli, tmp_path):
     def run(text, *words, status=0):
         path = save_text(tmp_path / "p.csv", text)
         given = "score", "table", "--predictions", path, "--data", questions, "--json", *words
-        found = cli(*given, status=status)
-        return found.err if status else json.loads(found.out)["metrics"]["accuracy"]
+        outcome = cli(*given, status=status)
+        return outcome.err if status else json.loads(outcome.out)["metrics"]["accuracy"]
 
     return run
 

@@ -62,8 +62,8 @@ def test_official_parsers_and_normal_forms():
 
 @pytest.mark.parametrize(("matches", "credit"), [(0, 0), (1, 0.3), (2, 0.6), (3, 0.9), (10, 1)])
 def test_soft_accuracy_normalises_even_when_all_references_agree(matches, credit):
-    found = Prediction("q", ["2"] * matches + ["x"] * (10 - matches), reply="Two.")
-    assert scores.soft_accuracy([[found]]).values[0] == pytest.approx(credit)
+    prediction = Prediction("q", ["2"] * matches + ["x"] * (10 - matches), reply="Two.")
+    assert scores.soft_accuracy([[prediction]]).values[0] == pytest.approx(credit)
 
 
 def test_an_article_can_be_the_answer_but_silence_cannot():
@@ -79,8 +79,8 @@ def test_auc_equals_scikit_learns():
         [Prediction("q", [["no", "yes"][t]], **submissions.yes_scores(float(m + t)))]
         for t, m in zip(truth, margin, strict=True)
     ]
-    found = scores.auc(items).measure(np.ones(200))["auc"]
-    assert found == pytest.approx(100 * roc_auc_score(truth, margin + truth))
+    auc = scores.auc(items).measure(np.ones(200))["auc"]
+    assert auc == pytest.approx(100 * roc_auc_score(truth, margin + truth))
 
 
 def test_intervals_resample_whole_images_and_never_vanish():
@@ -153,10 +153,10 @@ def test_calibration_removes_a_constant_bias(table, tmp_path):
 
     knows = perfect(configured("table", table)).rule
     model = Biased(lambda prompt, row: None if "N/A" in prompt.text else knows(prompt, row))
-    found = [
+    runs = [
         evaluated("table", table, model, tmp_path / str(on), calibrate=on) for on in (False, True)
     ]
-    assert [round(results["metrics"]["accuracy"]) for results in found] == [33, 100]
+    assert [round(results["metrics"]["accuracy"]) for results in runs] == [33, 100]
 
 
 @pytest.mark.parametrize("answer_by", ["scoring", "generation"])
@@ -188,10 +188,12 @@ def test_replies_are_counted_when_unparsable_and_stay_text(table, tmp_path):
 def test_compare_is_paired(cli, table, tmp_path):
     evaluated("table", table, Fake(lambda _, row: row[0]), tmp_path / "a")
     evaluated("table", table, perfect(configured("table", table)), tmp_path / "b")
-    found = json.loads(cli("compare", tmp_path / "a", tmp_path / "b", "--json").out)
-    row = found["metrics"]["accuracy"]
+    comparison = json.loads(cli("compare", tmp_path / "a", tmp_path / "b", "--json").out)
+    row = comparison["metrics"]["accuracy"]
     assert (
-        row["difference"] == pytest.approx(200 / 3) and row["interval"][0] > 0 and found["p"] < 0.01
+        row["difference"] == pytest.approx(200 / 3)
+        and row["interval"][0] > 0
+        and comparison["p"] < 0.01
     )
     assert "difference 0.00 (0.00 to 0.00)" in cli("compare", tmp_path / "a", tmp_path / "a").out
     evaluated("table", table, Fake(guess), tmp_path / "c", limit=5)
@@ -247,8 +249,8 @@ def test_a_missing_image_is_named_before_the_model_loads(tmp_path):
 
 
 def test_a_share_of_some_questions_is_no_surer_than_their_number_allows():
-    found = [Prediction(str(n), ["a"], "a", query_images=int(n < 4)) for n in range(40)]
-    intervals = summarise(configured("scienceqa", ""), found)["intervals"]
+    predictions = [Prediction(str(n), ["a"], "a", query_images=int(n < 4)) for n in range(40)]
+    intervals = summarise(configured("scienceqa", ""), predictions)["intervals"]
     lowest = [intervals[name][0] for name in ("accuracy", "with_image", "without_image")]
     assert lowest == pytest.approx([100 * n / (n + 1.96**2) for n in (40, 4, 36)], abs=0.01)
 

@@ -135,9 +135,9 @@ def test_rows_that_are_not_asked_hold_no_image(tmp_path, name):
         benchmark = configured(name, saved(tmp_path / str(count), test=records), limit=3)
         tracemalloc.start()
         assert len(benchmark.trials(ImageBank())[0].questions) == 3
-        found = tracemalloc.get_traced_memory()[1]
+        peak_bytes = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return found
+        return peak_bytes
 
     assert peak(900) - peak(600) < 300 * 5_000
 

@@ -27,7 +27,7 @@ def design(draws, each, crossed):
 def credits(rng, images, draws, luck):
     """Right half of the time in all. A draw's luck, and an image's, move that."""
     ease = luck * rng.normal(size=draws.max() + 1)[draws] + rng.normal(size=len(images))[images]
-    return 1.0 * (ease + 0.5 * rng.normal(size=len(images)) > 0)
+    return (ease + 0.5 * rng.normal(size=len(images)) > 0).astype(float)
 
 
 def holds(interval, truth):
@@ -45,15 +45,15 @@ def test_intervals_and_tests_count_draws_and_images(few_resamples, count, crosse
     for _ in range(TRIES):
         first, second = (credits(rng, images, draws, luck) for _ in range(2))
         means += holds(mean_percent(first, groups)[1], 50)
-        differences += holds((found := gain(second, first, groups)).interval, 0)
-        false += found.p < 0.05
+        differences += holds((estimate := gain(second, first, groups)).interval, 0)
+        false += estimate.p < 0.05
         blind += holds(mean_percent(first, groups[:, 0 if luck == 1 else 1])[1], 50)
     assert min(means, differences) >= 90 and false <= 10, (means, differences, false)
     assert blind < 80  # Counting only the images, or only the draws, would not do.
 
 
 def test_draws_that_do_not_matter_cost_little():
-    values = 1.0 * (np.random.default_rng(0).random(1000) < 0.8)
+    values = (np.random.default_rng(0).random(1000) < 0.8).astype(float)
     groups = np.array(design(25, 40, False)).T.astype(str)
     low, high = mean_percent(values, groups)[1]
     assert 4.9 < high - low < 6.5  # 1,000 independent items give 5.0.
@@ -62,8 +62,8 @@ def test_draws_that_do_not_matter_cost_little():
 
 def test_one_draw_says_nothing_of_the_next():
     """Its interval is Wilson's for one observation."""
-    found = [Prediction(str(n), ["a"], "ab"[n % 5 == 0], draw="d") for n in range(500)]
-    results = summarise(configured("table", ""), found)
+    predictions = [Prediction(str(n), ["a"], "a" if n % 5 else "b", draw="d") for n in range(500)]
+    results = summarise(configured("table", ""), predictions)
     assert results["intervals"]["accuracy"] == pytest.approx([13.35, 99.05], abs=0.01)
     assert "one draw of demonstrations" in trial_text(results)
     single = gain(np.ones(500), np.zeros(500), np.array([[str(n), "d"] for n in range(500)]))
@@ -79,5 +79,5 @@ def test_a_difference_has_no_width_only_where_every_credit_is_the_same():
 
 def test_a_difference_is_as_wide_as_students():
     gains = np.repeat([1.0, 0, -1], [60, 110, 30])  # Mean 0.15, standard error 0.04635, t 1.972.
-    found = gain(1.0 * (gains > 0), 1.0 * (gains < 0), np.arange(200))
-    assert (found.points, *found.interval) == pytest.approx((15, 5.86, 24.14), abs=0.4)
+    estimate = gain((gains > 0).astype(float), (gains < 0).astype(float), np.arange(200))
+    assert (estimate.points, *estimate.interval) == pytest.approx((15, 5.86, 24.14), abs=0.4)

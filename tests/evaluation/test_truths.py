@@ -161,9 +161,9 @@ def test_the_hugging_face_form(tmp_path, name):
 
 
 def test_the_right_candidate_of_an_iq_50_puzzle_is_its_answer_a(tmp_path):
-    found = asked("raven", laid_out("raven", tmp_path))
-    assert len(found) == 12
-    for name, images, _, answer in found:
+    questions = asked("raven", laid_out("raven", tmp_path))
+    assert len(questions) == 12
+    for name, images, _, answer in questions:
         files = images.split()
         assert files[:3] == [f"{name}/query-{n}.png" for n in (1, 2, 3)]
         assert files[int(answer.strip("{image_}"))] == f"{name}/answer-a.png"
@@ -209,5 +209,5 @@ def test_a_build_reads_the_hugging_face_form_with_the_data_sets_own_reader(tmp_p
     data = saved(tmp_path / "in", train=hub_records("scienceqa", [1, 2]))
     dataset = built(data, tmp_path / "out", "kind=scienceqa", "shots=0", "workers=2")
     queries = [episode.query for episode in dataset.episodes("train")]
-    found = {q.answers[0]: dataset.image_bytes(q.images[0].hash) for q in queries}
-    assert found == {"b": image_bytes(1), "a": image_bytes(2)}
+    by_answer = {q.answers[0]: dataset.image_bytes(q.images[0].hash) for q in queries}
+    assert by_answer == {"b": image_bytes(1), "a": image_bytes(2)}

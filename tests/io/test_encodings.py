@@ -73,9 +73,10 @@ def test_chats_are_recognised_and_read_in_their_encoding(tmp_path, listed, encod
     if encoding == "cp1250":
         with pytest.raises(UserError, match="set encoding="):
             built(path, tmp_path / "refused")
-    dataset = built(path, tmp_path / "out", *["encoding=cp1250"] * (encoding == "cp1250"))
-    found = {name: episode.query.answers for name, episode in episodes_by_id(dataset).items()}
-    assert found == {"chats@1#1" if listed else "chats@2#1": ("kočka",)}
+    given = ["encoding=cp1250"] if encoding == "cp1250" else []
+    dataset = built(path, tmp_path / "out", *given)
+    answers = {name: episode.query.answers for name, episode in episodes_by_id(dataset).items()}
+    assert answers == {"chats@1#1" if listed else "chats@2#1": ("kočka",)}
 
 
 def test_a_folders_unicode_files_stay_unicode_beside_others(tmp_path):

@@ -82,8 +82,11 @@ def test_the_command_shows_and_prunes(cli, tmp_path):
         age(tmp_path, group, days)
     (tmp_path / "notes.txt").write_text("mine")
     assert "The a" in cli("cache", "--folder", tmp_path).out
-    found = json.loads(cli("cache", "--folder", tmp_path, "--max-gb", 6.5e-7, "--json").out)
-    assert [(e["encoder"], e["images"]) for e in found["encoders"]] == [("The b", 4), ("The a", 2)]
+    listing = json.loads(cli("cache", "--folder", tmp_path, "--max-gb", 6.5e-7, "--json").out)
+    assert [(e["encoder"], e["images"]) for e in listing["encoders"]] == [
+        ("The b", 4),
+        ("The a", 2),
+    ]
     assert FeatureCache(tmp_path).budget == pytest.approx(650)
     cli("cache", "--folder", tmp_path, "--unused-days", 5)
     assert (kept(tmp_path, "a"), len(kept(tmp_path, "b"))) == ([], 4)

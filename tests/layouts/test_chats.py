@@ -228,8 +228,10 @@ def test_a_folder_keeps_its_splits_and_follows_its_dataset_info(tmp_path):
     save_json(tmp_path / "in/dataset_info.json", {"mine": entry | {"tags": tags}})
     save_image(tmp_path / "in/images/a.png")
     dataset = built(tmp_path / "in", tmp_path / "out")
-    found = {s: [e.query.question for e in dataset.episodes(s)] for s in dataset.manifest.episodes}
-    assert found == {"train": ["Which?"], "validation": ["Held out?"], "test": ["Own?"]}
+    questions = {
+        s: [e.query.question for e in dataset.episodes(s)] for s in dataset.manifest.episodes
+    }
+    assert questions == {"train": ["Which?"], "validation": ["Held out?"], "test": ["Own?"]}
 
 
 def test_a_chat_build_has_the_identity_that_the_first_release_gave_it(tmp_path):

@@ -238,8 +238,8 @@ def test_refcoco_keeps_its_splits_and_never_loads_a_pickle(tmp_path):
     photographs = {f"train2014/{name}": None for name in names.values()}
     root = lay_out(tmp_path / "in", photographs | {"refs(unc).p": "x"})
     pyarrow.parquet.write_table(pa.Table.from_pylist(rows), root / "all.parquet")
-    found = everything(built(root, tmp_path / "out", "kind=refcoco"))
-    assert [(split, e.query.answers[0], e.query.images[1].box) for split, e in found] == [
+    episodes = everything(built(root, tmp_path / "out", "kind=refcoco"))
+    assert [(split, e.query.answers[0], e.query.images[1].box) for split, e in episodes] == [
         ("train", "train", (4, 4, 20, 30)),
         ("validation", "val", (4, 4, 20, 30)),
         ("test", "testA", (4, 4, 20, 30)),
@@ -296,5 +296,5 @@ def test_a_saved_hugging_face_data_set_with_class_labels(tmp_path):
     datasets.DatasetDict(test=part).save_to_disk(tmp_path / "in")
     dataset = built(tmp_path / "in", tmp_path / "out")
     queries = [episode.query for episode in dataset.episodes("test")]
-    found = {q.answers[0]: dataset.image_bytes(q.images[0].hash) for q in queries}
-    assert found == {"dog": image_bytes(0), "cat": image_bytes(1)}
+    by_answer = {q.answers[0]: dataset.image_bytes(q.images[0].hash) for q in queries}
+    assert by_answer == {"dog": image_bytes(0), "cat": image_bytes(1)}

@@ -66,22 +66,24 @@ def test_with_no_settings_it_is_asked_in_its_own_words_and_the_prompt_is_saved(
     cli, models, table, tmp_path
 ):
     folder = saved_model("smolvlm", models)
-    found = predictions(cli, tmp_path / "e", "table", folder, table)[0]
-    text = f"Question: {found.question}\nChoices:\nA. a0\nB. a1\nC. a2\nAnswer with the letter."
-    assert found.prompt == f"<|start|>user\n<image>{text}<|end|>\n<|start|>assistant\n"
-    assert found.candidates == ["a0", "a1", "a2"]
+    prediction = predictions(cli, tmp_path / "e", "table", folder, table)[0]
+    text = (
+        f"Question: {prediction.question}\nChoices:\nA. a0\nB. a1\nC. a2\nAnswer with the letter."
+    )
+    assert prediction.prompt == f"<|start|>user\n<image>{text}<|end|>\n<|start|>assistant\n"
+    assert prediction.candidates == ["a0", "a1", "a2"]
     shown = load_image(table.parent / question_rows(1)[0]["image"])
     stock = Stock(folder, do_image_splitting=False)
     expected = [stock.score([("user", shown, text)], f"Answer: {letter}") for letter in "ABC"]
-    assert found.scores == pytest.approx(expected, abs=1e-4)
+    assert prediction.scores == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_reply_is_read_by_its_letter_even_where_the_options_are_letters(tmp_path):
     rows = [row | {"options": "B|A", "answer": "A"} for row in question_rows(2)]
     model, table = Fake(lambda *_: "Answer: B"), save_table(tmp_path / "t.csv", rows)
     model.format = Format(True, family_wording("smolvlm"))
-    found = evaluated("table", table, model, tmp_path / "a", answer_by="generation")
-    assert found["metrics"] == {"accuracy": 100}
+    results = evaluated("table", table, model, tmp_path / "a", answer_by="generation")
+    assert results["metrics"] == {"accuracy": 100}
     evaluated("table", table, model, tmp_path / "b", letters=False)
     assert model.asked[-1].text == "User: 图Q1? option 0: B. option 1: A. Answer:"
 
@@ -96,12 +98,12 @@ def test_calibrating_empties_the_question_and_keeps_the_options(table, tmp_path)
 def test_a_block_reads_its_demonstrations_once(cli, llava, table, tmp_path, prefixes):
     mmicl.load(llava)  # The probe reads a prefix of its own.
     prefixes.clear()
-    found = predictions(cli, tmp_path / "e", "table", llava, table, "--shots", 3, "block=6")
-    draws = {(p.draw, tuple(p.demonstrations)) for p in found}
+    shared = predictions(cli, tmp_path / "e", "table", llava, table, "--shots", 3, "block=6")
+    draws = {(p.draw, tuple(p.demonstrations)) for p in shared}
     assert len(draws) == len({draw for draw, _ in draws}) == len(prefixes) == 2
     more = "--shots", 3, "block=6", "model.family=stock"
     theirs = predictions(cli, tmp_path / "s", "table", llava, table, *more)
-    for ours, other in zip(found, theirs, strict=True):
+    for ours, other in zip(shared, theirs, strict=True):
         assert ours.scores == pytest.approx(other.scores, abs=1e-4)
 
 
@@ -109,9 +111,9 @@ def test_audits_change_a_blocks_demonstrations_once(cli, llava, classes, tmp_pat
     words = "--model", llava, "--data", classes, "--limit", 12, "--out", tmp_path
     cli("audit", "demos", "fewshot", *words, "split=all", "ways=3", "block=6")
     for name in ("standard", "shuffled_labels", "shuffled_images", "reordered"):
-        found = read_predictions(tmp_path / "predictions" / f"{name}.jsonl")[1]
-        assert len({(p.prompt, *p.images[:-1]) for p in found}) == 2
-        assert not any(p.images[-1] in p.images[:-1] for p in found)
+        saved = read_predictions(tmp_path / "predictions" / f"{name}.jsonl")[1]
+        assert len({(p.prompt, *p.images[:-1]) for p in saved}) == 2
+        assert not any(p.images[-1] in p.images[:-1] for p in saved)
 
 
 def test_classify_reads_hundreds_of_examples_once(llava, prefixes, monkeypatch):
@@ -119,15 +121,15 @@ def test_classify_reads_hundreds_of_examples_once(llava, prefixes, monkeypatch):
     model = mmicl.load(llava, max_tokens=30000, wording={"label": {"ask": ""}})
     prefixes.clear()
     examples = [(image(n), f"c{n % 2}") for n in range(200)]
-    found = model.label_probabilities([image(n) for n in range(300, 307)], examples)
-    assert len(found) == 7 and found[0][1].count("<image>") == 201
+    votes = model.label_probabilities([image(n) for n in range(300, 307)], examples)
+    assert len(votes) == 7 and votes[0][1].count("<image>") == 201
     assert len(prefixes) == 1
 
 
 def test_inspect_prints_what_the_model_reads(cli, llava, data):
     words = "inspect", data, "--model", llava, "episodes=20", "loss_on=all"
     prompts = json.loads(cli(*words, "--json").out)["prompts"]
-    longest = max(prompts, key=lambda found: found["tokens"])
+    longest = max(prompts, key=lambda prompt: prompt["tokens"])
     assert len(longest["loss"]) == 3 and set(longest["loss"]) <= {f"{x}<|end|>" for x in "ABC"}
     assert f"<|start|>assistant\n⟦{longest['loss'][0]}⟧\n<|start|>user\n" in cli(*words).out
     assert "<image>×16" in cli(*words).out

@@ -169,7 +169,8 @@ def launched(models, data, tmp_path_factory):
         words = [f"model.pretrained={saved_model(name, models)}", "steps=1", "loss_on=all"]
         words += ["trainable=lora,projection", "optimizer.lr=0.02", "optimizer.warmup=0"]
         words += [f"model.max_pixels={n}" for start, n in BUDGETS.items() if name.startswith(start)]
-        words += ["deepspeed=zero3", "micro_batch_size=1"] * (name in SHARDED)
+        if name in SHARDED:
+            words += ["deepspeed=zero3", "micro_batch_size=1"]
         jobs.append(["lora", *settings(data, root / name, "batch_size=12", *words)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT / "tests/support"), prepend=":")

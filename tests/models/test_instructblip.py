@@ -93,9 +93,9 @@ def test_cached_features_equal_fresh_ones_and_serve_the_next_stage(models, tmp_p
 def test_a_cache_of_other_weights_or_preprocessing_is_not_used(models, tmp_path, change):
     stale = frozen(family_config("t5", models), tmp_path)[1].get(["a"], image)[0]
     other = family_config("t5", models, **change)
-    found = frozen(other, tmp_path)[1].get(["a"], image)[0]
-    assert torch.equal(found, frozen(other)[1].get(["a"], image)[0])
-    assert not torch.equal(found, stale)
+    features = frozen(other, tmp_path)[1].get(["a"], image)[0]
+    assert torch.equal(features, frozen(other)[1].get(["a"], image)[0])
+    assert not torch.equal(features, stale)
 
 
 def test_a_damaged_cache_entry_is_computed_again(models, tmp_path):
@@ -134,13 +134,13 @@ def test_published_sizes_in_a_dry_run(
     hf.ByT5Tokenizer(extra_ids=0).save_pretrained(tmp_path)
     words = ["train", "--dry-run", "--json", "--config", preset, "--ranks", 8, "steps=7"]
     words += [f"model={model}", f"model.pretrained={tmp_path}"]
-    found = json.loads(cli(*words).out)
-    trained = found["trainable"]
+    report = json.loads(cli(*words).out)
+    trained = report["trainable"]
     assert trained["attention_query"] + trained["attention_value"] == query_and_value
-    assert found["parameters"] / 1e9 == pytest.approx(billions, abs=0.01)
-    assert (found["steps"], found["accumulation"]) == (7, 6)
+    assert report["parameters"] / 1e9 == pytest.approx(billions, abs=0.01)
+    assert (report["steps"], report["accumulation"]) == (7, 6)
     sharded = json.loads(cli(*words, "deepspeed=zero3").out)["memory_gb"]
-    assert sharded["weights"] == pytest.approx(found["memory_gb"]["weights"] / 8, abs=0.01)
+    assert sharded["weights"] == pytest.approx(report["memory_gb"]["weights"] / 8, abs=0.01)
 
 
 def test_a_base_that_lacks_a_weight_is_refused(models, tmp_path):
@@ -159,8 +159,8 @@ def test_a_fresh_qformer_is_centred_only_on_images_that_are_alike(models, offset
     features = torch.randn(32, 1, 32).expand(-1, 17, -1) + offset * torch.randn(32)
 
     def likeness():
-        found = backbone.query(backbone.qformer, backbone.query_tokens, features, [])[:, 0]
-        return float(torch.cosine_similarity(found[1:], found[:-1]).mean())
+        outputs = backbone.query(backbone.qformer, backbone.query_tokens, features, [])[:, 0]
+        return float(torch.cosine_similarity(outputs[1:], outputs[:-1]).mean())
 
     before = likeness()
     backbone.start_from(lambda: features)

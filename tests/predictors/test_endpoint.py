@@ -52,8 +52,8 @@ def server():
 
 @pytest.fixture
 def waits(monkeypatch):
-    monkeypatch.setattr(endpoint.time, "sleep", (found := []).append)
-    return found
+    monkeypatch.setattr(endpoint.time, "sleep", (seconds := []).append)
+    return seconds
 
 
 def test_retries_wait_as_the_server_asks_and_empty_replies_are_asked_again(server, waits):
@@ -153,8 +153,8 @@ def test_a_rate_limit_spaces_the_requests(server, waits):
 
 
 def test_scores_come_from_the_first_tokens_probabilities(server):
-    found = mmicl.load(server.url).score([["Is it?"]], [["yes", "no"]])
-    assert found == [[pytest.approx(-0.2986, abs=1e-4), endpoint.UNSEEN]]
+    scores = mmicl.load(server.url).score([["Is it?"]], [["yes", "no"]])
+    assert scores == [[pytest.approx(-0.2986, abs=1e-4), endpoint.UNSEEN]]
 
 
 def test_an_evaluation_sends_the_demonstrations_images(cli, server, tmp_path):

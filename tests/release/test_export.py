@@ -29,8 +29,8 @@ def run_card(folder):
     for file in FILES:
         save_image(Path(file), file)
     code = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
-    exec(code.replace('name = "."', f"name = {str(folder)!r}"), found := {})
-    return found
+    exec(code.replace('name = "."', f"name = {str(folder)!r}"), variables := {})
+    return variables
 
 
 @torch.no_grad()
@@ -116,7 +116,7 @@ def test_export_import_and_export_give_the_same_tensors(cli, trained, tmp_path):
 
 def test_the_small_form_and_its_card(cli, trained, classes, tmp_path, monkeypatch):
     words = "--model", trained, "--data", classes, "--limit", 10, "--out", tmp_path / "eval"
-    found = json.loads(cli("eval", "fewshot", *words, "--json").out)
+    results = json.loads(cli("eval", "fewshot", *words, "--json").out)
     cli(
         "export",
         trained,
@@ -128,7 +128,7 @@ def test_the_small_form_and_its_card(cli, trained, classes, tmp_path, monkeypatc
         tmp_path / "eval",
     )
     card = (tmp_path / "a" / "README.md").read_text()
-    low, high = found["intervals"]["accuracy"]
+    low, high = results["intervals"]["accuracy"]
     assert f"({low:.1f} to {high:.1f})" in card and "4 steps of 4 episodes" in card
     monkeypatch.chdir(tmp_path)
     assert run_card(tmp_path / "a")["model"].score(*PROMPT) == mmicl.load(trained).score(*PROMPT)

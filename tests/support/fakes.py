@@ -27,7 +27,8 @@ class Fake(Predictor):
     def score_prompts(self, prompts, candidates, images):
         self.asked += prompts
         chosen = [self.rule(prompt, row) for prompt, row in zip(prompts, candidates, strict=True)]
-        return [[-1.0 * (c != a) for c in row] for a, row in zip(chosen, candidates, strict=True)]
+        pairs = zip(chosen, candidates, strict=True)
+        return [[0.0 if text == choice else -1.0 for text in row] for choice, row in pairs]
 
 
 def guess(prompt, candidates, salt=0):

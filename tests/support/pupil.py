@@ -65,7 +65,8 @@ def save_pupil(folder):
     for head, carried in ((looks_back, seen), (copies, 1 - seen)):
         head.v_proj.weight.copy_(torch.eye(WIDTH))
         head.o_proj.weight.copy_(torch.diag(0.3 * carried))
-    turn, fast = model.get_decoder().rotary_emb.inv_freq, 8.0 * (torch.arange(WIDTH // 2) < 8)
+    turn = model.get_decoder().rotary_emb.inv_freq
+    fast = torch.where(torch.arange(WIDTH // 2) < 8, 8.0, 0.0)
     looks_back.q_proj.bias.copy_(torch.cat([fast, 0 * fast]))
     looks_back.k_proj.bias.copy_(torch.cat([fast * turn.cos(), fast * turn.sin()]))
 

@@ -98,8 +98,8 @@ def test_skipping_changes_only_the_skipped_places(uneven):
 def test_the_seed_decides_how_adapters_and_assembled_parts_start(world, data, tmp_path):
     def start(name, *more):
         lora = "model.lora.rank=2", "trainable=lora", "steps=1", "optimizer.lr=1e-9"
-        found = weights_of(run(world, data, tmp_path / name, *lora, *more))
-        return found["query_tokens"], next(w for n, w in sorted(found.items()) if "lora_A" in n)
+        weights = weights_of(run(world, data, tmp_path / name, *lora, *more))
+        return weights["query_tokens"], next(w for n, w in sorted(weights.items()) if "lora_A" in n)
 
     first, second = start("a"), start("b", "seed=1")
     pinned = start("c", "seed=1", "model.assemble.seed=0")

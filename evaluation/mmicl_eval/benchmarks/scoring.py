@@ -68,8 +68,11 @@ def summarise(
             str(n): estimate(measure, groups, shares, names == n) for n in np.unique(names)
         }
     if repeats.any():
-        each = (measure(1.0 * (repeats == repeat)) for repeat in np.unique(repeats))
-        summary["seeds"] = [{k: round(v, 6) for k, v in m.items() if v == v} for m in each]
+        by_seed = (measure((repeats == repeat).astype(float)) for repeat in np.unique(repeats))
+        summary["seeds"] = [
+            {name: round(value, 6) for name, value in metrics.items() if not np.isnan(value)}
+            for metrics in by_seed
+        ]
     if offered and all(len(item) == 1 and item[0].scores for item in items):
         summary["coverage_curve"] = _coverage_curve(items)
     return summary

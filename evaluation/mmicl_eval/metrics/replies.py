@@ -94,7 +94,11 @@ def statements(text: str) -> list[str]:
 def _in_braces(text: str) -> str:
     depth = 1
     for place, character in enumerate(text):
-        if not (depth := depth + (character == "{") - (character == "}")):
+        if character == "{":
+            depth += 1
+        elif character == "}":
+            depth -= 1
+        if depth == 0:
             return text[:place]
     return text
 

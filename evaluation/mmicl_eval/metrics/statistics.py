@@ -101,8 +101,10 @@ class _Bootstrap:
                 variances = np.nanvar(self._resampled(members.tobytes()), axis=0)
             return np.asarray(np.nan_to_num(variances) * count / max(count - 1, 1))
 
-        errors = np.sqrt(self.clusters.variance(variance)) * (self.clusters.count > 1)
-        margins = self.clusters.critical * errors * (errors > _NOTHING)
+        if self.clusters.count <= 1:
+            return dict.fromkeys(self.point, 0.0)
+        errors = np.sqrt(self.clusters.variance(variance))
+        margins = np.where(errors > _NOTHING, self.clusters.critical * errors, 0.0)
         return dict(zip(self.point, margins.tolist(), strict=True))
 
     def result(self, intervals: Mapping[str, Sequence[float]]) -> dict[str, Any]:

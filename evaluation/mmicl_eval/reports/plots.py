@@ -167,7 +167,8 @@ def arms(means: Mapping[str, Results]) -> Figure:
             if len(seeds := np.array(arm["seeds"])) > 1:
                 axes.plot(seeds - reference, [place + 0.3] * len(seeds), "|", color=_COLOURS[1])
         axes.axvline(0, color="black", linewidth=0.6)
-        axes.set_yticks(range(len(names)), [label(name) * (axes is row[0]) for name in names])
+        ticks = [label(name) if axes is row[0] else "" for name in names]
+        axes.set_yticks(range(len(names)), ticks)
         axes.set(title=f"{label(title)}: {reference:.0f}%", ylim=(len(names) - 0.4, -0.6))
     figure.supxlabel(
         f"points from {label(first)}, with paired 95% intervals; ticks are single seeds",
@@ -191,10 +192,11 @@ def unique_information(results: Results) -> Figure:
     figure, axes = canvas(2.8)
     swapped = {f"{name} swapped": unique for name, unique in results["unique_swapped"].items()}
     rows = {"as asked": results["unique"]} | swapped
+    colours = _COLOURS[0], _COLOURS[1], _COLOURS[3]
     for number, (key, name) in enumerate(UNIQUE_PARTS.items()):
         values = [unique["bits"][key] for unique in rows.values()]
         errors = errors_of(values, [unique["intervals"][key] for unique in rows.values()])
-        style = {"color": _COLOURS[(0, 1, 3)[number]], "label": name, "capsize": 3}
+        style = {"color": colours[number], "label": name, "capsize": 3}
         axes.bar(np.arange(len(rows)) + (number - 1) * 0.25, values, 0.25, yerr=errors, **style)
     axes.set(xticks=range(len(rows)), xticklabels=list(rows), ylabel="bits about the answer")
     figure.legend(frameon=False, loc="outside upper center", ncols=3)

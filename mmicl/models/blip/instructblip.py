@@ -123,9 +123,8 @@ class InstructBlip(Backbone):
     def query(self, qformer: Any, queries: Tensor, features: Tensor, texts: list[str]) -> Tensor:
         """[images, patches, width] → [images, queries, width]"""
         count, device = len(features), queries.device
-        ids = torch.tensor([processor.CLS_SEP] * count)[
-            :, : 2 * (self.config.qformer_text == "empty")
-        ]
+        text = processor.CLS_SEP if self.config.qformer_text == "empty" else []
+        ids = torch.tensor([text] * count, dtype=torch.long)
         mask = None
         if self._reader:  # The query comes last, so a long text loses its start.
             limit = qformer.config.max_position_embeddings

@@ -24,9 +24,9 @@ _SLOT = "<image>"
 def load_reader(folder: Path) -> Any:
     """The tokenizer for the Q-Former's instructions, if a model has one of its own."""
     for name in READER_FOLDERS:
-        found = (folder / name).is_dir() and weights.load_tokenizer(folder / name)
-        if found and found.encode("a", add_special_tokens=False):
-            return found
+        tokenizer = (folder / name).is_dir() and weights.load_tokenizer(folder / name)
+        if tokenizer and tokenizer.encode("a", add_special_tokens=False):
+            return tokenizer
     return None
 
 
