@@ -1,8 +1,7 @@
-"""The whole flow with the tiny model, through the commands and the real launcher."""
+"""The whole flow with the tiny model: installed outside the checkout, with the real launcher."""
 
 import json
-import re
-import shlex
+import os
 import subprocess
 import sys
 
@@ -10,23 +9,53 @@ import pytest
 
 import mmicl
 from helpers import class_folders, digests, image, save_text
-from jobs import ROOT
+from manual.pages import PAGES, ROOT, commands_of
 
-
-def command(*words):
-    return subprocess.run(
-        [sys.executable, "-m", "mmicl.cli", *words], capture_output=True, text=True
-    )
+SOURCES = {
+    "mmicl": "mmicl",
+    "configs": "mmicl/configs",
+    "data_construction/mmicl_data": "mmicl_data",
+    "evaluation/mmicl_eval": "mmicl_eval",
+}
+READING_ORDER = ["recipes", "data", "training", "evaluating", "auditing", "releasing"]
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    out = tmp_path_factory.mktemp("smoke") / "runs" / "smoke"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CXX", "/bin/false")  # Nothing may need a compiler.
-        ended = command("run", "smoke", "--out", out)
+def installed(tmp_path_factory):
+    """A folder into which pip has installed the wheel that it builds from the checkout."""
+    target = tmp_path_factory.mktemp("installed")
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+    subprocess.run([*pip, "--target", target, ROOT], check=True)
+    return target
+
+
+def run_installed(installed, words, folder):
+    changes = {
+        "PYTHONPATH": os.pathsep.join([str(installed), os.environ["PYTHONPATH"]]),
+        "CXX": "/bin/false",  # Nothing may need a compiler.
+    }
+    ended = subprocess.run(
+        words, cwd=folder, env=os.environ | changes, capture_output=True, text=True
+    )
     assert ended.returncode == 0, ended.stderr
-    return out
+    return ended.stdout
+
+
+@pytest.fixture(scope="module")
+def finished(installed, tmp_path_factory):
+    home = tmp_path_factory.mktemp("smoke")
+    run_installed(installed, [installed / "bin/mmicl", "run", "smoke", "--out", "runs/smoke"], home)
+    return home / "runs" / "smoke"
+
+
+def test_the_wheel_holds_every_file_and_is_what_runs(installed, tmp_path):
+    for source, place in SOURCES.items():
+        names = [name for name in digests(ROOT / source) if "__pycache__" not in name]
+        assert names and [name for name in names if not (installed / place / name).exists()] == []
+    code = "import mmicl, mmicl_data, mmicl_eval; from mmicl.io.config import PRESETS; "
+    code += "print(PRESETS, *mmicl.__path__, *mmicl_data.__path__, *mmicl_eval.__path__, sep='\\n')"
+    used = run_installed(installed, [sys.executable, "-c", code], tmp_path).splitlines()
+    assert set(used) == {str(installed / place) for place in SOURCES.values()}
 
 
 def test_the_summary_and_report(finished):
@@ -117,12 +146,12 @@ def test_help_and_build_import_no_torch(classes, tmp_path):
         assert " typer\n" in log and " torch\n" not in log
 
 
-def test_the_manuals_commands_run_as_written(cli, finished, monkeypatch):
+def test_the_manuals_bash_blocks_run_as_written(cli, finished, monkeypatch):
     monkeypatch.chdir(finished.parents[1])
-    pages = ("quickstart", "data", "training", "evaluating", "auditing", "releasing")
-    pages += ("chat-models", "classifying")
-    text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
-    lines = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).splitlines()
-    assert len(lines) > 15
-    for line in lines:
-        cli(*shlex.split(line)[1:])
+    first = [ROOT / "docs" / f"{name}.md" for name in READING_ORDER]
+    pages = [*first, *(page for page in PAGES if page not in first)]
+    commands = [command for page in pages for command in commands_of(page, "bash")]
+    assert len(commands) > 15
+    for program, *words in commands:
+        assert program == "mmicl"
+        cli(*words)

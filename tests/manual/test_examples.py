@@ -1,3 +1,5 @@
+"""The settings page, the notebook, and the example of a package that extends ours."""
+
 import json
 import re
 
@@ -5,7 +7,7 @@ import nbclient
 import nbformat
 
 from helpers import built, save_image, save_text
-from jobs import ROOT
+from manual.pages import ROOT, blocks
 
 SETTINGS = ROOT / "docs" / "settings.md"
 
@@ -31,15 +33,8 @@ def test_the_notebook_runs(tmp_path):
     assert len(pages) == 7 and sum("<img" in page for page in pages) >= 4
 
 
-def test_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page}: {target}"
-
-
 def test_a_source_and_a_benchmark_from_another_package(cli, trained, tmp_path, monkeypatch):
-    page = (ROOT / "docs" / "extending.md").read_text()
-    points, code = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    points, code = (block.text for block in blocks(ROOT / "docs" / "extending.md")[:2])
     save_text(tmp_path / "my_package.py", code)
     save_text(tmp_path / "mine-1.dist-info/METADATA", "Name: mine\nVersion: 1\n")
     save_text(
