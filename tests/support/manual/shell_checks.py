@@ -95,15 +95,14 @@ def _parse_as(script, arguments):
         patch.object(parser, "parse_args", stopping(parser.parse_args)),
         patch.object(parser, "parse_intermixed_args", stopping(parser.parse_intermixed_args)),
         patch.object(sys, "argv", [script, *arguments]),
-        patch.object(sys, "path", [str((ROOT / script).parent), *sys.path]),
         pytest.raises(Parsed) as stopped,
     ):
         runpy.run_path(str(ROOT / script), run_name="__main__")
     return stopped.value.args[0]
 
 
-def _train_py(arguments):
-    given = _parse_as("train.py", arguments)
+def _training(script, arguments):
+    given = _parse_as(script, arguments)
     check_training(given.config, given.overrides)
 
 
@@ -111,20 +110,20 @@ def _deepspeed(arguments):
     from deepspeed.launcher.runner import parse_args
 
     given = parse_args(arguments)
-    assert given.user_script == "train.py", f"Nothing checks {given.user_script}"
-    _train_py(given.user_args)
+    _training(given.user_script, given.user_args)
 
 
 def _sbatch(arguments):
     script, *rest = [word for word in arguments if not word.startswith("--nodes=")]
-    assert 'python -m mmicl.training "$@"' in (ROOT / script).read_text()
-    _train_py(rest)
+    module = re.search(r'python -m (\S+) "\$@"', (ROOT / script).read_text())[1]
+    _training(f"{module.replace('.', '/')}.py", rest)
 
 
 def _python(arguments):
     script, *rest = arguments
     assert "ArgumentParser" in (ROOT / script).read_text(), f"{script} has no parser to ask"
-    _parse_as(script, rest)
+    with patch.object(sys, "path", [str((ROOT / script).parent), *sys.path]):
+        _parse_as(script, rest)
 
 
 def _shell_script(script, arguments):
