@@ -17,7 +17,7 @@ from mmicl.classifier.table import LabelTable
 from mmicl.episodes.prompt import render
 from mmicl.models.features import FeatureStore
 from mmicl.outputs.results import read_results
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl.shards.verify import verify
 from mmicl.training.job import prepare_job
 from mmicl.training.loop import train
@@ -31,8 +31,8 @@ STORED = Path(__file__).with_name("stored") / "v1"
         (mmicl, "Predictor UserError load"),
         (mmicl, "audit build classify evaluate export run train"),
         (mmicl.layouts, "ImageSource Layout Row"),
-        (mmicl_eval.benchmarks, "Benchmark Published"),
-        (mmicl_eval.pid, "Contributions Decomposition contributions decompose"),
+        (mmicl_eval.benchmarks, "Published"),
+        (mmicl_eval.pid, "contributions decompose"),
     ],
 )
 def test_public_names(module, names):

@@ -7,7 +7,7 @@ from typing import Any
 from mmicl.episodes.prompt import render
 from mmicl.episodes.views import prompt_view
 from mmicl.outputs.pages import render_page
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 
 EPISODES_SEARCHED = 20_000
 EPISODES_SHOWN = 24

@@ -15,16 +15,12 @@ from mmicl.io.config import Section, as_list
 from mmicl.io.errors import UserError
 from mmicl.io.images.sources import ImageSource
 from mmicl.io.ledger import NO_LEDGER, Ledger
-from mmicl.io.opener import Numbered, Opener
-from mmicl.io.opener import Records as Records
+from mmicl.io.opener import Numbered, Opener, Records
 from mmicl.io.paths import find_file
 from mmicl.io.text import text_of
 from mmicl.layouts.rows import BadRow, Row, convert
 from mmicl.layouts.split_paths import held_out_folders, source_split
-from mmicl.layouts.splits import Split as Split
-from mmicl.layouts.splits import most_held_out
-from mmicl.layouts.splits import split_in_name as split_in_name
-from mmicl.layouts.splits import split_name as split_name
+from mmicl.layouts.splits import Split, most_held_out, split_in_name
 
 Rows = Iterator[Row | BadRow]
 

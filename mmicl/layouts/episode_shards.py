@@ -24,8 +24,10 @@ from mmicl.io.images.decoding import IMAGE_SUFFIXES, MAX_IMAGE_BYTES, content_ha
 from mmicl.io.images.sources import ImageSource
 from mmicl.io.jsonfiles import parse_json
 from mmicl.io.ledger import NO_LEDGER, Ledger
-from mmicl.layouts.base import Layout, Records, Rows, split_in_name
+from mmicl.io.opener import Records
+from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.rows import Row, convert
+from mmicl.layouts.splits import split_in_name
 
 EPISODE_FORMAT = "mmicl-episode"
 RECORD = "json"

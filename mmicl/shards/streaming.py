@@ -20,8 +20,8 @@ from mmicl.episodes.records import Episode
 from mmicl.io.errors import UserError
 from mmicl.io.files import OWNER_FILE, Folder
 from mmicl.io.progress import track
-from mmicl.layouts.base import split_in_name
 from mmicl.layouts.episode_shards import LISTING, LISTING_FORMAT, RECORD, find_tars, read_sample
+from mmicl.layouts.splits import split_in_name
 from mmicl.shards import format as fmt
 from mmicl.shards import listing
 from mmicl.shards.reader import INDEXES_KEPT, Dataset, read_manifest

@@ -13,7 +13,8 @@ from mmicl.models.backbone import Backbone
 from mmicl.models.emulation import is_emulated
 from mmicl.models.hardware import choose_device, choose_dtype
 from mmicl.models.loading import build_skeleton
-from mmicl.shards import Dataset, open_dataset
+from mmicl.shards.reader import Dataset
+from mmicl.shards.streaming import open_dataset
 from mmicl.training.budget import Device, Planner
 from mmicl.training.config import TrainConfig
 from mmicl.training.costs import Costs

@@ -17,7 +17,8 @@ from mmicl.models.checkpoint import (
 )
 from mmicl.models.hub import fetch_bases
 from mmicl.outputs.owning import OutputFolder
-from mmicl.shards import Dataset, open_dataset
+from mmicl.shards.reader import Dataset
+from mmicl.shards.streaming import open_dataset
 from mmicl.training.config import TrainConfig, load_training
 from mmicl.training.damage import checkpoint_damage, read_log
 

@@ -24,7 +24,7 @@ from measuring import measure, naming_table, show
 from mmicl.episodes.formats import Format, family_wording
 from mmicl.episodes.prompt import render
 from mmicl.io.processes import name_accelerator
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl.training.job import Job, prepare_job
 from mmicl_data.build.inputs import load_data_config
 from mmicl_data.build.pipeline import build

@@ -12,7 +12,7 @@ from mmicl.episodes.formats import TURNS
 from mmicl.episodes.prompt import render
 from mmicl.episodes.records import Episode, Sample, Template, Turn
 from mmicl.io.errors import UserError
-from mmicl.shards import open_dataset
+from mmicl.shards.streaming import open_dataset
 from mmicl_data.exports.chats import as_sharegpt
 from mmicl_data.exports.data import export_data
 from mmicl_data.exports.lines import Inexpressible

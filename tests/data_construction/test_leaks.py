@@ -19,7 +19,8 @@ from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.decoding import pixel_hash
 from mmicl.io.images.sets import ImageSet
 from mmicl.models import checkpoint
-from mmicl.shards import Dataset, open_dataset
+from mmicl.shards.reader import Dataset
+from mmicl.shards.streaming import open_dataset
 from mmicl_data.exports.data import export_data
 from mmicl_data.exports.mic import export_mic
 

@@ -8,7 +8,7 @@ from damage import alter, cut, cut_padding, remove
 from helpers import built, digests, question_rows, save_json, save_table
 from mmicl.io.errors import UserError
 from mmicl.io.files import Folder
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl.shards.writer import describe
 
 SHARDS = ["media-000000.tar", "episodes-train-000001.tar"]

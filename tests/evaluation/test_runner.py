@@ -12,8 +12,9 @@ from mmicl.io.errors import UserError
 from mmicl_eval.benchmarks import submissions
 from mmicl_eval.benchmarks.scoring import read_predictions, summarise
 from mmicl_eval.metrics import scores
+from mmicl_eval.metrics.choosing import find_choice
 from mmicl_eval.metrics.cider import ptb_tokens
-from mmicl_eval.metrics.parsing import find_choice, mme_answer, pope_answer, vqa_normal
+from mmicl_eval.metrics.parsing import mme_answer, pope_answer, vqa_normal
 from mmicl_eval.metrics.questions import DONT_KNOW, Prediction
 from mmicl_eval.metrics.statistics import mean_percent
 from mmicl_eval.running import asking

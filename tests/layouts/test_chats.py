@@ -18,7 +18,7 @@ from mmicl.episodes.prompt import render
 from mmicl.io.errors import UserError
 from mmicl.layouts.chats.conversations import Conversations
 from mmicl.layouts.rows import Row
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 
 RED = image_bytes("red")
 URI = "data:image/png;base64," + base64.b64encode(RED).decode()

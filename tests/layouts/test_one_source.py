@@ -19,7 +19,7 @@ from mmicl.io.errors import UserError
 from mmicl.io.images.bank import ImageBank
 from mmicl.layouts.rows import Row
 from mmicl.layouts.source import Source
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl.shards.writer import tar_blocks
 from mmicl_eval.benchmarks.fewshot import FewShot
 

@@ -11,7 +11,7 @@ from helpers import image, save_json
 from jobs import StopAfter, run
 from mmicl.io.images.bank import ImageBank
 from mmicl.models.checkpoint import find_checkpoint, read_info, read_training_images
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 
 
 def card(source, out, **options):

@@ -4,7 +4,8 @@ import pytest
 import webdataset
 
 from jobs import StopAfter, assert_same_run, log_of, run
-from mmicl.shards import Dataset, open_dataset
+from mmicl.shards.reader import Dataset
+from mmicl.shards.streaming import open_dataset
 from mmicl_data.exports.data import export_data
 
 

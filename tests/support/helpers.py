@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from mmicl.episodes.records import ImageRef, Sample
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl_data.build.inputs import load_data_config
 from mmicl_data.build.pipeline import build
 

@@ -16,7 +16,7 @@ from mmicl.models import backbone as backbones
 from mmicl.models.checkpoint import find_checkpoint, list_checkpoints, read_info
 from mmicl.models.loading import build_model, read_weights
 from mmicl.models.weights import named_weights
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl.training import saving
 from mmicl.training.config import load_training
 from mmicl.training.damage import read_log

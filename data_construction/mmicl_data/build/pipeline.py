@@ -20,8 +20,8 @@ from mmicl.layouts import Layout
 from mmicl.models.hub import fetch_base
 from mmicl.outputs.identity import of_templates
 from mmicl.outputs.owning import OutputFolder
-from mmicl.shards import Dataset
 from mmicl.shards import format as fmt
+from mmicl.shards.reader import Dataset
 from mmicl_data.build import card
 from mmicl_data.build.alphabet import load_alphabet
 from mmicl_data.build.catalog import Catalog, read_sources

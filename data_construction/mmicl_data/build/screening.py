@@ -13,8 +13,8 @@ from mmicl.io.images.sources import ImageSource
 from mmicl.io.text import one_form
 from mmicl.layouts.rows import at_place
 from mmicl.layouts.source import Source, is_built
-from mmicl.shards import Dataset
 from mmicl.shards.format import SPLITS
+from mmicl.shards.reader import Dataset
 from mmicl_data.build.alphabet import Alphabet
 from mmicl_data.build.catalog import Catalog
 from mmicl_data.build.config import SettledSource, SourceConfig

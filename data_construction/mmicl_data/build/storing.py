@@ -23,9 +23,10 @@ from mmicl.io.images.sets import ImageSet
 from mmicl.io.images.sources import ImageSource
 from mmicl.io.progress import track
 from mmicl.layouts.episode_shards import restore
-from mmicl.shards import Dataset, writer
 from mmicl.shards import format as fmt
+from mmicl.shards import writer
 from mmicl.shards.format import StoredFile
+from mmicl.shards.reader import Dataset
 from mmicl_data.build.catalog import Catalog
 from mmicl_data.build.executors import Executor
 from mmicl_data.build.images import Findings

@@ -6,7 +6,7 @@ from typing import Any
 from mmicl.episodes.prompt import render
 from mmicl.io.errors import shorten
 from mmicl.io.ledger import listed
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 
 CLASSES_SHOWN = 12
 EPISODE_CHARACTERS = 4000

@@ -10,7 +10,7 @@ from mmicl.episodes.prompt import Image, Message, render
 from mmicl.episodes.records import Episode
 from mmicl.io.files import to_json
 from mmicl.outputs.owning import OutputFolder
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl_data.exports.lines import ImageFiles, Inexpressible, write_splits
 
 DATASET_INFO = "dataset_info.json"

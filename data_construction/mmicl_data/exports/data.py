@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from mmicl.io.errors import UserError, note
 from mmicl.outputs.owning import OutputFolder
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl_data.exports.chats import write_messages, write_sharegpt
 from mmicl_data.exports.shards import write_shards
 

@@ -10,7 +10,7 @@ from mmicl.io.files import Folder
 from mmicl.io.images.decoding import content_hash, stored_form
 from mmicl.io.progress import track
 from mmicl.outputs.owning import OutputFolder
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 
 MAX_NAMED = 10
 """Episodes that are left out are named up to this number, and then only counted."""

@@ -8,7 +8,7 @@ from typing import Any
 from mmicl.episodes.prompt import SLOT_TEXT, render
 from mmicl.episodes.records import Episode
 from mmicl.outputs.owning import OutputFolder
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl_data.exports.lines import ImageFiles, Inexpressible, write_splits
 
 # The original has no way to say that these are only text.

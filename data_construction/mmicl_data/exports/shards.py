@@ -11,8 +11,9 @@ from mmicl.io.files import Folder, to_json
 from mmicl.io.images.decoding import stored_form
 from mmicl.io.progress import track
 from mmicl.layouts.episode_shards import EPISODE_FORMAT, LISTING, RECORD, episode_images
-from mmicl.shards import Dataset, listing, writer
 from mmicl.shards import format as fmt
+from mmicl.shards import listing, writer
+from mmicl.shards.reader import Dataset
 from mmicl_data.exports.chats import as_messages
 
 Members = list[tuple[str, bytes]]

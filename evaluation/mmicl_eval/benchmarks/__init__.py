@@ -18,7 +18,7 @@ from mmicl_eval.benchmarks.in_context.vl_icl import VlIcl
 from mmicl_eval.benchmarks.published import Published
 from mmicl_eval.benchmarks.sugarcrepe import SugarCrepe, SugarCrepeSingle
 
-__all__ = ["Benchmark", "Published"]
+__all__ = ["Published"]
 
 BUILT_IN: dict[str, type[Benchmark]] = {
     "fewshot": fewshot.FewShot,

@@ -6,9 +6,10 @@ from itertools import chain
 from mmicl.episodes.records import Episode, Sample
 from mmicl.io.errors import UserError
 from mmicl.io.images.sources import ImageSource
-from mmicl.layouts.base import Rows, Split
+from mmicl.layouts.base import Rows
 from mmicl.layouts.rows import Row
-from mmicl.shards import Dataset
+from mmicl.layouts.splits import Split
+from mmicl.shards.reader import Dataset
 
 
 def built_rows(path: str, split: Split, most_training: int) -> Rows:

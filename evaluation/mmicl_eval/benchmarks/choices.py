@@ -8,8 +8,9 @@ from typing import ClassVar
 from mmicl.episodes.records import Sample, Template
 from mmicl.io.files import to_json
 from mmicl.io.tables import delimited_lines, text_encoding
-from mmicl.layouts.base import Rows, Split
+from mmicl.layouts.base import Rows
 from mmicl.layouts.rows import Row
+from mmicl.layouts.splits import Split
 from mmicl_eval.benchmarks import submissions
 from mmicl_eval.benchmarks.official import Sizes
 from mmicl_eval.benchmarks.published import ASK_PLAINLY, Published

@@ -3,9 +3,8 @@
 from typing import ClassVar
 
 from mmicl.layouts import Layout
-from mmicl.layouts.base import Split
 from mmicl.layouts.folders.class_questions import ClassQuestions as Reader
-from mmicl.layouts.splits import ClassSplit
+from mmicl.layouts.splits import ClassSplit, Split
 from mmicl_eval.benchmarks.published import YES_NO, Published
 
 

@@ -15,8 +15,8 @@ from mmicl.io.files import to_json_lines
 from mmicl.io.tables import TableRow
 from mmicl.io.text import text_of
 from mmicl.layouts import Layout
-from mmicl.layouts.base import Split
 from mmicl.layouts.published import choices
+from mmicl.layouts.splits import Split
 from mmicl_eval.benchmarks import submissions
 from mmicl_eval.benchmarks.official import Sizes
 from mmicl_eval.benchmarks.published import ASK_YES_OR_NO, YES_NO, Published

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from mmicl.io.errors import note
-from mmicl.layouts.base import Split
 from mmicl.layouts.hub.containers import DataSet
+from mmicl.layouts.splits import Split
 
 Sizes = Mapping[Split, Mapping[int, str]]
 """For each split, the numbers of questions of its published sets, each with that set's name."""

@@ -7,12 +7,13 @@ from typing import ClassVar
 
 from mmicl.io.files import to_json
 from mmicl.layouts import Layout, find_layout
-from mmicl.layouts.base import Rows, Split
+from mmicl.layouts.base import Rows
 from mmicl.layouts.hub.hub_form import is_hub_form
 from mmicl.layouts.published import coco
 from mmicl.layouts.published.captions import Karpathy
 from mmicl.layouts.published.questions import VqaForm
 from mmicl.layouts.rows import Row
+from mmicl.layouts.splits import Split
 from mmicl_eval.benchmarks.official import Sizes
 from mmicl_eval.benchmarks.published import Published
 from mmicl_eval.benchmarks.submissions import plain_id

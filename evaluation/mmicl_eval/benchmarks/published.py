@@ -17,13 +17,14 @@ from mmicl.io.files import derive_seed
 from mmicl.io.images.bank import ImageBank
 from mmicl.io.progress import track
 from mmicl.layouts import BUILT_IN, Layout, find_layout
-from mmicl.layouts.base import Rows, Split
+from mmicl.layouts.base import Rows
 from mmicl.layouts.embedded import Overflow
 from mmicl.layouts.hub.containers import DataSet
 from mmicl.layouts.hub.hub_form import is_hub_form, is_hub_name
 from mmicl.layouts.published.questions import Questions
 from mmicl.layouts.rows import Row, sound_rows
 from mmicl.layouts.source import nest_reader_settings
+from mmicl.layouts.splits import Split
 from mmicl_eval.benchmarks import submissions
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.benchmarks.demonstrations import Chooser, apart_from_queries

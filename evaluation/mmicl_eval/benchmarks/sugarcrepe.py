@@ -13,15 +13,15 @@ from mmicl.io.files import to_json
 from mmicl.io.jsonfiles import json_items
 from mmicl.io.text import text_of
 from mmicl.layouts import Layout
-from mmicl.layouts.base import Split
 from mmicl.layouts.published import sugarcrepe
+from mmicl.layouts.splits import Split
 from mmicl_eval.benchmarks import submissions
 from mmicl_eval.benchmarks.matching import Matching
 from mmicl_eval.benchmarks.published import YES_NO, Published
 from mmicl_eval.benchmarks.submissions import ReplyFile
 from mmicl_eval.metrics import scores
+from mmicl_eval.metrics.choosing import find_choice
 from mmicl_eval.metrics.in_context import as_said, of_values, with_means
-from mmicl_eval.metrics.parsing import find_choice
 from mmicl_eval.metrics.questions import Item, Prediction, Question
 
 _NUMBERS = ("1", "2")

@@ -5,9 +5,10 @@ from typing import ClassVar
 
 from mmicl.io.errors import UserError
 from mmicl.layouts import Layout
-from mmicl.layouts.base import Rows, Split
+from mmicl.layouts.base import Rows
 from mmicl.layouts.rows import MAX_LIST_ITEMS, Row
 from mmicl.layouts.source import Source, is_built
+from mmicl.layouts.splits import Split
 from mmicl_eval.benchmarks.built import built_rows
 from mmicl_eval.benchmarks.published import Published
 

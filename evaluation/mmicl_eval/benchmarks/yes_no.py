@@ -10,9 +10,10 @@ from mmicl.episodes.records import Template
 from mmicl.io.errors import UserError, note
 from mmicl.io.files import to_json_lines
 from mmicl.io.tables import delimited_lines, text_encoding
-from mmicl.layouts.base import Rows, Split
+from mmicl.layouts.base import Rows
 from mmicl.layouts.published import yes_no
 from mmicl.layouts.rows import Row
+from mmicl.layouts.splits import Split
 from mmicl_eval.benchmarks import submissions
 from mmicl_eval.benchmarks.official import Sizes
 from mmicl_eval.benchmarks.published import ASK_PLAINLY, ASK_YES_OR_NO, YES_NO, Published

@@ -9,7 +9,8 @@ import numpy as np
 
 from mmicl.io.errors import UserError, note
 from mmicl.outputs.results import RESULTS, read_results
-from mmicl_eval.benchmarks import Benchmark, find_benchmark
+from mmicl_eval.benchmarks import find_benchmark
+from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.benchmarks.scoring import groups_of, read_predictions
 from mmicl_eval.compare.pairing import pair
 from mmicl_eval.metrics.questions import Item, as_items

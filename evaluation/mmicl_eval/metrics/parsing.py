@@ -4,8 +4,6 @@ import re
 import string
 from functools import lru_cache
 
-from mmicl_eval.metrics.choosing import LETTERS as LETTERS
-from mmicl_eval.metrics.choosing import find_choice as find_choice
 from mmicl_eval.metrics.replies import NUMBERS
 
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`!'

@@ -9,8 +9,9 @@ import numpy as np
 
 from mmicl.episodes.replies import unwrapped
 from mmicl.io.errors import UserError
+from mmicl_eval.metrics.choosing import find_choice
 from mmicl_eval.metrics.cider import cider as cider_scores
-from mmicl_eval.metrics.parsing import find_choice, mme_answer, pope_answer, squad_words, vqa_normal
+from mmicl_eval.metrics.parsing import mme_answer, pope_answer, squad_words, vqa_normal
 from mmicl_eval.metrics.questions import Item, Prediction
 from mmicl_eval.metrics.replies import final_answers, normal_form
 from mmicl_eval.metrics.statistics import Shares

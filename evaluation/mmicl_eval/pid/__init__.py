@@ -1,6 +1,6 @@
 """Partial information decomposition: how much of an output is owed to each of two inputs."""
 
-from mmicl_eval.pid.shares import Contributions, contributions
-from mmicl_eval.pid.solver import Decomposition, decompose
+from mmicl_eval.pid.shares import contributions
+from mmicl_eval.pid.solver import decompose
 
-__all__ = ["Contributions", "Decomposition", "contributions", "decompose"]
+__all__ = ["contributions", "decompose"]

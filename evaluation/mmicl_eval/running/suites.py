@@ -14,7 +14,8 @@ from mmicl.io.images.sets import ImageSet
 from mmicl.outputs.owning import OutputFolder
 from mmicl.outputs.pages import render_page
 from mmicl.outputs.results import RESULTS, read_results, results_head
-from mmicl_eval.benchmarks import Benchmark, find_benchmark
+from mmicl_eval.benchmarks import find_benchmark
+from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.benchmarks.leaks import WITHOUT_TRAINING_IMAGES
 from mmicl_eval.reports import views
 from mmicl_eval.running import runner

@@ -15,16 +15,11 @@ from mmicl.episodes.records import Turn
 from mmicl.io.config import suggest
 from mmicl.io.errors import UserError
 from mmicl.io.images.sources import DEFAULT_FRAMES, ImageSource
-from mmicl.io.opener import Numbered, Opener
+from mmicl.io.opener import Numbered, Opener, Records
 from mmicl.io.paths import find_file
 from mmicl.io.tables import column_key, table_suffix
 from mmicl.io.text import text_of
-from mmicl.layouts.base import (
-    Layout,
-    Records,
-    Rows,
-    convert_numbered,
-)
+from mmicl.layouts.base import Layout, Rows, convert_numbered
 from mmicl.layouts.chats import placing
 from mmicl.layouts.chats.messages import (
     FIELDS,

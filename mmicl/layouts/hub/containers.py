@@ -15,10 +15,12 @@ from pydantic import BeforeValidator
 from mmicl.io.config import as_list, suggest
 from mmicl.io.errors import UserError
 from mmicl.io.images.sources import ImageSource
+from mmicl.io.opener import Records
 from mmicl.io.text import text_of
-from mmicl.layouts.base import Layout, Records, Rows, split_in_name, split_name
+from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.hub.hub_form import Splits, find_splits, hub_records, is_hub_form
 from mmicl.layouts.rows import BadRow, Row, convert
+from mmicl.layouts.splits import split_in_name, split_name
 
 Fields = Iterator[Mapping[str, Any]]
 _REQUIRED: Any = object()

@@ -14,10 +14,11 @@ from mmicl.io.errors import UserError, first_line
 from mmicl.io.files import PARTIAL, fingerprint, writing
 from mmicl.io.images.decoding import read_image_file
 from mmicl.io.ledger import Ledger
+from mmicl.io.opener import Records
 from mmicl.io.tables import name_classes
-from mmicl.layouts.base import Records, split_in_name
 from mmicl.layouts.embedded import deferred
 from mmicl.layouts.hub.hugging_face import FOLDER_SIGNS, SAVED_MARKERS
+from mmicl.layouts.splits import split_in_name
 
 _IMAGE_COLUMN = re.compile(r"(\w+_)?image(_\d+)?")
 _BASE64 = re.compile(r"[A-Za-z0-9+/=\s]{65,}")

@@ -16,9 +16,9 @@ from mmicl.io.errors import UserError
 from mmicl.io.images.decoding import IMAGE_SUFFIXES, MAX_IMAGE_BYTES
 from mmicl.io.images.sources import ImageSource
 from mmicl.io.ledger import Ledger, is_junk
-from mmicl.io.opener import Opener
+from mmicl.io.opener import Opener, Records
 from mmicl.io.text import decode, text_of
-from mmicl.layouts.base import Layout, Records, Rows, lookup
+from mmicl.layouts.base import Layout, Rows, lookup
 from mmicl.layouts.hub.containers import Fields, Part, file_part
 from mmicl.layouts.published.coco import ImageCaptions, coco_group, coco_image
 from mmicl.layouts.rows import LeftOut, Row, convert

@@ -18,11 +18,12 @@ from mmicl.episodes.records import escape_mentions, mention
 from mmicl.io.errors import UserError, shorten
 from mmicl.io.images.decoding import MAX_IMAGE_BYTES, encode_image
 from mmicl.io.images.sources import ImageSource
-from mmicl.io.opener import Opener
+from mmicl.io.opener import Opener, Records
 from mmicl.io.text import text_of
-from mmicl.layouts.base import Layout, Records, Rows, split_in_name
+from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.hub.containers import DataSet, Fields, Part, Record, file_part
 from mmicl.layouts.rows import Row, convert
+from mmicl.layouts.splits import split_in_name
 
 _LICENCE = "CC BY-NC-SA 4.0"
 

@@ -15,10 +15,11 @@ from mmicl.io.errors import UserError
 from mmicl.io.images.sources import ImageSource
 from mmicl.io.opener import Opener
 from mmicl.io.text import text_of
-from mmicl.layouts.base import Layout, Rows, lookup, split_in_name
+from mmicl.layouts.base import Layout, Rows, lookup
 from mmicl.layouts.hub.containers import DataSet, Fields, Part, Record, file_part
 from mmicl.layouts.rows import BadRow, LeftOut, Row, convert
 from mmicl.layouts.split_paths import split_in_path
+from mmicl.layouts.splits import split_in_name
 
 LICENCE = "annotations CC BY 4.0; photographs under their Flickr owners' terms"
 INSTANCE_FILES = (

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from mmicl.io.errors import UserError
-from mmicl.io.opener import Opener
-from mmicl.layouts.base import Layout, Records, Rows
+from mmicl.io.opener import Opener, Records
+from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.rows import Row, convert
 
 _QUESTIONS = {

@@ -9,16 +9,13 @@ from typing import Any, ClassVar
 from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint
 from mmicl.io.images.sources import ImageSource
-from mmicl.io.opener import Opener
+from mmicl.io.opener import Opener, Records
 from mmicl.io.text import text_of
-from mmicl.layouts.base import (
-    Records,
-    commonest_first,
-    split_in_name,
-)
+from mmicl.layouts.base import commonest_first
 from mmicl.layouts.hub.containers import DataSet, Fields, Part, Record, file_part
 from mmicl.layouts.published import coco
 from mmicl.layouts.rows import BadRow, LeftOut, Row, convert
+from mmicl.layouts.splits import split_in_name
 
 _UNANSWERED = "its answers are not published"
 

@@ -13,11 +13,12 @@ from mmicl.episodes.records import escape_mentions, mention
 from mmicl.io.errors import UserError
 from mmicl.io.jsonfiles import parse_json
 from mmicl.io.text import text_of
-from mmicl.layouts.base import Layout, Rows, split_in_name, split_name
+from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.hub.containers import numbered
+from mmicl.layouts.own_files import image_from
 from mmicl.layouts.published import coco
 from mmicl.layouts.rows import LeftOut, Row, convert
-from mmicl.layouts.tables.table import image_from
+from mmicl.layouts.splits import split_in_name, split_name
 
 
 class RefCoco(Layout):

@@ -8,8 +8,8 @@ from mmicl.io.errors import UserError
 from mmicl.io.tables import TableRow
 from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Rows
+from mmicl.layouts.own_files import image_from
 from mmicl.layouts.rows import Row, convert
-from mmicl.layouts.tables.table import image_from
 
 _COLUMNS = ("problem_id", "order", "image", "question", "answer")
 _TABLES = ("data/*.parquet", "*.parquet", "*.jsonl", "*.csv")

@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 from mmicl.episodes.records import escape_mentions, mention
 from mmicl.io.errors import UserError
 from mmicl.io.images.sources import ImageSource
-from mmicl.io.opener import Opener
+from mmicl.io.opener import Opener, Records
 from mmicl.io.text import text_of
-from mmicl.layouts.base import Records, split_in_name
 from mmicl.layouts.hub.containers import DataSet, Fields, Part, Record, file_part
 from mmicl.layouts.published import coco
 from mmicl.layouts.published.yes_no import yes_or_no
 from mmicl.layouts.rows import Row
+from mmicl.layouts.splits import split_in_name
 
 
 class Statements(DataSet):

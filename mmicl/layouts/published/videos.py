@@ -8,11 +8,12 @@ from pydantic import Field
 
 from mmicl.io.images.sources import DEFAULT_FRAMES, ImageSource
 from mmicl.io.text import text_of
-from mmicl.layouts.base import Layout, Rows, split_name
+from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.hub.containers import numbered
 from mmicl.layouts.published.choices import with_options
 from mmicl.layouts.published.coco import Captioned
 from mmicl.layouts.rows import MAX_IMAGES, Row, convert
+from mmicl.layouts.splits import split_name
 
 
 class Clips(Layout):

@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any, ClassVar
 
 from mmicl.io.errors import UserError, shorten
+from mmicl.io.opener import Records
 from mmicl.io.text import text_of
-from mmicl.layouts.base import Layout, Records, Rows
+from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.rows import Row, convert
 
 OPERATORS = ("+", "-", "x")

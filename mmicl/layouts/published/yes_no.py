@@ -11,10 +11,11 @@ from mmicl.io.errors import UserError, shorten
 from mmicl.io.images.decoding import IMAGE_SUFFIXES, load_image
 from mmicl.io.images.sources import ImageSource
 from mmicl.io.text import text_of
-from mmicl.layouts.base import Layout, Rows, split_in_name
+from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.hub.containers import DataSet, Fields, Part, Record, file_part, numbered
 from mmicl.layouts.published import coco
 from mmicl.layouts.rows import LeftOut, Row, convert
+from mmicl.layouts.splits import split_in_name
 
 _OPEN_IMAGES_SCALE = 1.6
 

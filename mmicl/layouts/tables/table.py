@@ -1,67 +1,26 @@
 """A user's own table of images with questions and answers, or with labels."""
 
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from pydantic import Field, field_validator
-
-from mmicl.io.config import suggest
 from mmicl.io.errors import UserError
-from mmicl.io.images.sources import DEFAULT_FRAMES
 from mmicl.io.ledger import NO_LEDGER
 from mmicl.io.tables import NoHeader, TableRow, column_key, table_suffix
 from mmicl.layouts.base import Rows
-from mmicl.layouts.labelling import MayBeClasses
-from mmicl.layouts.own_files import OwnFiles
-from mmicl.layouts.own_files import image_from as image_from
-from mmicl.layouts.rows import MAX_IMAGES
-from mmicl.layouts.tables.answer_places import AnswerIs
-from mmicl.layouts.tables.columns import (
-    COLUMNS,
-    IMAGE_NAMES,
-    find_column,
-)
+from mmicl.layouts.tables.columns import IMAGE_NAMES, find_column
+from mmicl.layouts.tables.settings import TableSettings
 from mmicl.layouts.tables.table_rows import Reading
 
 _PEEKED_ROWS = 100
 _INPUT_NAMES = {"id", "video", "question", "questions", *IMAGE_NAMES}
 
 
-class Columns(OwnFiles, MayBeClasses):
+class Columns(TableSettings):
     """Rows with named columns, wherever they are stored."""
-
-    holds_labels: ClassVar[bool] = False
-    """Whether the layout itself says that its tables give images their labels or captions."""
-
-    columns: dict[str, str] = {}
-    """Our column names, to the table's where they differ: `columns.answer=label`."""
-    frames: int = Field(DEFAULT_FRAMES, ge=1, le=MAX_IMAGES)
-    """Frames taken from the clip in a `video` column."""
-    answer_is: AnswerIs | None = None
-    """Where a row has options and its answer is a number: the `option` itself, or its
-    `place_from_0` or `place_from_1`. Default: the only one that fits the answers."""
-    unlabelled: bool = False
-    """Read rows without answers too, as `mmicl classify` reads its queries."""
-
-    @field_validator("columns")
-    @classmethod
-    def _known_columns(cls, mapping: dict[str, str]) -> dict[str, str]:
-        for name in mapping:
-            if name not in COLUMNS and not re.fullmatch(r"image_(0|[1-9][0-9]?)", name):
-                raise ValueError(f"unknown column '{name}'. {suggest(name, [*COLUMNS, 'image_0'])}")
-        return mapping
-
-    @property
-    def expected(self) -> str:
-        if self.unlabelled:
-            return "a column image (columns.image=NAME maps another name)"
-        names = ", ".join(self.columns.get(name, name) for name in ("image", "question", "answer"))
-        return f"the columns {names} (columns.answer=NAME and the like map other names)"
 
     def is_header(self, keys: set[str]) -> bool:
         if self.unlabelled:

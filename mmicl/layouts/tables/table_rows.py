@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from itertools import chain, compress, islice, takewhile, tee
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mmicl.io.config import suggest
 from mmicl.io.errors import UserError
@@ -26,9 +26,7 @@ from mmicl.layouts.tables.columns import (
     find_column,
     find_meaning,
 )
-
-if TYPE_CHECKING:
-    from mmicl.layouts.tables.table import Columns
+from mmicl.layouts.tables.settings import TableSettings
 
 ROBOFLOW_TABLE = "_classes.csv"
 MARKS = {"": False, "0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
@@ -43,7 +41,7 @@ class Reading:
     """One table's rows, and what they have shown of its columns."""
 
     def __init__(
-        self, layout: "Columns", file: Path, split: str, table: Iterable[TableRow]
+        self, layout: TableSettings, file: Path, split: str, table: Iterable[TableRow]
     ) -> None:
         """`split` is the one that the table's name or folder says."""
         self._layout, self._file, self._split, self._table = layout, file, split, iter(table)

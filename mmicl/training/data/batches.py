@@ -11,7 +11,7 @@ from mmicl.io.errors import TrainingError
 from mmicl.models.backbone import Inputs
 from mmicl.models.features import FeatureStore, Partial, distinct_images
 from mmicl.models.running.language import Answers
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl.training.data.division import Division
 from mmicl.training.data.examples import Example, ExampleMaker
 from mmicl.training.data.fitting import Sizes, describe, size_of, sizes_folder

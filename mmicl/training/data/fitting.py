@@ -18,7 +18,7 @@ import numpy as np
 from mmicl.io.errors import UserError, note
 from mmicl.io.files import cache_root, fingerprint, read_cache, write_cache
 from mmicl.io.progress import Progress
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl.training.config import TrainConfig
 from mmicl.training.data.examples import Example, ExampleMaker, TooLong, Unspellable
 from mmicl.training.data.plan import Location

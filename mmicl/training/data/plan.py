@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from mmicl.io.files import derive_seed
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 
 WINDOW_SHARDS = 8
 GROUP_BATCHES = 32

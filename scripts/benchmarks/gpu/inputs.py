@@ -15,7 +15,7 @@ from PIL import Image
 
 from mmicl.episodes.prompt import render
 from mmicl.models import weights
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl_data.build.inputs import load_data_config
 from mmicl_data.build.pipeline import build
 

@@ -11,8 +11,8 @@ import numpy as np
 from mmicl.episodes.records import Sample
 from mmicl.io.errors import UserError
 from mmicl.layouts import Layout
-from mmicl.layouts.base import Split
 from mmicl.layouts.rows import Row
+from mmicl.layouts.splits import Split
 from mmicl_eval.benchmarks.published import Published
 from mmicl_eval.metrics.in_context import right_number_or_text
 from mmicl_eval.metrics.questions import Item, Question
