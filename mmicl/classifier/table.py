@@ -14,6 +14,7 @@ from mmicl.io.errors import UserError, note
 from mmicl.io.files import check_format, to_json_lines, write_bytes
 from mmicl.io.images.decoding import content_hash
 from mmicl.io.tables import TABLE_SUFFIXES
+from mmicl.outputs import migrations
 from mmicl.outputs.journal import append_entries, entry_lines, read_entries
 from mmicl.outputs.owning import OutputFile
 
@@ -56,7 +57,7 @@ class LabelTable:
         for entry in read_entries(self._journal):
             with suppress(ValueError, TypeError):
                 self.answers[entry[0]] = Answer(*entry[1:])
-        written = self._head.pop("written", ())  # Version 1 kept the table's digests here.
+        self._head, written = migrations.labels_journal(self._head)
         if written and self.path.is_file() and content_hash(self.path.read_bytes()) in written:
             for output in (self._table, self._page):
                 if output.path.is_file():

@@ -23,12 +23,7 @@ KIND_OF_TASK: Mapping[str, Kind] = {
 
 
 @cache
-def _kinds_by_text() -> Mapping[str, Kind]:
+def builtin_kinds() -> Mapping[str, Kind]:
+    """The kind of each built-in template that has one, by its text."""
     templates = read_yaml(PRESETS / "templates.yaml")
-    kinds = {text: kind for task, kind in KIND_OF_TASK.items() for text in templates[task]}
-    return kinds | {"{question} Answer:": "plain"}
-
-
-def kind_of_stored(text: str) -> Kind | None:
-    """The kind of a template that was stored without one, which only its text tells."""
-    return _kinds_by_text().get(text)
+    return {text: kind for task, kind in KIND_OF_TASK.items() for text in templates[task]}

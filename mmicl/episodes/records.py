@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from mmicl.episodes.kinds import Kind, kind_of_stored
+from mmicl.episodes.kinds import Kind, builtin_kinds
+from mmicl.outputs import migrations
 
 Box = tuple[int, int, int, int]
 Links = Literal["none", "names", "placed"]
@@ -130,8 +131,7 @@ class Template:
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Template":
-        older: dict[str, Any] = {"kind": kind_of_stored(record["text"])}
-        return cls(**(older | record))
+        return cls(**migrations.template(record, builtin_kinds()))
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from mmicl.io.files import OWNER_FILE, Folder, write_bytes
 from mmicl.io.images.decoding import content_hash
 from mmicl.io.images.sets import ImageSet
 from mmicl.models.config import ModelConfig
+from mmicl.outputs import migrations
 from mmicl.outputs.identity import counted, later_settings
 
 FORMAT = "mmicl-checkpoint"
@@ -74,7 +75,8 @@ def version_for(config: ModelConfig) -> int:
 
 def trained_config(info: CheckpointInfo, config: ModelConfig | None = None) -> ModelConfig:
     """`config`, with the format and Q-Former text of a checkpoint unless it names others."""
-    config = (config or info.model).with_defaults(format=info.model.format or "mic")
+    trained_format = migrations.checkpoint_format(info.model.format)
+    config = (config or info.model).with_defaults(format=trained_format)
     config = config.unless_given(qformer_text=info.model.qformer_text)
     wording = info.model.wording | config.wording if config.format == "chat" else {}
     return config.model_copy(update={"wording": wording})
@@ -83,7 +85,7 @@ def trained_config(info: CheckpointInfo, config: ModelConfig | None = None) -> M
 def exported_config(export: ExportInfo, config: ModelConfig) -> ModelConfig:
     """An export's own settings, and those that `config` was given."""
     given = config.model_dump(exclude_unset=True)
-    saved = {"format": "mic", "qformer_text": "none"} | export.settings
+    saved = migrations.export_settings(export.settings)
     if given.get("format") == "mic":
         saved.pop("wording", None)
     return validate(ModelConfig, merge(saved, given), "model").with_defaults(format=saved["format"])

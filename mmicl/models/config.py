@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from mmicl.episodes.formats import Format, Wording
 from mmicl.io.config import Section, as_list, resolve, typed
 from mmicl.io.errors import UserError
+from mmicl.outputs import migrations
 
 FP16_REFUSED = "fp16 is not supported: large T5 models overflow in it. Use bf16 or fp32."
 THINKING_TOKENS = 2048
@@ -15,17 +16,14 @@ LossOn = Literal["last", "repeated", "all"]
 Channels = Annotated[tuple[float, float, float], BeforeValidator(as_list)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(typed)]
 """Another library's settings, in which a number written as text is a number."""
+LoraTargets = Annotated[
+    list[str], AfterValidator(migrations.lora_targets), BeforeValidator(as_list)
+]
 _WITHOUT_EFFECT = {
     "chat": "image_mean image_std slot_id proxies space_before_proxy qformer_text",
     "instructblip": "processor",
     "blip2": "processor",
 }
-
-
-def _as_targets(given: Any) -> Any:
-    """Earlier checkpoints spell the default as names."""
-    targets = as_list(given)
-    return ["query_value"] if targets == ["q", "v", "q_proj", "v_proj"] else targets
 
 
 class Assembly(Section):
@@ -56,9 +54,7 @@ class Lora(Section):
     """An adapter's output is scaled by `alpha / rank`."""
     dropout: float = Field(0, ge=0, lt=1)
     """On an adapter's input, in training."""
-    targets: Annotated[list[str], BeforeValidator(_as_targets), Field(min_length=1)] = [
-        "query_value"
-    ]
+    targets: LoraTargets = Field(["query_value"], min_length=1)
     """The linear layers that get one, by kind (`query_value`, `attention`, `mlp`) or by name, such
     as `o_proj`. Recurrent layers count as attention."""
     depth: float = Field(1, gt=0, le=1)

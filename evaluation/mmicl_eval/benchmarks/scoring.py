@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from mmicl.io.errors import UserError
 from mmicl.io.files import check_format
 from mmicl.io.jsonfiles import json_lines, parse_json
+from mmicl.outputs import migrations
 from mmicl.outputs.receipts import check_unaltered
 from mmicl.predictors.base import probabilities
 from mmicl_eval.benchmarks.base import Benchmark
@@ -138,9 +139,7 @@ def read_predictions(path: Path) -> tuple[str, list[Prediction]]:
             record = reader.validate_python(head)
         except ValidationError as error:
             raise UserError(f"{where}: {error.errors()[0]['loc']} is damaged.") from None
-        if head["version"] == 1:  # It kept the options only in the text.
-            options = lettered_options(record.prompt or record.question, record.candidates)
-            record = replace(record, options=options)
+        record = replace(record, options=migrations.prediction_options(head, lettered_options))
         if (key := (record.repeat, record.id, record.part)) in records:
             raise UserError(f"{where}: the id '{record.id}' is there twice.")
         records[key] = record

@@ -11,6 +11,7 @@ from mmicl.io.config import Section, merge, suggest, validate
 from mmicl.io.errors import UserError, note, one_line
 from mmicl.io.files import to_json
 from mmicl.io.images.sets import ImageSet
+from mmicl.outputs import migrations
 from mmicl.outputs.owning import OutputFolder
 from mmicl.outputs.pages import render_page
 from mmicl.outputs.results import RESULTS, read_results, results_head
@@ -195,18 +196,16 @@ def scored_lines(folder: Path) -> dict[tuple[str, str, str], Mapping[str, Any]]:
     for title, table in (results["tables"] or _headlines(runs)).items():
         for line in table["lines"]:
             if line["ours"]:
-                metric = line.get("metric") or _metric_of(line, runs[line["run"]])
+                metric = _metric_of(line, runs[line["run"]])
                 lines[title, line["name"], metric] = line
     return lines
 
 
 def _metric_of(line: Mapping[str, Any], results: Mapping[str, Any]) -> str:
-    """The metric of a line that was stored without its name: the one that has its figure."""
-    for trial in (trial for trial in results["trials"] if trial["name"] == line["trial"]):
-        figures = _figures(trial, line["category"])
-        for name in figures:
-            if figures[name] == line["ours"]:
-                return name
+    trials = (trial for trial in results["trials"] if trial["name"] == line["trial"])
+    figures = (pair for trial in trials for pair in _figures(trial, line["category"]).items())
+    if metric := migrations.suite_metric(line, figures):
+        return metric
     raise UserError(f"The run '{line['run']}' has changed since its suite ran. Run that again.")
 
 
