@@ -33,7 +33,10 @@ def run_side(side: str, table: Path, shots: int) -> dict[str, Any]:
     from mmicl_eval.running.runner import evaluate
 
     model = mmicl.load(SMOLVLM, family="stock" if side == "plain" else None)
-    benchmark = Table(data=str(table), shots=[shots], template="{question}")
+    settings: dict[str, Any] = {"template": "{question}", "max_new_tokens": 16}  # As in lmms-eval.
+    if shots:  # Every row is asked, and none is set aside.
+        settings["demonstrations"] = str(table)
+    benchmark = Table(data=str(table), shots=[shots], **settings)
     began, out = time.perf_counter(), table.with_name(f"{table.stem}-{side}-{shots}")
     evaluate("table", benchmark, lambda: model, out)
     seconds = time.perf_counter() - began

@@ -17,6 +17,11 @@ import psutil
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
+def overridden(defaults: Sequence[str], given: Sequence[str]) -> list[str]:
+    """Words `key=value`, each key once: mmicl refuses one that is given twice."""
+    return list({word.partition("=")[0]: word for word in (*defaults, *given)}.values())
+
+
 def measure(command: Sequence[object], **variables: str) -> dict[str, Any]:
     """A side's last line of output, with the peak memory of all its processes and a cold cache."""
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile() as output:

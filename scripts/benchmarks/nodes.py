@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from measuring import naming_table
+from measuring import naming_table, overridden
 
 from mmicl.training.damage import read_log
 from mmicl.training.job import METRICS
@@ -146,7 +146,8 @@ class Cluster:
 
     def training(self, data: object, out: Path) -> list[object]:
         words = [f"data={data}", f"out={out}", f"steps={STEPS}", f"save_every={SAVE_EVERY}"]
-        return ["--config", "tiny-stage2", *words, "precision=fp32", "log_to=[]", *self._settings]
+        words += ["precision=fp32", "log_to=[]"]
+        return ["--config", "tiny-stage2", *overridden(words, self._settings)]
 
     def train(
         self, out: Path, started: Sequence[int] = (0, 1), nodes: int = 2, **variables: str

@@ -9,6 +9,7 @@ model and filling the feature cache are not timed. `--more` repeats our side wit
 import argparse
 import json
 import os
+import random
 import sys
 import time
 from pathlib import Path
@@ -16,6 +17,31 @@ from typing import Any
 
 from measuring import SMOLVLM, measure, show
 from wording import CLASSES
+
+
+def label_probabilities(
+    model: Any, images: list[Path], examples: list[tuple[Path, str]]
+) -> list[dict[str, float]]:
+    """Each image's probabilities, with all the examples before it in one prompt."""
+    if hasattr(model, "label_probabilities"):  # The other checkout makes these prompts itself.
+        return [row for row, _ in model.label_probabilities(images, examples)]
+    from mmicl.episodes.prompt import render_answers
+    from mmicl.episodes.records import Episode, ImageRef, Sample
+    from mmicl.episodes.templates import builtin_templates
+    from mmicl.io.images.bank import ImageBank
+    from mmicl.predictors.base import probabilities
+
+    def sample(image: Path, *answers: str) -> Sample:
+        return Sample("image", "classification", (ImageRef(bank.add(image)),), answers=answers)
+
+    bank, labels = ImageBank(), sorted({label for _, label in examples})
+    shown = [sample(image, label) for image, label in examples]
+    random.Random(0).shuffle(shown)
+    template = builtin_templates()["classification"][0]
+    fitted = [model.fitted(Episode(sample(i), tuple(shown), template), bank) for i in images]
+    candidates = [render_answers(episode, labels, model.format) for episode, _ in fitted]
+    scores = model.score_prompts([prompt for _, prompt in fitted], candidates, bank)
+    return [dict(zip(labels, probabilities(row), strict=True)) for row in scores]
 
 
 def run_side(data: Path, queries: int, shots: int) -> dict[str, Any]:
@@ -33,9 +59,9 @@ def run_side(data: Path, queries: int, shots: int) -> dict[str, Any]:
     if os.environ.get("WARM_UP"):
         model.score([[path] for path in files], [["a"]] * len(files))
         return {}
-    model.label_probabilities(asked[:1], examples[-2:])
+    label_probabilities(model, asked[:1], examples[-2:])
     began = time.perf_counter()
-    rows = [row for row, _ in model.label_probabilities(asked, examples)]
+    rows = label_probabilities(model, asked, examples)
     seconds = time.perf_counter() - began
     right = [
         max(row, key=row.__getitem__) == p.parent.name for row, p in zip(rows, asked, strict=True)

@@ -19,7 +19,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from measuring import measure, naming_table, show
+from measuring import measure, naming_table, overridden, show
 
 from mmicl.episodes.formats import Format, family_wording
 from mmicl.episodes.prompt import render
@@ -202,7 +202,8 @@ def compare(given: argparse.Namespace, work: Path) -> None:
     ]
     if given.trl:
         usual = ["model=smolvlm", "model.lora.rank=16", "trainable=lora", "batch_size=2"]
-    usual += [f"data={work / 'data'}", f"epochs={EPOCHS}", "log_to=[]", *given.overrides]
+    usual += [f"data={work / 'data'}", f"epochs={EPOCHS}", "log_to=[]"]
+    usual = overridden(usual, given.overrides)
 
     def side(name: str, *more: str) -> dict[str, Any]:
         words = [sys.executable, __file__, work, *usual, f"out={work / name}", "--side", name]
