@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import log_softmax, softmax
+from sklearn.linear_model import ridge_regression
 
 FOLDS = 5
 PENALTY = 0.5
@@ -22,10 +23,7 @@ def fit(features: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarr
     mean, root = np.average(features, 0, weights), np.sqrt(weights)[:, None]
     x, y = (features - mean) * root, (np.eye(len(counts))[classes] - 1 / len(counts)) * root
     penalty = PENALTY * (x**2).sum() / len(x) + 1e-9
-    if len(x) < x.shape[1]:
-        slopes = x.T @ np.linalg.solve(x @ x.T + penalty * np.eye(len(x)), y)
-    else:
-        slopes = np.linalg.solve(x.T @ x + penalty * np.eye(x.shape[1]), x.T @ y)
+    slopes = ridge_regression(x, y, penalty, solver="cholesky").reshape(len(counts), -1).T
     # The fewer a class's examples, the less of a new image they explain. This evens that out.
     gain = (1 + 1 / counts) / np.mean(1 + 1 / counts)
     return slopes * gain, (1 / len(counts) - mean @ slopes) * gain

@@ -4,11 +4,11 @@ import codecs
 import gzip
 import io
 import json
-import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -22,8 +22,8 @@ MAX_DEPTH = 32
 MAX_LINE_BYTES = 256 << 20
 MAX_WHOLE_BYTES = 512 << 20
 
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
-_BRACKET = re.compile(r"[\[\]{}]")
+_DEPTH_CHANGE = np.array([{"[": 1, "{": 1, "]": -1, "}": -1}.get(chr(n), 0) for n in range(256)])
+"""For each byte outside a string."""
 
 
 class Number(str):
@@ -63,11 +63,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 def parse_json(text: str, where: object, *, numbers_as_text: bool = False) -> Any:
     """Parse one document. With `numbers_as_text`, `3.10` stays as it was written."""
     if text.count("[") + text.count("{") > MAX_DEPTH:
-        depth = 0
-        for bracket in _BRACKET.finditer(_STRING.sub("", text)):
-            depth += 1 if bracket[0] in "[{" else -1
-            if depth > MAX_DEPTH:
-                raise UserError(f"{where} is nested more than {MAX_DEPTH} levels deep.")
+        _DepthGuard(where).check(text.encode(errors="surrogatepass"))
     try:
         return (_AS_TEXT if numbers_as_text else _TYPED).decode(text)
     except ValueError as error:
@@ -115,7 +111,7 @@ def json_items(
         encoding = encoding_of(stream, encoding)
         # The parser takes UTF-8 without a byte order mark.
         recoded = stream if encoding == "utf-8" else codecs.EncodedFile(stream, "utf-8", encoding)
-        checked = _DepthChecked(recoded, path)
+        checked = _GuardedStream(recoded, _DepthGuard(path))
         try:
             if pairs:
                 yield from ijson.kvitems(checked, key, use_float=True)
@@ -136,22 +132,33 @@ def json_start(path: Path) -> str:
         return stream.read(1 << 16).decode(encoding, "replace").lstrip()
 
 
-class _DepthChecked:
-    """Refuses deep nesting before the parser, which is quadratic in it, sees it."""
+class _DepthGuard:
+    """Refuses deep nesting before a parser sees it: ijson's memory grows with the depth squared."""
 
-    def __init__(self, stream: IO[bytes], path: Path) -> None:
-        self._stream, self._path = stream, path
-        self._depth, self._in_string, self._pending = 0, 0, b""
+    def __init__(self, where: object) -> None:
+        self._where, self._depth, self._in_string, self._open_escape = where, 0, False, b""
+
+    def check(self, data: bytes) -> None:
+        """Take the document's next bytes."""
+        unescaped = (self._open_escape + data).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._open_escape = b"\\" if unescaped.endswith(b"\\") else b""
+        parts = unescaped.split(b'"')
+        outside_strings = b"".join(parts[1::2] if self._in_string else parts[::2])
+        if unescaped.count(b'"') % 2:
+            self._in_string = not self._in_string
+        depths = self._depth + np.cumsum(_DEPTH_CHANGE[np.frombuffer(outside_strings, np.uint8)])
+        if depths.max(initial=0) > MAX_DEPTH:
+            raise UserError(f"{self._where} is nested more than {MAX_DEPTH} levels deep.")
+        if len(depths):
+            self._depth = int(depths[-1])
+
+
+@dataclass(frozen=True)
+class _GuardedStream:
+    stream: IO[bytes]
+    guard: _DepthGuard
 
     def read(self, size: int) -> bytes:
-        data = self._stream.read(size) if size else b""
-        plain = (self._pending + data).replace(b"\\\\", b"").replace(b'\\"', b"")
-        self._pending = b"\\" if plain.endswith(b"\\") else b""
-        parts = plain.split(b'"')
-        outside = np.frombuffer(b"".join(parts[self._in_string :: 2]), np.uint8) | 0x20
-        self._in_string ^= (len(parts) - 1) % 2
-        depths = self._depth + np.cumsum((outside == ord("{")).astype(int) - (outside == ord("}")))
-        if depths.max(initial=0) > MAX_DEPTH:
-            raise UserError(f"{self._path} is nested more than {MAX_DEPTH} levels deep.")
-        self._depth = int(depths[-1]) if len(depths) else self._depth
+        data = self.stream.read(size) if size else b""
+        self.guard.check(data)
         return data

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, ClassVar, NamedTuple
 
@@ -25,6 +25,7 @@ from mmicl.io.images.sources import ImageSource
 from mmicl.io.jsonfiles import parse_json
 from mmicl.io.ledger import NO_LEDGER, Ledger
 from mmicl.io.opener import Records
+from mmicl.io.tars import by_key, content_of, field_of, open_tar
 from mmicl.layouts.base import Layout, Rows
 from mmicl.layouts.rows import Row, convert
 from mmicl.layouts.splits import split_in_name
@@ -50,33 +51,18 @@ class TarSample(NamedTuple):
 
 
 def tar_samples(stream: IO[bytes], where: object) -> Iterator[TarSample]:
-    """The samples of an uncompressed tar, grouped as webdataset groups them. None is decoded."""
-
-    def split(member: tarfile.TarInfo) -> tuple[str, str]:
-        folder, slash, name = member.name.rpartition("/")
-        stem, _, field = name.partition(".")
-        return folder + slash + stem, field.lower() if stem else ""
-
-    try:
-        with tarfile.open(None, "r|", stream) as tar:
-            files = (member for member in tar if member.isfile() and split(member)[1])
-            for key, members in groupby(files, lambda member: split(member)[0]):
-                contents, start, stop = dict[str, bytes](), 0, 0
-                for member in members:
-                    start = start if contents else member.offset
-                    stop = member.offset_data + member.size + -member.size % tarfile.BLOCKSIZE
-                    if member.size > MAX_IMAGE_BYTES or stop - start > MAX_SAMPLE_BYTES:
-                        limits = f"{MAX_IMAGE_BYTES >> 20} MB in a file, or 2 GB in all"
-                        raise UserError(f"{where}, key {shorten(key)} has more than {limits}.")
-                    content = tar.extractfile(member)
-                    contents[split(member)[1]] = content.read() if content else b""
-                yield TarSample(key, contents, start, stop)
-            # tarfile takes a cut or garbled header for the end. The true end is two empty blocks.
-            rest = tar.fileobj.read(tarfile.BLOCKSIZE)
-            if rest != bytes(tarfile.BLOCKSIZE):
-                raise tarfile.ReadError("it is cut short or garbled")
-    except tarfile.TarError as error:
-        raise UserError(f"{where} is damaged, or is no plain tar: {error}.") from None
+    """The samples of an uncompressed tar. None is decoded."""
+    with open_tar(stream, where) as tar:
+        for key, members in by_key(tar):
+            contents, start, stop = dict[str, bytes](), 0, 0
+            for member in members:
+                start = start if contents else member.offset
+                stop = member.offset_data + member.size + -member.size % tarfile.BLOCKSIZE
+                if member.size > MAX_IMAGE_BYTES or stop - start > MAX_SAMPLE_BYTES:
+                    limits = f"{MAX_IMAGE_BYTES >> 20} MB in a file, or 2 GB in all"
+                    raise UserError(f"{where}, key {shorten(key)} has more than {limits}.")
+                contents[field_of(member).lower()] = content_of(tar, member)
+            yield TarSample(key, contents, start, stop)
 
 
 def is_image(field: str) -> bool:

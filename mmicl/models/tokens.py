@@ -78,11 +78,6 @@ class PromptTokenizer(ABC):
         """A tokenizer that writes each earlier answer with loss as the last would be written."""
         return self
 
-    @property
-    def most_slots(self) -> float:
-        """No image takes more."""
-        return self.slots
-
     def measure(  # noqa: B027
         self, hashes: Iterable[str], images: ImageLoader, mapper: Mapper = map
     ) -> None:

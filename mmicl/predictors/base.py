@@ -1,19 +1,15 @@
 """What evaluation, audits and users ask of any model."""
 
-import random
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from mmicl.episodes.fewshot import TERSE, made_up_labels
 from mmicl.episodes.formats import FLAT, Format
-from mmicl.episodes.prompt import Image, Prompt, Segment, declare, frame, render_answers, truncate
-from mmicl.episodes.records import Episode, ImageRef, Sample
-from mmicl.episodes.templates import builtin_templates
-from mmicl.io.errors import UserError, note
+from mmicl.episodes.prompt import Image, Prompt, Segment, declare, frame, truncate
+from mmicl.episodes.records import Episode
+from mmicl.io.errors import UserError
 from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.decoding import ImageInput, ImageLoader
 from mmicl.io.images.sets import ImageSet
@@ -147,45 +143,6 @@ class Predictor(ABC):
         pairs, bank = _checked_pairs(images, examples), ImageBank()
         hashes = [bank.add(image) for image in images]
         return [answer.label for answer in classifier_for(self, pairs).predict_hashes(hashes, bank)]
-
-    def label_probabilities(
-        self, images: Sequence[ImageInput], examples: Sequence[tuple[ImageInput, Label]]
-    ) -> list[tuple[dict[Label, float], str]]:
-        """The model alone, with all examples in one prompt: its probabilities, and that prompt."""
-        examples = _checked_pairs(images, examples)
-        bank = ImageBank()
-        labels = dict(sorted({str(label): label for _, label in examples}.items()))
-        names = list(labels)
-
-        def sample(image: ImageInput, *answers: str) -> Sample:
-            return Sample("image", "classification", (ImageRef(bank.add(image)),), answers=answers)
-
-        # Training shows classes in random order, and users tend to list them one after another.
-        rng = random.Random(0)
-        shown = [sample(image, str(label)) for image, label in examples]
-        rng.shuffle(shown)
-        words = made_up_labels(names, "train", rng) if self.made_up_labels else None
-        template = TERSE if words else builtin_templates()["classification"][0]
-        fitted = [
-            self.fitted(Episode(sample(image), tuple(shown), template, words), bank)
-            for image in images
-        ]
-        if any(len(Counter(s.answers for s in e.demonstrations)) < len(names) for e, _ in fitted):
-            raise UserError(
-                f"The model's prompt cannot hold an example of all {len(names)} labels."
-            )
-        kept = min((len(e.demonstrations) for e, _ in fitted), default=len(shown))
-        if kept < len(shown):
-            note(
-                f"Only {kept} of the {len(shown)} examples fit in a prompt. The rest are unused: "
-                "model.max_tokens and model.max_images set the limits."
-            )
-        candidates = [render_answers(episode, names, self.format) for episode, _ in fitted]
-        scores = self.score_prompts([prompt for _, prompt in fitted], candidates, bank)
-        return [
-            (dict(zip(labels.values(), probabilities(row), strict=True)), self.prompt_text(prompt))
-            for row, (_, prompt) in zip(scores, fitted, strict=True)
-        ]
 
     def interleave(self, prompts: Sequence[Parts], bank: ImageBank) -> list[Prompt]:
         """Lists of strings and images as prompts. The images go into `bank`."""

@@ -21,7 +21,6 @@ from mmicl.io.images.decoding import ImageLoader, encode_image
 from mmicl.predictors.base import Predictor
 
 KEY_VARIABLE = "MMICL_API_KEY"
-MAX_WAIT_SECONDS = 120
 UNSEEN = -100.0
 """The score of a candidate that is not among the 20 likeliest first tokens."""
 _DECIDING = {"max_images", "format", "wording", "system", "instruction"}
@@ -41,9 +40,8 @@ class EndpointConfig(Section):
     requests_per_minute: float | None = Field(None, gt=0)
     """Default: no limit."""
     retries: int = Field(5, ge=0)
-    """After a timeout, a broken connection, status 429 or 5xx, or an empty reply."""
-    backoff: float = Field(1, ge=0)
-    """Seconds before the first retry. It doubles, unless the server says how long to wait."""
+    """After a timeout, a broken connection, status 429 or 5xx, or an empty reply.
+    The wait is what the server asks for, or else doubles from half a second."""
     timeout: float = Field(120, gt=0)
     """Seconds to wait for one reply."""
     max_images: int = Field(64, ge=1)
@@ -202,17 +200,6 @@ class _Server:
     def __init__(self, url: str, config: EndpointConfig) -> None:
         import openai
 
-        class Client(openai.OpenAI):
-            def _calculate_retry_timeout(
-                self, remaining_retries: int, options: Any, response_headers: Any = None
-            ) -> float:
-                """Follow `backoff`, for which the client has no public setting."""
-                if "retry-after" in (response_headers or ()):
-                    asked = remaining_retries, options, response_headers
-                    return super()._calculate_retry_timeout(*asked)
-                doublings = min(config.retries - remaining_retries, 64)
-                return min(config.backoff * 2.0**doublings, MAX_WAIT_SECONDS)
-
         self._url, self._config, self._key = url, config, os.environ.get(KEY_VARIABLE, "")
         self._pace, self._next_turn = threading.Lock(), 0.0
         # What the environment holds for OpenAI's own service is not for this server.
@@ -220,7 +207,7 @@ class _Server:
         if not self._key:
             withheld.append("Authorization")
         self._headers = dict.fromkeys(withheld, openai.omit)
-        self._client = Client(
+        self._client = openai.OpenAI(
             base_url=url,
             api_key=self._key or "none",
             timeout=config.timeout,

@@ -23,6 +23,7 @@ from mmicl.io.files import OWNER_FILE, Folder, cache_root, fingerprint, read_cac
 from mmicl.io.images.decoding import content_hash, load_image, pixel_hash
 from mmicl.io.images.sets import ImageSet
 from mmicl.io.progress import track
+from mmicl.io.tars import content_of
 from mmicl.layouts.episode_shards import LISTING
 from mmicl.shards import format as fmt
 
@@ -100,9 +101,8 @@ class Dataset:
         try:
             with self.folder.open(shard.name) as stream, tarfile.open(None, "r|", stream) as tar:
                 for member in tar:
-                    content = tar.extractfile(member) if member.isfile() else None
                     count += 1
-                    yield member.name, member.offset_data, content.read() if content else b""
+                    yield member.name, member.offset_data, content_of(tar, member)
         except (tarfile.TarError, FileNotFoundError) as error:
             raise self.damaged(shard.name, str(error)) from None
         if count != shard.count:

@@ -12,7 +12,6 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 
@@ -20,7 +19,14 @@ from mmicl.episodes.records import Episode
 from mmicl.io.errors import UserError
 from mmicl.io.files import OWNER_FILE, Folder
 from mmicl.io.progress import track
-from mmicl.layouts.episode_shards import LISTING, LISTING_FORMAT, RECORD, find_tars, read_sample
+from mmicl.layouts.episode_shards import (
+    LISTING,
+    LISTING_FORMAT,
+    RECORD,
+    find_tars,
+    read_sample,
+    tar_samples,
+)
 from mmicl.layouts.splits import split_in_name
 from mmicl.shards import format as fmt
 from mmicl.shards import listing
@@ -124,18 +130,10 @@ class StreamedDataset(Dataset):
         entry = self.episode_index(shard)[position]
         data = self._read(shard, int(entry["offset"]), int(entry["size"]))
         try:
-            (sample,) = _samples(io.BytesIO(data + bytes(2 * tarfile.BLOCKSIZE)), shard)
-            if zlib.crc32(sample.get(RECORD, b"")) != entry["crc32"]:
+            whole_tar = io.BytesIO(data + bytes(2 * tarfile.BLOCKSIZE))
+            (sample,) = tar_samples(whole_tar, "it")
+            if zlib.crc32(sample.fields.get(RECORD, b"")) != entry["crc32"]:
                 raise UserError("its record was altered")
-            return read_sample(sample)
-        except (UserError, tarfile.TarError, ValueError) as error:
-            cause = str(error).partition(" @ ")[0]  # webdataset appends the stream's address.
-            raise self.damaged(shard, f"episode {position}: {cause:.200}") from None
-
-
-def _samples(stream: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
-    from webdataset import tariterators  # It loads torch.
-
-    files = tariterators.tar_file_expander([{"url": name, "stream": stream}])
-    samples: Iterator[dict[str, Any]] = tariterators.group_by_keys(files)
-    return samples
+            return read_sample(sample.fields)
+        except (UserError, ValueError) as error:
+            raise self.damaged(shard, f"episode {position}: {error!s:.200}") from None

@@ -16,7 +16,10 @@ from helpers import image, question_rows, save_table
 from jobs import StopAfter, assert_same_run, run, settings
 from mmicl.episodes.formats import Format, family_wording
 from mmicl.episodes.prompt import Image, Prompt
+from mmicl.episodes.records import Episode, ImageRef, Sample
+from mmicl.episodes.templates import builtin_templates
 from mmicl.io.errors import UserError
+from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.decoding import load_image
 from mmicl.models.chat.families import Gemma
 from mmicl.models.hub import fetch_folder
@@ -116,14 +119,14 @@ def test_audits_change_a_blocks_demonstrations_once(cli, llava, classes, tmp_pat
         assert not any(p.images[-1] in p.images[:-1] for p in saved)
 
 
-def test_classify_reads_hundreds_of_examples_once(llava, prefixes, monkeypatch):
+def test_hundreds_of_shared_examples_are_read_once(llava, prefixes, monkeypatch):
     monkeypatch.setattr("mmicl.predictors.backbone.PROMPTS_AT_ONCE", 3)
-    model = mmicl.load(llava, max_tokens=30000, wording={"label": {"ask": ""}})
+    model = mmicl.load(llava, max_tokens=30000)
     prefixes.clear()
-    examples = [(image(n), f"c{n % 2}") for n in range(200)]
-    votes = model.label_probabilities([image(n) for n in range(300, 307)], examples)
-    assert len(votes) == 7 and votes[0][1].count("<image>") == 201
-    assert len(prefixes) == 1
+    examples = [part for n in range(200) for part in (image(n), f"c{n % 2}")]
+    scores = model.score([[*examples, image(n)] for n in range(300, 307)], [["c0", "c1"]] * 7)
+    assert len(set(map(tuple, scores))) == 7
+    assert len(prefixes) == 1 and prefixes[0] > 200 * 16  # An image takes 16 tokens.
 
 
 def test_inspect_prints_what_the_model_reads(cli, llava, data):
@@ -157,9 +160,14 @@ def test_a_checkpoint_keeps_its_format(world, data, llava, tmp_path):
     given = f"model.pretrained={llava}", "steps=1", "model.system=Be brief."
     turns = mmicl.load(run(world, data, tmp_path / "a", *given, config="lora"))
     flat = mmicl.load(run(world, data, tmp_path / "b", *given, "model.format=mic", config="lora"))
-    assert turns.label_probabilities([image(1)], [(image(2), "x")])[0][1].count("<|start|>") == 5
-    text = flat.label_probabilities([image(1)], [(image(2), "x")])[0][1]
-    assert text.startswith("<|start|>user\nBe brief.\n\nimage 0 is <image>")
+    bank = ImageBank()
+    sample = Sample("s", "classification", (ImageRef(bank.add(image(1))),), answers=("x",))
+    episode = Episode(sample, (sample,), builtin_templates()["classification"][0])
+    in_turns, in_one = (
+        model.prompt_text(model.fitted(episode, bank)[1]) for model in (turns, flat)
+    )
+    assert in_turns.count("<|start|>") == 5
+    assert in_one.startswith("<|start|>user\nBe brief.\n\nimage 0 is <image>")
 
 
 def test_qlora_trains_resumes_evaluates_and_exports(cli, world, data, models, tmp_path):

@@ -80,10 +80,11 @@ def test_a_server_that_keeps_failing_or_refuses_is_named(server, waits, monkeypa
     assert {headers["Authorization"] for _, headers in server.seen} == {"Bearer secret"}
 
 
-def test_without_the_servers_word_the_wait_doubles_from_backoff(server, waits):
+def test_without_the_servers_word_the_wait_doubles(server, waits):
     server.script += [(500, "")] * 3
-    assert mmicl.load(server.url, backoff=3).generate([["Hi"]]) == ["Yes."]
-    assert waits == [3, 6, 12]
+    assert mmicl.load(server.url).generate([["Hi"]]) == ["Yes."]
+    # The client takes up to a quarter off each wait, at random.
+    assert all(0.75 * full <= wait <= full for wait, full in zip(waits, [0.5, 1, 2], strict=True))
 
 
 def test_an_openai_account_in_the_environment_is_not_sent(server, monkeypatch):

@@ -22,6 +22,7 @@ from mmicl.io.images.decoding import content_hash
 from mmicl.io.images.sets import ImageSet
 from mmicl.io.images.sources import ImageSource
 from mmicl.io.progress import track
+from mmicl.io.tars import content_of
 from mmicl.layouts.episode_shards import restore
 from mmicl.shards import format as fmt
 from mmicl.shards import writer
@@ -110,8 +111,8 @@ def _digest_if_whole(folder: Folder, name: str, hashes: list[str]) -> str | None
 
     def members(tar: tarfile.TarFile) -> Iterator[tuple[str, bytes]]:
         for member, expected in zip(tar, hashes, strict=True):
-            content = tar.extractfile(member) if member.isfile() else None
-            if content_hash(data := content.read() if content else b"") != expected:
+            data = content_of(tar, member)
+            if content_hash(data) != expected:
                 raise ValueError(member.name)
             yield f"{expected}{PurePath(member.name).suffix}", data
 

@@ -7,15 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from mmicl_eval.metrics.questions import Item, Prediction
-from mmicl_eval.metrics.replies import bare, final_answers
+from mmicl_eval.metrics.replies import DIGITS, bare, final_answers
 from mmicl_eval.metrics.scores import Metrics, Scores, Values, accuracy, ratio
 
 OFFICIAL = "official_accuracy"
-_WORDS = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
-    "fifteen sixteen seventeen eighteen nineteen"
-)
-_DIGITS = {word: str(number) for number, word in enumerate(_WORDS.split())}
 _NUMBER = re.compile(r"(?<![\w.-])-?[0-9]+(?:[.,][0-9]+)*(?!\w)")
 _SENTENCE_END = re.compile(r"\n|[.!](?:\s|$)")
 _BEFORE_RESULT = re.compile(r"[=:]|\b(?:is|equals)\b")
@@ -28,7 +23,7 @@ def number_in(reply: str) -> str | None:
     """
     text = _first_sentence(final_answers(reply)[0].lower()).replace("−", "-").replace("–", "-")
     text = re.sub(r"^(?:minus|negative) |(?<=is )(?:minus|negative) ", "-", text)
-    text = re.sub(r"[a-z]+", lambda word: _DIGITS.get(word[0], word[0]), text)
+    text = re.sub(r"[a-z]+", lambda word: DIGITS.get(word[0], word[0]), text)
     text = re.sub(r"(?<=[0-9])-", " - ", re.sub(r"(?<=\S) \(.*?\)", "", text))
     for part in reversed(_BEFORE_RESULT.split(text)):
         if numbers := set(_NUMBER.findall(part)):

@@ -39,8 +39,13 @@ _WRAPPED = re.compile(
     | \\(?:text|textbf|mathrm)\{(?P<d>[^{}]+)\} | \((?P<e>[^\W\d]+)\)""",
     re.VERBOSE,
 )
-_NUMBER_WORDS = "zero one two three four five six seven eight nine ten"
-NUMBERS = {word: str(n) for n, word in enumerate(_NUMBER_WORDS.split())} | {"none": "0"}
+_NUMBER_WORDS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen seventeen eighteen nineteen"
+)
+DIGITS = {word: str(number) for number, word in enumerate(_NUMBER_WORDS.split())}
+NUMBERS = {word: digits for word, digits in DIGITS.items() if int(digits) <= 10} | {"none": "0"}
+"""The words that the VQA challenge reads as numbers."""
 _LETTER = r"[^\W\d_]"
 _SPELLING = [
     (re.compile(pattern), replacement)

@@ -20,7 +20,6 @@ from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.decoding import encode_image
 from mmicl.io.images.sources import ImageSource
 from mmicl.io.progress import Progress
-from mmicl.io.version import __version__
 from mmicl.outputs.identity import spell
 from mmicl.outputs.journal import append_entries, read_entries
 from mmicl.predictors.base import Predictor
@@ -29,6 +28,8 @@ from mmicl_eval.metrics.questions import Prediction, Question
 from mmicl_eval.running.writing import reply_limits, write_replies
 
 CHUNK = 100
+_ASKING = "0.1.0"
+"""Change it only when one model would answer one request otherwise: saved answers are then lost."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Asker:
     ) -> None:
         self.predictor, self._settings, self._images = predictor, settings, images
         # A model that cannot say what it is shares nothing.
-        model = fingerprint([predictor.fingerprint or uuid.uuid4().hex, __version__])
+        model = fingerprint([predictor.fingerprint or uuid.uuid4().hex, _ASKING])
         name = f"{'turns' if predictor.format.turns else 'v1'}-{model}"
         self.folder = (settings.answers or out / "answers") / name
         self._format = replace(predictor.format, wording={})  # The benchmark words the questions.

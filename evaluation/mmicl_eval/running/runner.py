@@ -35,7 +35,7 @@ REUSABLE = ("answers", "states")
 RIGHT_EXAMPLES, WRONG_EXAMPLES = 4, 40
 NO_IMAGES = ImageSet()
 _SCORING = 2
-"""Results of an earlier way of scoring are worked out again, from the saved answers."""
+"""Raise it when a change moves any result. Stored ones are then worked out from their answers."""
 Loader = Callable[[], Predictor]
 
 
@@ -64,7 +64,7 @@ class Checked:
             return ""
         how = self.benchmark.model_dump(include={"model", "device", "precision"})
         files = [p.read_bytes() for _, p in self.benchmark if isinstance(p, Path) and p.is_file()]
-        return fingerprint([weights, self.identity, how, files, more, __version__, _SCORING])
+        return fingerprint([weights, self.identity, how, files, more, _SCORING])
 
     def finished(self, work: str) -> dict[str, Any] | None:
         """The saved results of that work, if all its files are whole. No model need be loaded."""

@@ -4,7 +4,6 @@ import tarfile
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,6 +16,7 @@ from mmicl.io.images.decoding import IMAGE_SUFFIXES, MAX_IMAGE_BYTES
 from mmicl.io.images.sources import ImageSource
 from mmicl.io.ledger import Ledger, is_junk
 from mmicl.io.opener import Opener, Records
+from mmicl.io.tars import by_key, content_of, field_of, open_tar
 from mmicl.io.text import decode, text_of
 from mmicl.layouts.base import Layout, Rows, lookup
 from mmicl.layouts.hub.containers import Fields, Part, file_part
@@ -162,35 +162,26 @@ class CaptionShards(Layout):
 
 
 def _tar_samples(url: str, ledger: Ledger) -> Records:
-    def key(member: tarfile.TarInfo) -> str:
-        folder, slash, name = member.name.rpartition("/")
-        return folder + slash + name.split(".")[0]
-
-    try:
-        with fsspec.open(url) as stream, tarfile.open(None, "r|*", stream) as tar:
-            for name, members in groupby(filter(partial(_is_field, ledger), tar), key):
-                fields, taken = dict[str, bytes](), dict[str, str]()
-                for member in members:  # Other fields, pickles among them, are never read.
-                    suffix = Path(member.name).suffix.lower()
-                    wanted = suffix in (".txt", *IMAGE_SUFFIXES) and member.size <= MAX_IMAGE_BYTES
-                    if not wanted or not (content := tar.extractfile(member)):
-                        ledger.leave_unread(f"the members named *{member.name[len(name) :]}")
-                        continue
-                    field = "text" if suffix == ".txt" else "picture"
-                    if field in taken:  # Of two images or two texts, the last one counts.
-                        ledger.leave_unread(f"the members named *{taken[field]}")
-                    fields[field], taken[field] = content.read(), member.name[len(name) :]
-                yield f"{url}, key {name}", (f"{url.rsplit('/', 1)[-1]}/{name}", fields)
-    except tarfile.TarError as error:
-        raise UserError(f"{url} is damaged: {error}") from None
+    with fsspec.open(url) as stream, open_tar(stream, url, may_be_compressed=True) as tar:
+        for key, members in by_key(member for member in tar if _is_field(ledger, member)):
+            contents, taken = dict[str, bytes](), dict[str, str]()
+            for member in members:  # Other fields, pickles among them, are never read.
+                suffix = Path(member.name).suffix.lower()
+                if suffix not in (".txt", *IMAGE_SUFFIXES) or member.size > MAX_IMAGE_BYTES:
+                    ledger.leave_unread(f"the members named *.{field_of(member)}")
+                    continue
+                role = "text" if suffix == ".txt" else "picture"
+                if role in taken:  # Of two images or two texts, the last one counts.
+                    ledger.leave_unread(f"the members named *.{taken[role]}")
+                contents[role], taken[role] = content_of(tar, member), field_of(member)
+            yield f"{url}, key {key}", (f"{url.rsplit('/', 1)[-1]}/{key}", contents)
 
 
 def _is_field(ledger: Ledger, member: tarfile.TarInfo) -> bool:
     """Whether a member is a file named `key.field`. Any other is named as unread, or is junk."""
-    name = member.name.rpartition("/")[2]
-    if member.isfile() and name.find(".") > 0:
+    if field_of(member):
         return True
-    if not member.isdir() and not is_junk(name):
+    if not member.isdir() and not is_junk(member.name.rpartition("/")[2]):
         ledger.leave_unread(
             "the members without a suffix" if member.isfile() else "the links in a tar"
         )

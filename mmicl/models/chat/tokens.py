@@ -1,7 +1,6 @@
 """A chat model's prompts as token ids: those of its processor, but without touching pixels."""
 
 import copy
-import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -24,7 +23,6 @@ USUAL_SIZE = (640, 480)
 _TRIED_SIZES = ((1600, 600), (90, 130), (32, 32))
 _MARKER_NAMES = ("image_placeholder_token", "image_token")
 _MOST_SIZES = 1 << 18
-_FEWEST_PIXELS_PER_SLOT = 14 * 14
 
 
 class ChatTokenizer(PromptTokenizer):
@@ -64,11 +62,6 @@ class ChatTokenizer(PromptTokenizer):
     @property
     def usual_layout(self) -> ImageLayout:
         return self._layout(USUAL_SIZE, False)
-
-    @property
-    def most_slots(self) -> float:
-        pixels = self.config.max_pixels or math.inf
-        return max(2 * self.slots, pixels / _FEWEST_PIXELS_PER_SLOT) if self.varies else self.slots
 
     def measure(self, hashes: Iterable[str], images: ImageLoader, mapper: Mapper = map) -> None:
         if self.varies:
