@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 import mmicl
-from mmicl.cli.options import REPLY_TOKENS, Json, Model, only_one
-from mmicl.episodes.replies import CutReply
+from mmicl.cli.options import Json, Model, only_one
+from mmicl.episodes.replies import REPLY_TOKENS, CutReply
 from mmicl.io.errors import UserError, note
 from mmicl.io.images.decoding import IMAGE_SUFFIXES, load_image
 from mmicl.predictors.base import probabilities

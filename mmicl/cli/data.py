@@ -89,18 +89,3 @@ def tasks(
     from mmicl_data.generators.writing import TasksConfig, write_tasks
 
     write_tasks(validate(TasksConfig, parse_overrides(settings(overrides, seed=seed))), data, out)
-
-
-def export_mic(
-    folder: Annotated[str, typer.Argument(metavar="DIR")],
-    out: Annotated[Path, typer.Option()],
-    embed: Annotated[bool, typer.Option("--base64", help="Put the images in the records.")] = False,
-    skip: Annotated[
-        bool, typer.Option("--skip", help="Leave out what MIC cannot express.")
-    ] = False,
-) -> None:
-    """Write a data set as the original MIC JSON Lines."""
-    from mmicl.shards import Dataset
-    from mmicl_data.exports.mic import export_mic
-
-    export_mic(Dataset(folder), out, embed=embed, skip=skip)

@@ -52,7 +52,6 @@ app.command()(data.scenes)
 app.command()(data.tasks)
 app.command()(rules.rules)
 app.command()(export_data.export_data)
-app.command()(data.export_mic)
 
 
 def _print_version(asked: bool) -> None:

@@ -10,8 +10,6 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)
 ]
 Seed = Annotated[int | None, typer.Option(help="Short for seed=N.  [default: 0]")]
-REPLY_TOKENS = 512
-"""The usual limit of a reply that a person reads."""
 MODEL_HELP = "A run, an export, a Hugging Face model, or an OpenAI-compatible endpoint's URL."
 
 

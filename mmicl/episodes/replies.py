@@ -2,6 +2,9 @@
 
 import re
 
+REPLY_TOKENS = 512
+"""The usual limit of a reply that a person reads."""
+
 _FENCED = re.compile(r"(```+|~~~+)(?:[\w+-]*[ \t]*\r?\n(?=\s*[^\s`~]))?(.*?)(?:\1|\Z)", re.DOTALL)
 _BEFORE_FENCE = re.compile(r"\A[^\n`~]*:\s*(?=```|~~~)")
 _BOLD_START = re.compile(r"\A\*\*([^*\s][^*\n]*)\*\*(?!\w)")

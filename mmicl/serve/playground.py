@@ -9,11 +9,10 @@ from starlette.datastructures import FormData
 
 from mmicl.classifier.core import Classifier, Prediction
 from mmicl.classifier.examples import Examples
-from mmicl.cli.options import REPLY_TOKENS
 from mmicl.episodes.formats import Format
 from mmicl.episodes.prompt import Image, Prompt, Proxy, Segment, declare, frame, image_name
 from mmicl.episodes.records import mention, split_mentions
-from mmicl.episodes.replies import CutReply
+from mmicl.episodes.replies import REPLY_TOKENS, CutReply
 from mmicl.io.errors import UserError, shorten
 from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.decoding import thumbnail_uri

@@ -214,7 +214,7 @@ def test_the_preview_shows_images_and_escapes_text(cli, tmp_path):
 @pytest.mark.parametrize("options", [[], ["--base64"]])
 def test_mic_export_and_import_give_the_same_prompts(cli, tmp_path, options):
     ours = built(save_table(tmp_path / "t.csv", question_rows(8)), tmp_path / "out")
-    cli("export-mic", tmp_path / "out", "--out", tmp_path / "mic", *options)
+    cli("export-data", tmp_path / "out", "--format", "mic", "--out", tmp_path / "mic", *options)
     again = built(tmp_path / "mic" / "train.jsonl", tmp_path / "again")
     assert set(map(render, again.episodes("train"))) == set(map(render, ours.episodes("train")))
 

@@ -15,7 +15,9 @@ from mmicl_data.exports.lines import ImageFiles, Inexpressible, write_splits
 _MARKERS = re.compile(rf"{SLOT_TEXT}|<image\d+>")
 
 
-def export_mic(dataset: Dataset, out: Path, *, embed: bool = False, skip: bool = False) -> None:
+def export_mic(
+    dataset: Dataset, out: str | Path, *, embed: bool = False, skip: bool = False
+) -> dict[str, int]:
     """Write one file for each split. Images go to `images/`, or with `embed` into the records."""
     folder = OutputFolder(out)
     files = ImageFiles(dataset, folder)
@@ -38,4 +40,4 @@ def export_mic(dataset: Dataset, out: Path, *, embed: bool = False, skip: bool =
         }
 
     with folder.claim("MIC export", {"data": dataset.manifest.fingerprint, "base64": embed}):
-        write_splits(dataset, folder, record, skip=skip)
+        return write_splits(dataset, folder, record, skip=skip)
