@@ -112,7 +112,8 @@ def _fit(
         if len(set(examples.classes[rows[:count]])) < 2:
             break
         episode = _episode(predictor, examples, query, rows[:count])
-        if predictor.fits(prompt := render(episode, predictor.format)):
+        prompt = render(episode, predictor.format)
+        if predictor.fits(prompt):
             return episode, prompt
         if not may_shorten:
             raise UserError(

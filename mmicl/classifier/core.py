@@ -107,7 +107,8 @@ class Classifier:
         self, hashes: Sequence[str], images: ImageLoader, explain: bool
     ) -> list[Prediction]:
         vectors, labels = self._features(hashes, images), self.examples.labels
-        evidence, likeness = self._ridge.probabilities(vectors), self._likeness(vectors)
+        evidence = self._ridge.probabilities(vectors)
+        likeness = self._likeness(vectors)
         counts = [voting.can_change(row, self.config.shortlist, self.share) for row in evidence]
         asked = [n for n, matters in enumerate(counts) if matters or explain]
         queries = [(hashes[n], self._retrieve(evidence[n], likeness[n])) for n in asked]
@@ -116,7 +117,8 @@ class Classifier:
         neighbours = (vectors[:, :width] @ self._vectors[:, :width].T).argmax(1)
         for n, row in enumerate(evidence):
             shares = voting.mix(row, votes[n].shares, self.share) if counts[n] else row
-            best, familiarity = int(shares.argmax()), float(likeness[n].max().clip(0, 1))
+            best = int(shares.argmax())
+            familiarity = float(likeness[n].max().clip(0, 1))
             if familiarity < self.threshold:  # Calibration has seen no image so far away.
                 shares = shares ** max((familiarity / self.threshold) ** 2, 1e-3)
                 shares /= shares.sum()

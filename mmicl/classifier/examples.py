@@ -155,7 +155,8 @@ class Examples:
             raise UserError(f"The examples {only}. Give examples of at least two labels.")
         if repeats := len(pairs) - len(by_pixels):
             note(f"{repeats:,} of the examples repeat another's image. Each counts once.")
-        places, kept = {text: n for n, text in enumerate(sorted(given))}, sorted(by_pixels.values())
+        places = {text: n for n, text in enumerate(sorted(given))}
+        kept = sorted(by_pixels.values())
         classes = np.array([places[example.label] for example in kept])
         labels = [given[text] for text in places]
         return cls(labels, classes, [e.hash for e in kept], [e.name for e in kept], images)

@@ -72,7 +72,8 @@ def _dinov2(name: str, base: Base, device: str) -> Features:
     from mmicl.classifier import dinov2
     from mmicl.models.hardware import inference_hardware
 
-    widths, store = dinov2.widths(base), dinov2.store(base, inference_hardware(device, "fp32")[0])
+    widths = dinov2.widths(base)
+    store = dinov2.store(base, inference_hardware(device, "fp32")[0])
 
     def compute(hashes: Sequence[str], images: ImageLoader) -> np.ndarray:
         return np.stack([each.numpy() for each in store.get(hashes, images)])

@@ -52,7 +52,8 @@ class LabelTable:
 
     def _read_journal(self) -> None:
         with self._journal.open("rb") as stream, suppress(ValueError):
-            if isinstance(head := json.loads(stream.readline()), dict) and "format" in head:
+            head = json.loads(stream.readline())
+            if isinstance(head, dict) and "format" in head:
                 self._head = check_format(head, FORMAT, VERSION, self._journal)
         for entry in read_entries(self._journal):
             with suppress(ValueError, TypeError):

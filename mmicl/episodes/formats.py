@@ -74,7 +74,8 @@ class Format:
             answers = self._said(episode, sample, sample.answers)
             return replace(sample, question=text.strip(), options=(), answers=answers)
 
-        shown, query = tuple(map(worded, episode.demonstrations)), worded(episode.query)
+        shown = tuple(map(worded, episode.demonstrations))
+        query = worded(episode.query)
         return replace(episode, query=query, demonstrations=shown, template=AS_WORDED, labels=None)
 
     def say(self, episode: Episode, answers: Sequence[str]) -> tuple[str, ...]:

@@ -147,7 +147,9 @@ def _fields_of(sample: Sample) -> list[str]:
 
 def render(episode: Episode, form: Format = FLAT) -> Prompt:
     """Write an episode out. Images are numbered here, once, from 0 through the whole prompt."""
-    episode, examples, first = form.word(episode), [], 0
+    episode = form.word(episode)
+    examples = []
+    first = 0
     for sample in (*episode.demonstrations, episode.query):
         examples.append(_Example(episode, sample, first))
         first += len(sample.images)
@@ -342,9 +344,12 @@ def truncate(
     The query and an image's slots are never cut. Raises `UserError` if the episode fits only
     without a demonstration that its answer needs.
     """
-    if fits(prompt := render(episode, form)):
+    prompt = render(episode, form)
+    if fits(prompt):
         return episode, prompt
-    shown, left, turns = episode.demonstrations, Counter[tuple[str, ...]](), []
+    shown = episode.demonstrations
+    left = Counter[tuple[str, ...]]()
+    turns = []
     for index in reversed(range(len(shown))):  # A label loses its oldest when it is the commonest.
         left[shown[index].answers[:1]] += 1
         turns.append((-left[shown[index].answers[:1]], index))

@@ -204,7 +204,9 @@ class BalancedSelector:
     def __init__(self, pool: np.ndarray, guard: Guard, labels: np.ndarray) -> None:
         members = pool[np.argsort(labels[pool], kind="stable")]
         _, starts = np.unique(labels[members], return_index=True)
-        self._guard, self._members, self._bounds = guard, members, np.append(starts, len(pool))
+        self._guard = guard
+        self._members = members
+        self._bounds = np.append(starts, len(pool))
         self._large: dict[int, Pool] = {}
         self._labels, self._label_numbers = labels, np.arange(len(starts))
         self._label_codes, self._pool = labels[members[starts]], Pool(pool, guard)
@@ -284,7 +286,9 @@ class SimilarSelector:
         shortlist: int = 200,
         shown: Mapping[int, Sequence[int]] | None = None,
     ) -> None:
-        self._pool, self._guard, self._shown = Pool(pool, guard), guard, shown or {}
+        self._pool = Pool(pool, guard)
+        self._guard = guard
+        self._shown = shown or {}
         self._images, self._texts = images, texts
         self._shortlist = shortlist if texts is not None else 0
         self._index = NearestNeighbours(images[pool])
@@ -294,10 +298,8 @@ class SimilarSelector:
     ) -> list[list[int]]:
         chosen = []
         for start in range(0, len(queries), _QUERY_BLOCK):
-            block, counts = (
-                queries[start : start + _QUERY_BLOCK],
-                shots[start : start + _QUERY_BLOCK],
-            )
+            block = queries[start : start + _QUERY_BLOCK]
+            counts = shots[start : start + _QUERY_BLOCK]
             vectors = self._images[np.asarray(block)]
             nearest = self._index.search(vectors, max(*counts, self._shortlist) + _RANDOM_TRIES)
             for query, count, vector, first in zip(block, counts, vectors, nearest, strict=True):
@@ -353,7 +355,8 @@ class NearestNeighbours:
 
     def search(self, queries: np.ndarray, count: int) -> np.ndarray:
         """[queries, count] positions, the nearest first."""
-        count, queries = min(count, len(self._vectors)), np.ascontiguousarray(queries, np.float32)
+        count = min(count, len(self._vectors))
+        queries = np.ascontiguousarray(queries, np.float32)
         if self._faiss:
             metric = self._faiss.METRIC_INNER_PRODUCT
             scores, nearest = self._faiss.knn(queries, self._vectors, count, metric=metric)

@@ -68,7 +68,8 @@ class FeatureCache:
         self._closed = False
 
     def read(self, group: str, key: str) -> bytes | None:
-        if data := read_cache(path := self._path(group, key)):
+        path = self._path(group, key)
+        if data := read_cache(path):
             with suppress(OSError):
                 os.utime(path)
         return data

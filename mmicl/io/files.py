@@ -56,7 +56,8 @@ def writing(target: object) -> Iterator[None]:
         number = int(quoted[1]) if quoted else isinstance(error, OSError) and error.errno
         if not number:  # No failure of the system, or one that an inner block has named.
             raise
-        cause, other = os.strerror(number), str(getattr(error, "filename", None) or "")
+        cause = os.strerror(number)
+        other = str(getattr(error, "filename", None) or "")
         if other and other != str(target) and PARTIAL not in other:
             cause += f" ({other})"
         raise type(OSError(number, ""))(f"{target} cannot be written: {cause}.") from None

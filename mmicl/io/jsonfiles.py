@@ -33,7 +33,8 @@ class Number(str):
 
 
 def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(record := dict(pairs)) < len(pairs):
+    record = dict(pairs)
+    if len(record) < len(pairs):
         counts = Counter(key for key, _ in pairs)
         raise ValueError(f"the key '{counts.most_common(1)[0][0]}' is given twice")
     return record

@@ -37,7 +37,8 @@ def decode(data: bytes, where: object, encoding: str | None = None) -> str:
     """The text of a whole file."""
     stream = io.BytesIO(data)
     try:
-        return data.decode(encoding := encoding_of(stream, encoding))
+        encoding = encoding_of(stream, encoding)
+        return data.decode(encoding)
     except UnicodeError:
         raise unreadable(stream, where, encoding or "utf-8") from None
 

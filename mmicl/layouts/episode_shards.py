@@ -54,7 +54,9 @@ def tar_samples(stream: IO[bytes], where: object) -> Iterator[TarSample]:
     """The samples of an uncompressed tar. None is decoded."""
     with open_tar(stream, where) as tar:
         for key, members in by_key(tar):
-            contents, start, stop = dict[str, bytes](), 0, 0
+            contents = dict[str, bytes]()
+            start = 0
+            stop = 0
             for member in members:
                 start = start if contents else member.offset
                 stop = member.offset_data + member.size + -member.size % tarfile.BLOCKSIZE
@@ -201,7 +203,8 @@ class EpisodeShards(Layout):
         self._check_listing()
         for url in urls:
             self.opener.ledger.use(url)
-            if self.wants(split := split_in_name(Path(url).name)):
+            split = split_in_name(Path(url).name)
+            if self.wants(split):
                 yield from convert(
                     self._samples(url), partial(_rows, self.opener.ledger, Path(url).stem, split)
                 )

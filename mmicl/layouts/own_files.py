@@ -85,7 +85,8 @@ class OwnFiles(Layout):
             return ImageSource(plain)
         folders, missing = (folder, *others), ""
         for name in self._spellings(written):
-            if _is_file(first := find_file(str(folder), name)):
+            first = find_file(str(folder), name)
+            if _is_file(first):
                 return ImageSource(first)
             elsewhere = [path for f in folders[1:] if _is_file(path := find_file(str(f), name))]
             if len(elsewhere) > 1:

@@ -111,7 +111,8 @@ def _file_kinds(path: Path, columns: Collection[str], encoding: str | None) -> I
             has_boxes = '"bbox"' in start or '"categories"' in start or "instances" in path.name
             yield "coco_instances" if has_boxes and '"caption"' not in start else "coco"
         else:
-            foreign.refuse_record(path, record := first_record(path, encoding))
+            record = first_record(path, encoding)
+            foreign.refuse_record(path, record)
             yield from _record_kinds(record, columns)
 
 

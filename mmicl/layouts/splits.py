@@ -65,7 +65,9 @@ def split_in_name(name: str) -> str:
 def most_held_out(splits: Iterable[str | None]) -> str:
     """Of the splits that something is said to be in, the one furthest from training."""
     said = set(splits)
-    return "test" if "test" in said else "validation" if "validation" in said else "train"
+    if "test" in said:
+        return "test"
+    return "validation" if "validation" in said else "train"
 
 
 def _words(name: str) -> list[str]:

@@ -184,7 +184,8 @@ def find_checkpoint(path: Path) -> Path:
         raise UserError(
             f"{path} {problem}. Give a training run, a checkpoint or a recipe's output."
         )
-    if (info := read_info(last := checkpoints[-1])).step < info.total_steps:
+    last = checkpoints[-1]
+    if (info := read_info(last)).step < info.total_steps:
         raise UserError(
             f"The run {path} is unfinished: step {info.step:,} of {info.total_steps:,}. Finish it "
             f"with the same command, or name the checkpoint: {last}"

@@ -77,7 +77,8 @@ def counted(settings: BaseModel) -> dict[str, Any]:
 
 def later_settings(settings: BaseModel) -> list[str]:
     """The settings that count only because they are not at their default."""
-    always, known = _ALWAYS.get(type(settings).__name__, "").split(), type(settings).model_fields
+    always = _ALWAYS.get(type(settings).__name__, "").split()
+    known = type(settings).model_fields
     return [
         name
         for name, item in settings

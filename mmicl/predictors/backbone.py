@@ -156,14 +156,12 @@ class BackbonePredictor(Predictor):
             for first in range(0, len(prompts), PROMPTS_AT_ONCE):
                 some = prompts[first : first + PROMPTS_AT_ONCE]
                 batches = self._plan(some, images, answers[first:], whole=whole)
-                fetch = partial(
-                    loader.submit, self.features.fetch, images=images, mapper=readers.map
-                )
-                coming = fetch(batches[0].keys)
+                fetch = partial(self.features.fetch, images=images, mapper=readers.map)
+                coming = loader.submit(fetch, batches[0].keys)
                 for batch, following in zip_longest(batches, batches[1:]):
                     fetched = coming.result()
                     if following:  # Its images are read while this one computes.
-                        coming = fetch(following.keys)
+                        coming = loader.submit(fetch, following.keys)
                     past = self._read_prefix(some[batch.rows[0]], batch.prefix, images)
                     features = self.features.finish(fetched)
                     ordered = [features[key] for key in batch.keys]

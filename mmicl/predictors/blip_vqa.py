@@ -26,7 +26,8 @@ _DECLARATION = re.compile(r"image \d+ is \. ?")
 class BlipVqaPredictor(Predictor):
     def __init__(self, base: Base, device: torch.device, dtype: torch.dtype) -> None:
         model = weights.load_pretrained(transformers.BlipForQuestionAnswering, base.folder, dtype)
-        self._model, self._tokenizer = model.to(device).eval(), weights.load_tokenizer(base.folder)
+        self._model = model.to(device).eval()
+        self._tokenizer = weights.load_tokenizer(base.folder)
         self.parameters = model.num_parameters()
         self.fingerprint = fingerprint(["blip", base.revision, str(dtype)])
         pixels = transformers.BlipImageProcessorPil.from_pretrained(base.folder)

@@ -47,7 +47,8 @@ def load_copies(name: str, values: Mapping[str, Any]) -> Predictor:
     """
     placed = validate(_Placement, {k: values[k] for k in _Placement.model_fields if k in values})
     ranks = placed.ranks if placed.rank is None else 1
-    precision, changes = values.get("precision", "auto"), dict(values.get("model", {}))
+    precision = values.get("precision", "auto")
+    changes = dict(values.get("model", {}))
     load = partial(loading.load_predictor, name, placed.device, precision, changes)
     if loading.is_endpoint(name) and ranks not in (None, 1):
         raise UserError("An endpoint has no copies: give model.concurrency in place of ranks.")
@@ -82,7 +83,9 @@ class _Copies:
     """Shares out the four methods that run the model. All else is the first copy's."""
 
     def __init__(self, first: Predictor, others: Sequence["_Remote"]) -> None:
-        self._first, self._others, self._lock = first, others, threading.Lock()
+        self._first = first
+        self._others = others
+        self._lock = threading.Lock()
         self.copies = 1 + len(others)
 
     def __getattr__(self, name: str) -> Any:
@@ -197,7 +200,9 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 def _serve(connection: Connection) -> None:
     """The other end of `_Remote`. A string asks for an image, and a pair ends a call."""
-    load, predictor, lock = connection.recv(), None, threading.Lock()
+    load = connection.recv()
+    predictor = None
+    lock = threading.Lock()
 
     def images(digest: str) -> Image.Image:
         with lock:

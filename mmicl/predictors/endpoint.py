@@ -200,7 +200,9 @@ class _Server:
     def __init__(self, url: str, config: EndpointConfig) -> None:
         import openai
 
-        self._url, self._config, self._key = url, config, os.environ.get(KEY_VARIABLE, "")
+        self._url = url
+        self._config = config
+        self._key = os.environ.get(KEY_VARIABLE, "")
         self._pace, self._next_turn = threading.Lock(), 0.0
         # What the environment holds for OpenAI's own service is not for this server.
         withheld = ["OpenAI-Organization", "OpenAI-Project"]

@@ -36,7 +36,8 @@ def check_local(name: str) -> Path | None:
     """The checkpoint that a local path stands for. Refuses a path that can be no hub name."""
     if is_endpoint(name):
         return None
-    if is_ours(path := Path(name)):
+    path = Path(name)
+    if is_ours(path):
         return find_checkpoint(path)
     local = path.is_absolute() or name.startswith(".") or len(path.parts) > 2 or path.exists()
     if local and not path.is_dir():

@@ -84,7 +84,9 @@ def _convert_weights(folder: Path, work: Path) -> dict[str, torch.Size]:
     """One shard at a time. Returns the tensors' shapes."""
     single = "model.safetensors" if any(folder.glob("*.safetensors")) else "pytorch_model.bin"
     index = Base(folder, "").read(f"{single}.index.json").get("weight_map", {"": single})
-    shards, places, shapes = sorted(set(index.values())), dict[str, str](), dict[str, torch.Size]()
+    shards = sorted(set(index.values()))
+    places = dict[str, str]()
+    shapes = dict[str, torch.Size]()
     for shard in shards:
         if Path(shard).name != shard or not (folder / shard).is_file():
             raise UserError(f"{folder} lacks its shard {shard}.")

@@ -43,7 +43,9 @@ class Scan(NamedTuple):
 def scan(folder: Folder, name: str) -> Scan:
     """Read a shard through, checking every episode and image."""
     rows: list[tuple[int, ...]] = []
-    hashes, classes, made_up = set[str](), set[str](), False
+    hashes = set[str]()
+    classes = set[str]()
+    made_up = False
     with folder.open(name) as stream:
         for sample in tar_samples(stream, f"{folder}/{name}"):
             try:

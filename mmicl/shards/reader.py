@@ -189,7 +189,9 @@ class Dataset:
 
     def _check_shard(self, shard: str) -> "array[int]":
         """Compare a shard with its digest in the manifest. Returns each episode's checksum."""
-        digest, checksums, place = hashlib.sha256(), array("I"), 0
+        digest = hashlib.sha256()
+        checksums = array("I")
+        place = 0
         index = self.episode_index(shard)
         try:
             with self.folder.open(shard) as stream:

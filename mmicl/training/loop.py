@@ -64,7 +64,8 @@ class Trainer:
         self.start = read_info(resumed).step if resumed else 0
         model = self._load(resumed or job.init, dtype)
         backbone = model.backbone
-        groups, costs = backbone.choose_trainable(config.trainable), Costs.of(backbone)
+        groups = backbone.choose_trainable(config.trainable)
+        costs = Costs.of(backbone)
         self._measure_episodes(backbone)
         self.budget = self._fit_memory(backbone, costs, dtype)
         self.batches = stack.enter_context(closing(self._open_batches(backbone, dtype)))
@@ -179,7 +180,8 @@ class Trainer:
     def step(self, step: int, stream: Iterator[Fetched], lr: float) -> dict[str, Any]:
         """The update after `step` finished ones."""
         began, fetched = time.perf_counter(), next(stream)
-        read, counts = time.perf_counter(), {n: int(fetched.sizes[n].sum()) for n in _COUNTS}
+        read = time.perf_counter()
+        counts = {n: int(fetched.sizes[n].sum()) for n in _COUNTS}
         try:
             batches = self.batches.finish(fetched)
             encoded = time.perf_counter()

@@ -32,7 +32,7 @@ class Validation:
                     loss -= row[0] * batch.weight
                     if (rivals := row[1 : len(answers)]) and batch.weight:
                         asked += 1
-                        right += row[0] > max(rivals)
+                        right += int(row[0] > max(rivals))
         loss, right, asked = world.total([loss, right, asked])
         metrics = {"validation_loss": loss / int(self._sizes.usable["target_tokens"].sum())}
         return metrics | ({"validation_accuracy": right / asked} if asked else {})

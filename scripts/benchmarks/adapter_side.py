@@ -23,11 +23,14 @@ def main(adapter: Path, predictions: Path, folder: Path, count: int) -> None:
     model = transformers.AutoModelForImageTextToText.from_pretrained(base, dtype=torch.float32)
     model = peft.PeftModel.from_pretrained(model, adapter).eval()
     processor = transformers.AutoProcessor.from_pretrained(adapter, backend="pil")
-    same, gap, lines = 0, 0.0, predictions.read_text().splitlines()[:count]
+    same = 0
+    gap = 0.0
+    lines = predictions.read_text().splitlines()[:count]
     for record in map(json.loads, lines):
         images, scores = [Image.open(files[name]).convert("RGB") for name in record["images"]], []
         for answer in record["worded"] or record["candidates"]:
-            ids = processor.tokenizer.encode(ending := f" {answer}{END}")
+            ending = f" {answer}{END}"
+            ids = processor.tokenizer.encode(ending)
             inputs = processor(text=record["prompt"] + ending, images=images, return_tensors="pt")
             logits = model(**inputs, logits_to_keep=len(ids) + 1).logits[0, :-1]
             scores.append(logits.log_softmax(-1)[range(len(ids)), ids].sum())

@@ -93,7 +93,8 @@ def compare(folder: Path, work: Path, options: list[str]) -> None:
 def scale(count: int, work: Path) -> None:
     """One row for each episode, over small generated images."""
     rng = np.random.default_rng(0)
-    for number in range(images := count // ROWS_PER_IMAGE):
+    images = count // ROWS_PER_IMAGE
+    for number in range(images):
         Image.fromarray(rng.integers(256, size=(16, 16, 3), dtype=np.uint8)).save(
             work / f"{number}.jpg"
         )

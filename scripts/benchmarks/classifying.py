@@ -55,7 +55,9 @@ def read_classes(data: Path, name: str) -> Classes:
 
 class Bench:
     def __init__(self, predictor: Predictor, given: argparse.Namespace) -> None:
-        self.predictor, self.given, self.bank = predictor, given, ImageBank()
+        self.predictor = predictor
+        self.given = given
+        self.bank = ImageBank()
         self.config = ClassifierConfig(encoder=given.encoder, **parse_overrides(given.settings))
         self.sets = {name: read_classes(given.data, name) for name in given.sets}
         paths = [path for classes in self.sets.values() for row in classes.values() for path in row]

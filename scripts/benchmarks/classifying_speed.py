@@ -80,7 +80,8 @@ def compare(model: Predictor, examples: Pairs, queries: Sequence[Path], cold: bo
 def grow(model: Predictor, examples: Pairs, queries: Sequence[Path]) -> None:
     """Each query is a call of its own, which is handed all the examples again."""
     for count in (100, 1000):
-        model.classify([unseen(queries[0])], some := examples[:count])
+        some = examples[:count]
+        model.classify([unseen(queries[0])], some)
         seconds = sum(timed(partial(model.classify, [unseen(q)], some))[1] for q in queries)
         print(f"{len(some)} examples: {1000 * seconds / len(queries):.0f} ms a query", flush=True)
 

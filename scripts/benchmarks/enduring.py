@@ -64,12 +64,10 @@ def finished(out: Path, *settings: str) -> list[dict[str, Any]]:
 
 def kills(work: Path) -> None:
     """Every second kill waits for a checkpoint that is being written."""
-    settings, out, rng, during = (
-        [f"data={work / '1'}", "steps=120", "save_every=3"],
-        work / "killed",
-        random.Random(0),
-        0,
-    )
+    settings = [f"data={work / '1'}", "steps=120", "save_every=3"]
+    out = work / "killed"
+    rng = random.Random(0)
+    during = 0
     log, reached = out / "metrics.jsonl", 0
     for number in range(KILLS):
         with start(out, *settings) as child:

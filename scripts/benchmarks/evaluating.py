@@ -37,7 +37,8 @@ def run_side(side: str, table: Path, shots: int) -> dict[str, Any]:
     if shots:  # Every row is asked, and none is set aside.
         settings["demonstrations"] = str(table)
     benchmark = Table(data=str(table), shots=[shots], **settings)
-    began, out = time.perf_counter(), table.with_name(f"{table.stem}-{side}-{shots}")
+    began = time.perf_counter()
+    out = table.with_name(f"{table.stem}-{side}-{shots}")
     evaluate("table", benchmark, lambda: model, out)
     seconds = time.perf_counter() - began
     predictions = read_predictions(out / "predictions" / f"{shots}-shot.jsonl")[1]

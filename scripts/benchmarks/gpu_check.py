@@ -97,7 +97,9 @@ def summary(figures: dict[str, Any]) -> dict[str, float]:
 
 
 def check(given: argparse.Namespace, work: Path) -> bool:
-    chosen, figures, lock = chosen_parts(given.only), dict[str, Any](), threading.Lock()
+    chosen = chosen_parts(given.only)
+    figures = dict[str, Any]()
+    lock = threading.Lock()
     given.out.mkdir(parents=True, exist_ok=True)
     (given.out / "log.txt").write_text("")
     start = time.perf_counter()
@@ -111,7 +113,8 @@ def check(given: argparse.Namespace, work: Path) -> bool:
                         passed = run_here(name, work, given)
                 else:
                     passed = run_apart(name, work, given, log)
-            seconds, output = round(time.perf_counter() - began), Path(log.name).read_text()
+            seconds = round(time.perf_counter() - began)
+            output = Path(log.name).read_text()
             line = f"{name}: {'passed' if passed else 'FAILED'} in {seconds} s"
             with lock, (given.out / "log.txt").open("a") as whole:
                 print(f"==== {line}\n{output}", file=whole)

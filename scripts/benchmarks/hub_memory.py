@@ -21,7 +21,8 @@ def write(count: int, work: Path) -> None:
     import pyarrow.parquet
     from PIL import Image
 
-    Image.new("RGB", (64, 64)).save(start := io.BytesIO(), "PNG")
+    start = io.BytesIO()
+    Image.new("RGB", (64, 64)).save(start, "PNG")
     columns = {
         "question_id": range(count),
         "question": [f"What is number {n}?" for n in range(count)],

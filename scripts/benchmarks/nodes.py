@@ -190,7 +190,8 @@ def checks(cluster: Cluster, folders: Path) -> Iterator[str]:
     for out in (work / "episodes", SHARDS):
         sizes = "shots=0,2,4", "shard_episodes=50", "shard_megabytes=0.5", "workers=1"
         cluster.mmicl("build", "build", table, "--out", out, *sizes, MMICL_CACHE=str(work / "own"))
-    words = cluster.training(work / "episodes", local := work / "local")
+    local = work / "local"
+    words = cluster.training(work / "episodes", local)
     cluster.mmicl("local", "train", "--ranks", 2, *words, MMICL_CACHE=str(work / "own"))
 
     for node in cluster.train(work / "whole"):

@@ -57,9 +57,8 @@ def questions(
             named = rng.choice(names)
             if truth == "both":  # Yes and no are equally common, for each image and each name.
                 named = rng.choice([shown, rng.choice([n for n in names if n != shown])])
-            answer = {"image": shown, "text": named, "both": "yes" if named == shown else "no"}[
-                truth
-            ]
+            answers = {"image": shown, "text": named, "both": "yes" if named == shown else "no"}
+            answer = answers[truth]
             if scrambled:
                 answer = random.Random(f"{seed} {shown} {path.name}").choice(options)
             question = rng.choice(wordings).format(named)
@@ -68,7 +67,8 @@ def questions(
 
 def train_model(images: dict[str, list[Path]], truth: str, out: Path) -> Path:
     rows = (row | {"options": ()} for row in questions(images, truth, 24))
-    write_bytes(table := out / "train.jsonl", to_json_lines(rows))
+    table = out / "train.jsonl"
+    write_bytes(table, to_json_lines(rows))
     data = mmicl.build(table, out / "data", workers=1, shots=0)
     settings = {"steps": STEPS[truth], "data": data.path, "out": out / "run"}
     return mmicl.train("stage2", ranks=1, overrides=TRAINING, **settings).path
@@ -113,7 +113,8 @@ def audit_model(run: Path, images: dict[str, list[Path]], truth: str, seeds: int
     def audit(kind: str, seed: int, scrambled: bool = False) -> dict[str, Any]:
         rows = questions(images, truth, 6, seed, WORDINGS[:3], scrambled)
         name = f"{'scrambled' if scrambled else 'planted'}-{seed}"
-        write_bytes(table := out / f"{name}.jsonl", to_json_lines(rows))
+        table = out / f"{name}.jsonl"
+        write_bytes(table, to_json_lines(rows))
         benchmark = Table(
             data=str(table), limit=QUESTIONS, seed=seed, show_options=False, answers=out / "answers"
         )

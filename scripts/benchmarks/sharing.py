@@ -91,7 +91,8 @@ def compare(given: argparse.Namespace) -> None:
     )
     if given.released:
         ours, theirs = (np.array(figures["rows"]) for figures in sides.values())
-        same, gap = (ours.argmax(1) == theirs.argmax(1)).sum(), np.abs(ours - theirs).max()
+        same = (ours.argmax(1) == theirs.argmax(1)).sum()
+        gap = np.abs(ours - theirs).max()
         print(f"{same} answers are equal, and the probabilities within {gap:.1g}.")
     print(f"{sides['mmicl']['right']} are right.")
     if given.more:

@@ -189,10 +189,8 @@ def compare(given: argparse.Namespace, work: Path) -> None:
     count = given.photographs or (6 if given.trl else 32)
     source, settings = naming_table(given.data, count, work), ["shots=4"]
     if given.made_up:
-        source, settings = (
-            two_classes(given.data, count, work),
-            ["labels=made_up", "ways=2", "shots=2"],
-        )
+        source = two_classes(given.data, count, work)
+        settings = ["labels=made_up", "ways=2", "shots=2"]
         settings += ["class_split.test=0", "class_split.validation=0"]
     build(load_data_config(str(source), settings), work / "data")
     usual = [

@@ -67,7 +67,8 @@ def plain_loop(items: list[Item]) -> float:
         inputs = processor(text=prompt, images=[Image.open(path)], return_tensors="pt")
         ids = model.generate(**inputs, max_new_tokens=6, do_sample=False)
         reply = processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        right += re.findall(r"\b[A-Z]\b", reply)[:1] == [chr(65 + answer)]
+        letters = re.findall(r"\b[A-Z]\b", reply)
+        right += int(letters[:1] == [chr(ord("A") + answer)])
     return 100 * right / len(items)
 
 

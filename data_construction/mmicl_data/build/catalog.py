@@ -88,7 +88,10 @@ def read_sources(
     """Read every source once. Images are listed and must exist, but are not opened."""
     names, codes = list(layouts), {task: code for code, task in enumerate(tasks)}
     numbers, starts, mentions = array("q"), array("q", [0]), array("q")
-    images, texts, places, digest = ImageList(), Spool(), Spool(), hashlib.sha256()
+    images = ImageList()
+    texts = Spool()
+    places = Spool()
+    digest = hashlib.sha256()
     unread, warnings = {}, {name: BuildWarnings(layouts[name]) for name in names}
     for source, name in enumerate(names):
         ledger, is_empty = Ledger(), True
@@ -115,7 +118,8 @@ def read_sources(
                 continue
             warnings[name].add(row)
             record = row.sample().to_dict()
-            texts.append(text := json.dumps(record).encode())
+            text = json.dumps(record).encode()
+            texts.append(text)
             if record.pop("turns", None):  # The question says the same, and identifies the row.
                 text = json.dumps(record).encode()
             fixed = json.dumps(row.demonstrations) if row.demonstrations else "[]"

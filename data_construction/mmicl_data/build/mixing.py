@@ -68,7 +68,8 @@ def linked_groups(guard: Guard, ties: Ties) -> np.ndarray:
 
     count = len(guard.starts) - 1
     keys, columns = np.unique(guard.keys, return_inverse=True)
-    rows, size = np.repeat(np.arange(count), np.diff(guard.starts)), count + len(keys)
+    rows = np.repeat(np.arange(count), np.diff(guard.starts))
+    size = count + len(keys)
     tied = np.array(
         [(row, other) for row, others in ties.items() for other in others], int
     ).reshape(-1, 2)

@@ -43,7 +43,8 @@ def build(config: DataConfig, out: str | Path) -> fmt.Manifest:
     folder = OutputFolder(out)
     folder.check_owner(KIND)
     templates = load_templates(map(Path, config.templates))
-    _check_paths(layouts := {name: source.layout for name, source in config.sources.items()})
+    layouts = {name: source.layout for name, source in config.sources.items()}
+    _check_paths(layouts)
     sources = config.settled_sources()
     selectors = _selector_versions(sources)
     alphabet = load_alphabet(config.tokenizer) if config.tokenizer else None
@@ -194,7 +195,8 @@ def _reports(
 ) -> dict[str, Report]:
     """Raises `UserError` where shots were asked for, and no episode can have any."""
     reports, lacking = {}, {}
-    for number, source in enumerate(sources := config.settled_sources()):
+    sources = config.settled_sources()
+    for number, source in enumerate(sources):
         noticed = catalog.warnings[source.name]
         warnings = list(noticed.messages())
         if source.uses_selector:

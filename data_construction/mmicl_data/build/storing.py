@@ -170,7 +170,8 @@ class Store:
                 yield from self._episode_tasks(planner, fmt.SPLITS.index(split), rows, templates)
             yield from self._media_tasks()
 
-        results, episodes = self._executor.run(tasks()), dict[str, list[StoredFile]]()
+        results = self._executor.run(tasks())
+        episodes = dict[str, list[StoredFile]]()
         for split in track(owners, "Writing episode shards", len(owners)):
             shard, index = next(results)
             episodes.setdefault(split, []).append(shard)

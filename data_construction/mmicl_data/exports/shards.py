@@ -37,7 +37,8 @@ def write_shards(dataset: Dataset, folder: Folder, megabytes: float) -> dict[str
             for first in part:
                 name = f"{split}-{len(shards):06}.tar"
                 writer.write_tar(folder, name, _fill(chain([first], part), megabytes * (1 << 20)))
-                shards.append(scan := listing.scan(folder, name))
+                scan = listing.scan(folder, name)
+                shards.append(scan)
                 index = fmt.encode_index(scan.entries)
                 indexes.append(writer.store(folder, fmt.index_name(name), index, len(scan.entries)))
         next(samples, None)  # Reading to the end checks the last shard's count.

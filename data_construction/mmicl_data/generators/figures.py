@@ -91,7 +91,8 @@ class Figures:
         """
         by_colour = self._rng.random() < 0.5
         grid = self._grid(2, 3) if by_colour else [*map(list, zip(*self._grid(3, 2), strict=True))]
-        words, question = self._rng.sample(label_words(self._ask.split), 2), self._ask.words("rule")
+        words = self._rng.sample(label_words(self._ask.split), 2)
+        question = self._ask.words("rule")
         options, split = self._rng.sample(words, 2), self._ask.split
         for side, place in product(range(2), range(3)):
             hidden = self._rng.choice([other for other in range(3) if other != place])

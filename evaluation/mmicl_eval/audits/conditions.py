@@ -77,7 +77,8 @@ class Audit(Checked):
         excused = []
         if kind == "demos" and benchmark.shots is None:
             benchmark, excused = benchmark.model_copy(update={"shots": [USUAL_SHOTS]}), ["shots"]
-        trials = draw_trials(benchmark, images := ImageBank(), trained)
+        images = ImageBank()
+        trials = draw_trials(benchmark, images, trained)
         if len(trials) > 1:
             raise UserError(f"An audit takes one setting, not {', '.join(t.name for t in trials)}.")
         blanks = [Prediction.blank(question) for question in trials[0].questions]
@@ -107,10 +108,8 @@ class Audit(Checked):
 
     def changed(self, *changes: Change, purpose: str) -> list[Question]:
         """The same `purpose` gives the same questions in every audit, which then share answers."""
-        questions, rng = (
-            self.trial.questions,
-            random.Random(derive_seed(self.benchmark.seed, purpose)),
-        )
+        questions = self.trial.questions
+        rng = random.Random(derive_seed(self.benchmark.seed, purpose))
         for change in changes:
             questions = change(questions, rng)
         return questions

@@ -96,7 +96,7 @@ def run(audit: Audit, load: Loader, layer: int = 0) -> dict[str, Any]:
         "notes": _notes(audit, answers, shared),
         "layers": {str(index): dict(each) for index, each in layers.items()},
         "clusters": {str(size): dict(at(layer, clusters=size)) for size in sizes},
-        "degraded": {name: dict(at(layer, its.output)) for name, (its, _) in swapped.items()},
+        "degraded": {name: dict(at(layer, hidden.output)) for name, (hidden, _) in swapped.items()},
     }
 
 
@@ -110,7 +110,8 @@ def _groups(shared: np.ndarray) -> Groups:
 def _by_answer(states: np.ndarray, answers: np.ndarray) -> np.ndarray:
     """Each answer's mean state. A single state also echoes what did not decide the answer."""
     _, numbers, counts = np.unique(answers, return_inverse=True, return_counts=True)
-    np.add.at(sums := np.zeros((len(counts), states.shape[1])), numbers, states)
+    sums = np.zeros((len(counts), states.shape[1]))
+    np.add.at(sums, numbers, states)
     return np.asarray((sums / counts[:, None])[numbers])
 
 
@@ -129,7 +130,8 @@ def _notes(audit: Audit, answers: np.ndarray, shared: np.ndarray) -> list[str]:
 def _meaning(prediction: Prediction) -> str:
     """The answer, or the text of the option whose letter it is."""
     options = dict(zip(prediction.candidates, prediction.options, strict=False))
-    return options.get(answer := prediction.answer or "", answer)
+    answer = prediction.answer or ""
+    return options.get(answer, answer)
 
 
 def _is_whole(path: Path) -> bool:
@@ -145,10 +147,11 @@ def _represent(
 ) -> tuple[Representations, np.ndarray]:
     """The states with which the model answers, and its answers. Both are saved as they come."""
     prompts, answered = [], asker.predict(questions, title) or []
-    for part, its in zip(audit.benchmark.all_parts(questions), answered, strict=True):
-        put = asker.put(part)
-        said = dict(zip(its.candidates, put.candidates, strict=True))
-        prompts.append(Prompt(put.prompt.segments, its.reply or said.get(its.answer or "", "")))
+    for part, prediction in zip(audit.benchmark.all_parts(questions), answered, strict=True):
+        asked = asker.as_asked(part)
+        said = dict(zip(prediction.candidates, asked.candidates, strict=True))
+        answer = prediction.reply or said.get(prediction.answer or "", "")
+        prompts.append(Prompt(asked.prompt.segments, answer))
     size = CHUNK * asker.predictor.copies
     parts, starts = [], range(0, len(prompts), size)
     for start in track(starts, "Reading hidden states", len(starts)):
@@ -157,7 +160,8 @@ def _represent(
         if not _is_whole(path):
             if (states := asker.predictor.represent(chunk, audit.images)) is None:
                 raise UserError("This audit cannot answer: the model exposes no representations.")
-            np.savez(buffer := io.BytesIO(), *states)
+            buffer = io.BytesIO()
+            np.savez(buffer, *states)
             write_bytes(path, buffer.getvalue())
         with np.load(path, allow_pickle=False) as saved:
             parts.append([saved[name] for name in saved.files])

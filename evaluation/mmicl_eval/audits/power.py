@@ -79,7 +79,8 @@ def of_scores(
     """The plan, and what the noisiest of the verdict's paired differences could detect."""
     count = count_draws(groups) or len(np.unique(groups.reshape(len(groups), -1)[:, 0]))
     margin = max(abs(end - gain["points"]) for gain in gains.values() for end in gain["interval"])
-    error, errors = margin / float(stdtrit(max(count - 1, 1), 0.975)), _errors(level, count)
+    error = margin / float(stdtrit(max(count - 1, 1), 0.975))
+    errors = _errors(level, count)
     fewest = 100 * errors**2 / count  # Even with no noise, the answers on so many must change.
     return _reached(plan, min(max(errors * error, fewest), 100))
 

@@ -46,7 +46,8 @@ def run_audit(
     if kind != "shuffle" and len(models) > 1:
         raise UserError("Only the shuffle audit takes several models.")
     audit, digests = Audit.prepare(kind, name, benchmark, out, trained), {}
-    if saved := audit.finished(work := audit.work(weights, list(models), layer, _ANALYSIS)):
+    work = audit.work(weights, list(models), layer, _ANALYSIS)
+    if saved := audit.finished(work):
         return saved
 
     def noted(model: str, load: Loader) -> Predictor:

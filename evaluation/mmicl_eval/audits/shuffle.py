@@ -99,7 +99,7 @@ def run(audit: Audit, models: Mapping[str, Loader]) -> dict[str, Any]:
             for name in names
         }
         results["models"] = {
-            name: judged({key: its.scores.values for key, its in of_model.items()}, pictured, alpha)
+            name: judged({key: run.scores.values for key, run in of_model.items()}, pictured, alpha)
             | {"parameters": panel.sizes[name]}
             for name, of_model in outcomes.items()
         }

@@ -58,12 +58,12 @@ class AskingSettings(Section):
 
     def asked(self, questions: Sequence[Question]) -> list[Question]:
         """Every part of every item, worded as the settings say. Predictions record these."""
-        return [self.put_to(FLAT, part) for part in self.all_parts(questions)]
+        return [self.worded_for(FLAT, part) for part in self.all_parts(questions)]
 
     def all_parts(self, questions: Sequence[Question]) -> list[Question]:
         return [replace(part, draw=q.draw) for q in questions for part in self.parts(q)]
 
-    def put_to(self, form: Format, part: Question) -> Question:
+    def worded_for(self, form: Format, part: Question) -> Question:
         """One part in a model's own wording, where it has one and the user asked for no other."""
         episode = part.episode
         unlettered = self.letters is False and episode.query.options

@@ -64,7 +64,9 @@ class FewShot(Benchmark):
 
     def trials(self, images: ImageBank) -> list[Trial]:
         split, rows = self._rows()
-        samples, members, trained = self._open(rows, images), dict[str, list[int]](), Counter[str]()
+        samples = self._open(rows, images)
+        members = dict[str, list[int]]()
+        trained = Counter[str]()
         for index, sample in enumerate(samples):
             if was_trained_on(sample, images, self._left_out):
                 trained[sample.answers[0]] += 1
@@ -114,7 +116,8 @@ class FewShot(Benchmark):
         for row in rows:
             try:
                 row.check()
-                pixels = images.pixel_hash(digest := images.add(row.pictures[0]))
+                digest = images.add(row.pictures[0])
+                pixels = images.pixel_hash(digest)
             except UserError as error:
                 self.problem(at_place(row.where, error))
                 continue
@@ -137,8 +140,11 @@ class FewShot(Benchmark):
     ) -> list[Question]:
         rng = random.Random(derive_seed(self.seed + repeat, "fewshot", shape))
         words = "test" if self.split in ("all", None) else str(self.split)
-        names, questions, guard = list(members), [], _guard_of_groups(samples)
-        for first in range(0, self.limit, size := self.block or 1):
+        names = list(members)
+        questions = []
+        guard = _guard_of_groups(samples)
+        size = self.block or 1
+        for first in range(0, self.limit, size):
             name = names[first // size % len(names)]  # Every class is asked about equally often.
             index = rng.choice(members[name])
             draw = draw_episode(members, index, name, shape, rng, guard)

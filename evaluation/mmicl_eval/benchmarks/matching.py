@@ -128,7 +128,8 @@ class WinogroundMmicl(Winoground):
     published_sizes: ClassVar[Sizes] = Winoground.published_sizes
 
     def _ask(self, sample: Sample, caption: int, image: int) -> Sample:
-        rng, texts = random.Random(f"{self.seed} {sample.id}"), sample.question.split("\n")
+        rng = random.Random(f"{self.seed} {sample.id}")
+        texts = sample.question.split("\n")
         captions, images = rng.sample((0, 1), 2), rng.sample((0, 1), 2)
         listed = " ".join(f'Caption {n}: "{texts[which]}".' for n, which in enumerate(captions))
         asked = f"Does caption {captions.index(caption)} match {mention(images.index(image))}?"

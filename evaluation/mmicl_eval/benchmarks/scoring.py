@@ -42,7 +42,8 @@ def summarise(
     unparsable = np.array([answer is None for answer in scores.answers])
 
     def measure(weights: np.ndarray) -> dict[str, float]:
-        metrics, answered = scores.measure(weights), weights * ~abstained
+        metrics = scores.measure(weights)
+        answered = np.where(abstained, 0.0, weights)
         if offered:
             metrics["coverage"] = ratio(answered.sum(), weights.sum())
             metrics["accuracy_answered"] = ratio(answered @ scores.values, answered.sum())
@@ -105,7 +106,7 @@ def _majority(benchmark: Benchmark, items: Sequence[Item]) -> dict[str, float]:
 
     constant = [[replace(p, reply=reply(p), scores=None, worded=[], cut=False)] for p in firsts]
     metrics = benchmark.score(constant).measure(np.ones(len(items)))
-    return {name: round(value, 6) for name, value in metrics.items() if value == value}
+    return {name: round(value, 6) for name, value in metrics.items() if not np.isnan(value)}
 
 
 def _coverage_curve(items: Sequence[Item]) -> list[list[float]]:
@@ -131,7 +132,9 @@ def is_ours(path: Path) -> bool:
 def read_predictions(path: Path) -> tuple[str, list[Prediction]]:
     """The benchmark's name and the records of a whole predictions file of ours."""
     check_unaltered(path, "To score your own changes, copy it out of its folder.")
-    reader, records, head = TypeAdapter(Prediction), {}, {}
+    reader = TypeAdapter(Prediction)
+    records = {}
+    head = {}
     for number, line in json_lines(path):
         where = f"{path}, line {number}"
         head = check_format(parse_json(line, where), FORMAT, VERSION, where)

@@ -40,7 +40,8 @@ def cell(row: TableRow, names: Sequence[str]) -> Any:
 def number(row: TableRow, name: str) -> float:
     value = cell(row, [name])
     try:
-        if math.isfinite(score := float(value)):
+        score = float(value)
+        if math.isfinite(score):
             return score
     except (TypeError, ValueError):
         pass
@@ -50,7 +51,8 @@ def number(row: TableRow, name: str) -> float:
 def by_id(rows: Iterable[TableRow]) -> dict[str, TableRow]:
     named: dict[str, TableRow] = {}
     for row in rows:
-        if (first := named.setdefault(name := text_of(cell(row, _IDS)), row)) is not row:
+        name = text_of(cell(row, _IDS))
+        if (first := named.setdefault(name, row)) is not row:
             raise UserError(f"{row.where}: the id '{name}' is also that of {first.where}.")
     return named
 

@@ -102,7 +102,12 @@ class SugarCrepe(_SugarCrepe):
         files: dict[str, dict[str, Any]] = {}
         for p in (prediction for item in items for prediction in item):
             true, false = _captions_in(p)
-            chosen = true if p.answer in p.truths else false if p.answer in _NUMBERS else ""
+            if p.answer in p.truths:
+                chosen = true
+            elif p.answer in _NUMBERS:
+                chosen = false
+            else:
+                chosen = ""
             records = files.setdefault(f"{_ORDERS[p.part]}/{p.category}.json", {})
             records[p.id.removeprefix(f"{p.category}-")] = {
                 "answer": {"free_form_answer": as_said(p), "multiple_choice_answer": chosen},

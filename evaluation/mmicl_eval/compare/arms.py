@@ -108,7 +108,9 @@ def _direction(difference: Mapping[str, Any] | None) -> str:
     if not difference:
         return ""
     low, high = difference["interval"]
-    return "lower" if high < 0 else "higher" if low > 0 else "unclear"
+    if high < 0:
+        return "lower"
+    return "higher" if low > 0 else "unclear"
 
 
 def compare_arms(out: Path, arms: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -173,7 +173,8 @@ class _SuiteRows:
         return [self._row(key) for key in sorted(keys, key=lambda key: tables.index(key[0]))]
 
     def _row(self, key: tuple[str, str, str]) -> Row:
-        lines, cells = [of_suite.get(key) for of_suite in self._lines], list[Cell | None]()
+        lines = [of_suite.get(key) for of_suite in self._lines]
+        cells = list[Cell | None]()
         runs = [
             self._run(folder, line) if line else None
             for folder, line in zip(self._folders, lines, strict=True)

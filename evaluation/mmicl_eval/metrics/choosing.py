@@ -87,7 +87,8 @@ def lettered_options(text: str, answers: Sequence[str]) -> list[str]:
             options = []
         if letter == LETTERS[len(options) : len(options) + 1]:
             options.append(rest.strip().split("\n")[0])
-    letters, given = [*LETTERS[: len(options)]], [core(answer) for answer in answers]
+    letters = [*LETTERS[: len(options)]]
+    given = [core(answer) for answer in answers]
     are_letters = given[0] in letters if len(given) == 1 else given[: len(letters)] == letters
     return options if len(options) > 1 and are_letters else []
 

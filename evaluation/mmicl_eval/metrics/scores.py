@@ -142,7 +142,7 @@ def mme(items: Sequence[Item]) -> Scores:
     names, subtask = np.unique([item[0].category for item in items], return_inverse=True)
 
     def totals(parts: Metrics) -> Metrics:
-        asked = {name: value for name, value in parts.items() if value == value}
+        asked = {name: value for name, value in parts.items() if not np.isnan(value)}
         cognition = sum(value for name, value in asked.items() if name in COGNITION)
         total = sum(asked.values())
         return {"total": total, "perception": total - cognition, "cognition": cognition} | parts
@@ -174,11 +174,13 @@ def pope(items: Sequence[Item]) -> Scores:
 
 def auc(items: Sequence[Item]) -> Scores:
     """Area under the ROC curve of the probability of yes. A tied pair counts half."""
-    base, truth = accuracy(items), np.array([item[0].truths == ["yes"] for item in items])
+    base = accuracy(items)
+    truth = np.array([item[0].truths == ["yes"] for item in items])
     _, level = np.unique([item[0].margin_of_yes for item in items], return_inverse=True)
 
     def measure(weights: np.ndarray) -> Metrics:
-        yes, no = np.bincount(level, weights * truth), np.bincount(level, weights * ~truth)
+        yes = np.bincount(level, np.where(truth, weights, 0.0))
+        no = np.bincount(level, np.where(truth, 0.0, weights))
         area = ratio(float(yes @ (np.cumsum(no) - no / 2)), yes.sum() * no.sum())
         return {"auc": area} | base.measure(weights)
 
@@ -232,8 +234,8 @@ def with_gap(items: Sequence[Item], needs_image: set[str] | None) -> Scores:
     def measure(weights: np.ndarray) -> Metrics:
         metrics = base.measure(weights)
         for inside, outside, gap, chosen in splits:
-            metrics[inside] = base.measure(weights * chosen)["accuracy"]
-            metrics[outside] = base.measure(weights * ~chosen)["accuracy"]
+            metrics[inside] = base.measure(np.where(chosen, weights, 0.0))["accuracy"]
+            metrics[outside] = base.measure(np.where(chosen, 0.0, weights))["accuracy"]
             metrics[gap] = metrics[outside] - metrics[inside]
         return metrics
 

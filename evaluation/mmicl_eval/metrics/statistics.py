@@ -70,7 +70,8 @@ class _Bootstrap:
         self.rows = np.flatnonzero(np.ones(len(groups)) if among is None else among)
         self.clusters = _Clusters(np.asarray(groups)[self.rows])
         self._measure, self._weights = measure, np.zeros(len(groups))
-        self.point = {name: value for name, value in self._at(1.0).items() if value == value}
+        metrics = self._at(1.0)
+        self.point = {name: value for name, value in metrics.items() if not np.isnan(value)}
         self._resampled = cache(self._resample)
 
     def _at(self, weights: np.ndarray | float) -> Mapping[str, float]:
@@ -210,7 +211,8 @@ def difference(
 def p_value(gains: np.ndarray, groups: Groups) -> float:
     """One-sided: the chance of such gains if each cluster's were as likely to be a loss."""
     clusters = _Clusters(groups)
-    if np.abs(sums := np.bincount(clusters.images, gains)).max() <= _NOTHING:
+    sums = np.bincount(clusters.images, gains)
+    if np.abs(sums).max() <= _NOTHING:
         return 1.0
     p = 0.5 * math.erfc(sums.sum() / math.sqrt(2 * sums @ sums))
     if not clusters.draws:
@@ -240,7 +242,8 @@ def gain(
     better: np.ndarray, worse: np.ndarray, groups: Groups, counts: np.ndarray | float = 1.0
 ) -> Gain:
     """The `difference` of two mean credits. `counts` says how much each item counts."""
-    means, alike = (_mean(worse, counts), _mean(better, counts)), np.allclose(better, worse)
+    means = (_mean(worse, counts), _mean(better, counts))
+    alike = np.allclose(better, worse)
     gained = difference(*means, groups, _is_share(better, worse), alike=alike)
     low, high = gained["intervals"]["mean"]
     return Gain(gained["metrics"]["mean"], (low, high), p_value((better - worse) * counts, groups))

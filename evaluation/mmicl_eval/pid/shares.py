@@ -107,7 +107,8 @@ def grouped_contributions(
     permuted = [
         roughly([*own[:2], own[2][groups.permuted(rng)]], size) for _ in range(PERMUTATIONS)
     ]
-    share, spread = _share(parts), _T * float(np.std([*map(_share, redrawn)], ddof=1))
+    share = _share(parts)
+    spread = _T * float(np.std([*map(_share, redrawn)], ddof=1))
     interval = max(share - spread, 0.0), min(share + spread, 1.0)
     constant = [name for name, each in zip(("x1", "x2", "y"), own, strict=True) if not each.any()]
     verdict, reason = judge(

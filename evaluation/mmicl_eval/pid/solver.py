@@ -89,7 +89,9 @@ def _sweep(p: np.ndarray, tolerance: float, most: int) -> tuple[float, float]:
     first, second = p.sum(1), p.sum(0)
     r, b = np.ones(p.shape[:2]), np.ones_like(second)
     lower, upper = _conditional(p), min(_conditional(first), _conditional(second))
-    stride, before, last_gap = 1.0, np.ones_like(r), np.inf
+    stride = 1.0
+    before = np.ones_like(r)
+    last_gap = np.inf
     for sweep in range(MAX_SWEEPS):
         if upper - lower <= tolerance:
             break
@@ -99,7 +101,9 @@ def _sweep(p: np.ndarray, tolerance: float, most: int) -> tuple[float, float]:
         if sweep % _SWEEPS_BETWEEN_CHECKS == 0:
             reached = _lower_bound(r[:, :, None] * a[:, None] * b, first, second)
             bound = _upper_bound(a, b, growth, first, second)
-            lower, upper, gap = max(lower, reached), min(upper, bound), bound - reached
+            lower = max(lower, reached)
+            upper = min(upper, bound)
+            gap = bound - reached
             # Momentum pays while the gap shrinks. When it grows, the plain update takes over.
             stride, last_gap = (min(stride * 1.5 + 1, most) if gap < last_gap else 1.0), gap
         before = growth * before ** (1 - 1 / stride)

@@ -43,7 +43,8 @@ def unique_information(
     """The mean over several clusterings of Y. No probe is asked about a group that it has seen."""
     *inputs, output = shares.checked(x1, x2, y)
     size, rng = shares.usual_clusters(len(output)), np.random.default_rng(seed)
-    output, states = standardised(output), rng.integers(2**31, size=CLUSTERINGS).tolist()
+    output = standardised(output)
+    states = rng.integers(2**31, size=CLUSTERINGS).tolist()
     labels = np.array([shares.cluster(output, size, state) for state in states])
     folds = rng.permutation(groups.count)[groups.numbers] % FOLDS
     probes = [Probe(values, folds, states[0]) for values in inputs]
@@ -58,11 +59,13 @@ def unique_information(
             np.mean([[getattr(each, n) for n in PARTS] for each in estimates], axis=0)
         )
 
-    seen = parts(own := guessed(labels))
+    own = guessed(labels)
+    seen = parts(own)
     orders = (groups.permuted(rng) for _ in range(shares.PERMUTATIONS))
     permuted = np.array([parts(guessed(labels[:, rows])) for rows in orders])
     redrawn = np.array([parts(own[..., groups.resampled(rng)]) for _ in range(REDRAWS)])
-    bits, margins = np.maximum(seen - permuted.mean(0), 0), _T * redrawn.std(0, ddof=1)
+    bits = np.maximum(seen - permuted.mean(0), 0)
+    margins = _T * redrawn.std(0, ddof=1)
     share, interval = _share(bits[:2], redrawn[:, :2])
     error = float(np.std(redrawn[:, 0] - redrawn[:, 1], ddof=1))
     verdict = shares.judge(
@@ -85,7 +88,8 @@ def _share(unique: np.ndarray, redrawn: np.ndarray) -> tuple[float, tuple[float,
     """The first's share, with Fieller's interval, which is 0 to 1 for a ratio of noise."""
     if not unique.any():
         return 0.5, (0.0, 1.0)
-    tried = np.append(np.linspace(0, 1, 201), share := float(unique[0] / unique.sum()))
+    share = float(unique[0] / unique.sum())
+    tried = np.append(np.linspace(0, 1, 201), share)
     weights = np.array([1 - tried, -tried])
     fitting = tried[np.abs(unique @ weights) <= _T * (redrawn @ weights).std(0, ddof=1) + 1e-9]
     return share, (float(fitting.min()), float(fitting.max()))

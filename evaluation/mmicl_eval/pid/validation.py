@@ -36,12 +36,14 @@ _VERDICTS = {"x2": ["x2"], "symmetric": ["balanced", "undetermined"], "gate": ["
 
 def validate(seed: int = 0) -> dict[str, Any]:
     rng, by_rule = np.random.default_rng(seed), {}
-    normal, bits = rng.normal(size=(2, SAMPLES, 1)), rng.integers(2, size=(2, SAMPLES, 1))
+    normal = rng.normal(size=(2, SAMPLES, 1))
+    bits = rng.integers(2, size=(2, SAMPLES, 1))
     rules: dict[str, tuple[Rule, str | list[float]]] = {**GAUSSIAN, **GATES}
     few, groups = slice(PROBED), Groups(range(PROBED))
     for name, (rule, theory) in track(rules.items(), "Rules", len(rules)):
         x1, x2 = bits if name in GATES else normal
-        result = contributions(x1, x2, y := rule(x1, x2), seed)
+        y = rule(x1, x2)
+        result = contributions(x1, x2, y, seed)
         probed = unique_information(x1[few], x2[few], y[few], groups, seed)
         faults = [*_faults(result, probed, theory)]
         checked = {"theory": theory, "agrees": not faults, "faults": faults}

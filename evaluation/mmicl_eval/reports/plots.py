@@ -129,7 +129,8 @@ def radar(spokes: Mapping[str, Results]) -> Figure:
         axes.plot([*angles, 0], [*values, values[0]], "o-", color=colour, label=label(name), ms=3)
     axes.set_xticks(angles, [*map(label, spokes)])
     for text, angle in zip(axes.get_xticklabels(), angles, strict=True):
-        text.set_ha("center" if abs(np.sin(angle)) < 0.1 else "left" if angle < np.pi else "right")
+        side = "left" if angle < np.pi else "right"
+        text.set_ha("center" if abs(np.sin(angle)) < 0.1 else side)
     axes.set_ylim(bottom=0)
     axes.set_rlabel_position(180 / len(spokes))
     figure.legend(frameon=False, loc="outside right center")
@@ -164,7 +165,8 @@ def arms(means: Mapping[str, Results]) -> Figure:
             difference = arm["difference"] or {"points": 0, "interval": (0, 0)}
             errors = errors_of([difference["points"]], [difference["interval"]])
             axes.errorbar(difference["points"], place, xerr=errors, fmt="o", color=BLUE, ms=4)
-            if len(seeds := np.array(arm["seeds"])) > 1:
+            seeds = np.array(arm["seeds"])
+            if len(seeds) > 1:
                 axes.plot(seeds - reference, [place + 0.3] * len(seeds), "|", color=_COLOURS[1])
         axes.axvline(0, color="black", linewidth=0.6)
         ticks = [label(name) if axes is row[0] else "" for name in names]
@@ -178,7 +180,8 @@ def arms(means: Mapping[str, Results]) -> Figure:
 
 
 def _shares(axes: Any, points: Mapping[str, Results], name: str) -> None:
-    places, shares = [*map(int, points)], [100 * point["share1"] for point in points.values()]
+    places = [*map(int, points)]
+    shares = [100 * point["share1"] for point in points.values()]
     low, high = 100 * np.array([point["interval1"] for point in points.values()]).T
     axes.fill_between(places, low, high, color=BLUE, alpha=0.15, linewidth=0)
     axes.plot(places, shares, color=BLUE)
@@ -229,10 +232,11 @@ def validation(rules: Mapping[str, Results]) -> Figure:
     left.set(ylabel="share of X2", ylim=(0, 1.05))
     left.tick_params("x", labelrotation=20)
     gates = {name: rule for name, rule in rules.items() if name not in gaussian}
+    colours = _COLOURS[3], *_COLOURS
     for number, key in enumerate(_PARTS):
         places = np.arange(len(gates)) + (number - 1.5) * 0.2
         values = [rule["parts"][key] for rule in gates.values()]
-        right.bar(places, values, 0.2, color=(_COLOURS[3], *_COLOURS)[number], label=key)
+        right.bar(places, values, 0.2, color=colours[number], label=key)
         right.plot(places, [f["theory"][number] for f in gates.values()], "k_", markersize=13)
     right.set(xticks=range(len(gates)), xticklabels=list(gates), ylabel="bits")
     left.legend(frameon=False)

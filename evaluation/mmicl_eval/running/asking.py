@@ -84,7 +84,7 @@ class Asker:
 
     def plan(self, questions: Sequence[Question]) -> Plan:
         """Refuse what the model cannot be asked. Nothing is asked or written yet."""
-        asked = [self.put(part) for part in self._settings.all_parts(questions)]
+        asked = [self.as_asked(part) for part in self._settings.all_parts(questions)]
         written = [each for each in asked if not self._is_scored(each.blank)]
         limits = self._reply_limits(written)
         if not written:
@@ -112,11 +112,12 @@ class Asker:
             return None
         return [self._filled(blank, row) for blank, row in zip(blanks, requests, strict=True)]
 
-    def put(self, part: Question) -> AskedQuestion:
+    def as_asked(self, part: Question) -> AskedQuestion:
         """One part of an item, as the model is asked it."""
-        worded = self._settings.put_to(self.predictor.format, part)
+        worded = self._settings.worded_for(self.predictor.format, part)
         episode, prompt = self.predictor.fitted(worded.episode, self._images, self._format)
-        recorded, kept = self._settings.put_to(FLAT, part), set(map(id, episode.demonstrations))
+        recorded = self._settings.worded_for(FLAT, part)
+        kept = set(map(id, episode.demonstrations))
 
         def shortened(whole: Episode) -> Episode:
             pairs = zip(whole.demonstrations, worded.episode.demonstrations, strict=True)
@@ -153,10 +154,8 @@ class Asker:
 
     def _requests(self, asked: AskedQuestion, limits: tuple[int, ...]) -> list[Request]:
         """The question itself and, to calibrate it, the same without content."""
-        candidates, prompts = (
-            asked.candidates if self._is_scored(asked.blank) else (),
-            [asked.prompt],
-        )
+        candidates = asked.candidates if self._is_scored(asked.blank) else ()
+        prompts = [asked.prompt]
         if self._settings.calibrate:
             if not candidates:
                 raise UserError("calibrate=true needs candidates and answer_by=scoring.")
@@ -172,7 +171,7 @@ class Asker:
         form, episode = self.predictor.format, asked.episode
         if form.wording:
             emptied = replace(asked.part, episode=self._emptied(asked.part.episode))
-            return render(self._settings.put_to(form, emptied).episode, self._format)
+            return render(self._settings.worded_for(form, emptied).episode, self._format)
         return render(self._emptied(episode), self._format)
 
     def _emptied(self, episode: Episode) -> Episode:

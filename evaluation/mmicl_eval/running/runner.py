@@ -126,7 +126,8 @@ def draw_trials(benchmark: Benchmark, images: ImageBank, trained: ImageSet) -> l
 
 def check(name: str, benchmark: Benchmark, out: Path, trained: ImageSet = NO_IMAGES) -> Checked:
     OutputFolder(out).check_owner(KIND)
-    trials = draw_trials(benchmark, images := ImageBank(), trained)
+    images = ImageBank()
+    trials = draw_trials(benchmark, images, trained)
     return Checked(name, benchmark, trials, images, out, trained)
 
 
@@ -158,10 +159,14 @@ def run(
     checked: Checked, load: Loader, weights: str = "", excused: Collection[str] = ()
 ) -> dict[str, Any] | None:
     """`weights` is a digest of the model's, where one is known without loading it."""
-    if saved := checked.finished(work := checked.work([weights])):
+    work = checked.work([weights])
+    if saved := checked.finished(work):
         return saved
-    benchmark, trials, folder = checked.benchmark, checked.trials, OutputFolder(checked.out)
-    asker, plans = prepare(checked, predictor := load(), excused)
+    benchmark = checked.benchmark
+    trials = checked.trials
+    folder = OutputFolder(checked.out)
+    predictor = load()
+    asker, plans = prepare(checked, predictor, excused)
     identity, shared = checked.identity | {"model": predictor.fingerprint}, benchmark.share[1] > 1
     with folder.claim(KIND, identity, reusable=REUSABLE, shared=shared):
         names = [trial.name for trial in trials]
@@ -243,7 +248,7 @@ def _examples(
         rows = np.flatnonzero(right == wanted)
         for row in rows[:: max(1, len(rows) // count)][:count]:
             shown = next((p for p in items[row] if p.answer not in p.truths), items[row][0])
-            prompt = asker.put(parts[id(shown)]).prompt
+            prompt = asker.as_asked(parts[id(shown)]).prompt
             examples.append(
                 {
                     "id": f"{shown.id} {shown.part}".strip(),

@@ -76,7 +76,8 @@ class Suite(Section):
         self, root: Path, changes: Mapping[str, Any]
     ) -> dict[str, tuple[str, Benchmark]]:
         """By run. `runs.NAME=null` takes one out."""
-        if not isinstance(each := changes.get("runs", {}), dict) or not all(
+        each = changes.get("runs", {})
+        if not isinstance(each, dict) or not all(
             isinstance(value, dict | None) for value in each.values()
         ):
             raise UserError("Change one run of a suite with runs.NAME.KEY=…, or runs.NAME=null.")

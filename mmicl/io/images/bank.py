@@ -96,7 +96,8 @@ class ImageBank:
             source = load_image(source)
             digest = pixel_hash(source)
         elif isinstance(source, Path):
-            digest = content_hash(self._reader.read(source := ImageSource(str(source)))[0])
+            source = ImageSource(str(source))
+            digest = content_hash(self._reader.read(source)[0])
         elif isinstance(source, bytes):
             digest = content_hash(stored_form(source, "given as bytes")[0])
             source = ImageSource(data=source)
@@ -119,7 +120,8 @@ class ImageBank:
 
     def stored(self, digest: str) -> tuple[bytes, str]:
         """The bytes and their extension."""
-        if isinstance(source := self._sources[digest], Image.Image):
+        source = self._sources[digest]
+        if isinstance(source, Image.Image):
             return encode_image(source, lossless=True)
         return self._reader.read_again(source, digest)
 

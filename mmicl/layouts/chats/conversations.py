@@ -113,7 +113,8 @@ class Conversations(OwnFiles):
     @field_validator("columns")
     @classmethod
     def _known_fields(cls, mapping: dict[str, str]) -> dict[str, str]:
-        for name in sorted(mapping.keys() - set(known := [*FIELDS, *ROW_FIELDS])):
+        known = [*FIELDS, *ROW_FIELDS]
+        for name in sorted(mapping.keys() - set(known)):
             raise ValueError(f"unknown field of a chat '{name}'. {suggest(name, known)}")
         return mapping
 
@@ -210,7 +211,8 @@ class _Chats:
         record = self._dialect.ledger.watch_by_shape(record)
         messages = self._dialect.messages(record)
         self._fields.update(record.keys())
-        if isinstance(objects := dict.get(record, "objects"), dict) and objects:
+        objects = dict.get(record, "objects")
+        if isinstance(objects, dict) and objects:
             messages = with_objects(messages, record["objects"], self._boxes(record))
         if len(messages) > MAX_TURNS:
             raise UserError(f"it has more than {MAX_TURNS} turns")

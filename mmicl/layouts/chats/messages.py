@@ -206,7 +206,8 @@ def _part(part: Any) -> str | Media:
         raise UserError(f"it has a part of the type {shorten(kind)}, which is not read")
     ignore(part, ["detail"])  # A hint for a server.
     source = _first(part, *_MEDIA_KEYS)
-    if isinstance(embedded := part.get("source"), dict):
+    embedded = part.get("source")
+    if isinstance(embedded, dict):
         ignore(embedded, ["type", "media_type"])
         source = _first(embedded, "data", "url")
     if source is None and isinstance(index := part.get("index"), int):

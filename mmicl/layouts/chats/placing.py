@@ -49,7 +49,8 @@ def bind(written: Written, listed: dict[Any, list[Any]], marker: str) -> list[Me
 def texts(written: Written, sizes: list[int]) -> Iterator[tuple[str, str, int]]:
     """Each message as flat text and as a turn's, with the number of images shown by its end."""
     marks = sum(isinstance(p, Media) for parts in written for part in parts for p in part)
-    shown, rest = sum(sizes[: len(sizes) - marks]), iter(sizes[len(sizes) - marks :])
+    shown = sum(sizes[: len(sizes) - marks])
+    rest = iter(sizes[len(sizes) - marks :])
     for parts in written:
         if len(parts) == 1 and len(parts[0]) == 1 and isinstance(text := parts[0][0], str):
             yield (text := escape_mentions(text)).strip(), text, shown  # The usual turn.

@@ -185,16 +185,15 @@ def _is_never_a_class(name: str) -> bool:
 
 def find_class_folders(root: Path, opener: Opener) -> list[ClassFolder]:
     """The images of each class's folder, at any depth, by split. There must be two classes."""
-    images = _images_by_folder(files := walk(root))
+    files = walk(root)
+    images = _images_by_folder(files)
     classes, counts = classes_of(root, images), Counter[str]()
     for folder, (name, _) in classes.items():
         counts[name] += len(images[folder])
     spelt = usual_spellings(counts)
     others = (f / name for f in files if f not in classes for name in files[f])
-    lists, class_folders = (
-        SplitLists(opener.text).add_all(p for p in others if not is_image(p.name)),
-        [],
-    )
+    lists = SplitLists(opener.text).add_all(p for p in others if not is_image(p.name))
+    class_folders = []
     for folder, (name, own) in classes.items():
         by_split: dict[str, list[Path]] = {}
         for path in images[folder]:
@@ -292,7 +291,8 @@ class ClassFolders(Layout):
             reason = "it is beyond images_per_class" if kept else "leave_out names its class"
             yield from (BadRow(str(path), reason, fault=False) for path in paths[kept:])
             for path in paths[:kept]:
-                key, images = one_form(path.relative_to(root).as_posix()), (ImageSource(str(path)),)
+                key = one_form(path.relative_to(root).as_posix())
+                images = (ImageSource(str(path)),)
                 row = Row(str(path), key, "classification", images, answers, split=split or own)
                 yield placed(row, split)
 

@@ -81,7 +81,8 @@ class IconQa(DataSet):
             yield replace(row, answers=(text_of(answer),))
             return
         if isinstance(texts, str):  # The hub joins them, and may give the answer's text.
-            texts, answer = [text.strip() for text in texts.split(",")], text_of(answer)
+            texts = [text.strip() for text in texts.split(",")]
+            answer = text_of(answer)
             answer = texts.index(answer) if answer in texts else int(answer)
         if kind == "choose_img":
             options = [self.image(record, f"choice_image_{n}") for n in range(len(texts))]
@@ -134,7 +135,8 @@ class PuzzleVqa(DataSet):
         return self.picture(f"data/{name}", name)
 
     def rows_of(self, record: Record) -> Iterator[Row]:
-        options, answer = [*map(text_of, record["options"])], text_of(record["answer"])
+        options = [*map(text_of, record["options"])]
+        answer = text_of(record["answer"])
         if answer not in options:
             raise UserError("its answer is not among its options")
         row = record.row(
@@ -236,7 +238,8 @@ class Raven(Layout):
             with np.load(path, allow_pickle=False) as arrays:
                 if arrays.zip.getinfo("image.npy").file_size > MAX_IMAGE_BYTES:
                     raise UserError(f"its panels take more than {MAX_IMAGE_BYTES >> 20} MB")
-                panels, target = arrays["image"].reshape(16, 160, 160), int(arrays["target"])
+                panels = arrays["image"].reshape(16, 160, 160)
+                target = int(arrays["target"])
         except (zipfile.BadZipFile, EOFError, OSError) as error:
             raise UserError(f"it is damaged: {error}") from None
         images = [Image.fromarray(panel.astype(np.uint8)) for panel in panels]

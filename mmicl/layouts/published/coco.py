@@ -146,7 +146,8 @@ class Instances(Layout):
     def read(self) -> Rows:
         for path in self.files(*INSTANCE_FILES):
             inner = path.relative_to(self.folder)
-            if not self.wants(split := split_in_path(inner.parts)):
+            split = split_in_path(inner.parts)
+            if not self.wants(split):
                 continue
             names = lookup(self.opener.list_records(path, "categories"), "id", "name")
             records = _photographs(self.opener, path, "id", "category_id", "bbox", "iscrowd")

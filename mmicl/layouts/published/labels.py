@@ -42,7 +42,8 @@ class Wikiart(Layout):
         name, label = ",".join(cells[:-1]), cells[-1].strip()
         if label not in names:
             raise UserError(f"the class {label!r} is not in {aspect}_class.txt")
-        images, answers = (self.picture(name, f"wikiart/{name}"),), (names[label].strip(),)
+        images = (self.picture(name, f"wikiart/{name}"),)
+        answers = (names[label].strip(),)
         question, key = _QUESTIONS[aspect], f"{aspect}/{name}"
         return [Row(where, key, "vqa", images, answers, question, category=aspect, split=split)]
 

@@ -57,7 +57,8 @@ class VqaV2(Questions):
 
     def file_parts(self) -> Iterator[Part]:
         for path in self.files(self.pattern):
-            split, notes = self.split_of(path.name), dict[Any, tuple[str, Any, str]]()
+            split = self.split_of(path.name)
+            notes = dict[Any, tuple[str, Any, str]]()
             folder = path.name.split("mscoco_")[-1].split("_")[0]
             read = partial(self._questions, notes, split)
             yield file_part(path, split, read, partial(self._joined, notes, folder))
@@ -103,7 +104,8 @@ class VqaV2(Questions):
 def _note(notes: dict[Any, tuple[str, Any, str]], _where: str, record: Any) -> list[Row]:
     """Remember a question's answers, as one string: there are millions of them."""
     texts = (text_of(a["answer"] if isinstance(a, dict) else a) for a in record["answers"])
-    chosen, category = record.get("multiple_choice_answer"), text_of(record.get("answer_type"))
+    chosen = record.get("multiple_choice_answer")
+    category = text_of(record.get("answer_type"))
     notes[record["question_id"]] = "\0".join(texts), chosen, category
     return []
 

@@ -19,7 +19,8 @@ OPEN_MI = "open_mi"
 
 def answer_forms(value: Any) -> tuple[str, ...]:
     """An answer, and for a lettered one such as `B)Walter`, the other ways to give it."""
-    if match := re.fullmatch(r"([A-Z])\)(\w+)", text := text_of(value)):
+    text = text_of(value)
+    if match := re.fullmatch(r"([A-Z])\)(\w+)", text):
         return text, f"{match[1]}) {match[2]}", match[2], match[1]
     return (text,)
 

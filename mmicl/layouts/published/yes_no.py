@@ -43,7 +43,8 @@ class Mme(DataSet):
         suffixes = (".jpg", *sorted(IMAGE_SUFFIXES))
         image = self.picture(*(f"{folder}/{path.stem}{suffix}" for suffix in suffixes))
         lines = self.opener.cells(path, "\t", quoted=False)
-        if len(pairs := [cells for _, cells in lines if any(cells)]) != 2:
+        pairs = [cells for _, cells in lines if any(cells)]
+        if len(pairs) != 2:
             raise UserError(f"it has {len(pairs)} questions, not 2")
         shared = {"question_id": image.path, "image": image, "category": subtask.name}
         for question, answer in pairs:

@@ -113,7 +113,8 @@ def find_meaning(
                 f"its column '{boxes[0]}' holds boxes, so a label is not the whole image's. "
                 "If it is, set columns.answer=NAME"
             )
-        if len(likely := [key for key in free() if key in (*LABEL_NAMES, "text")]) > 1:
+        likely = [key for key in free() if key in (*LABEL_NAMES, "text")]
+        if len(likely) > 1:
             raise UserError(f"its answer could be {' or '.join(likely)}. Set columns.answer=NAME")
         if unlabelled and not labels:
             guess("answer", next((key for key in likely if key != "text"), None))

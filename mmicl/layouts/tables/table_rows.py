@@ -44,7 +44,10 @@ class Reading:
         self, layout: TableSettings, file: Path, split: str, table: Iterable[TableRow]
     ) -> None:
         """`split` is the one that the table's name or folder says."""
-        self._layout, self._file, self._split, self._table = layout, file, split, iter(table)
+        self._layout = layout
+        self._file = file
+        self._split = split
+        self._table = iter(table)
         self._folder = layout.image_folder if layout.images or not file.is_file() else file.parent
         self._keys: dict[str, None] = {}
         self._meaning = Meaning({})
@@ -235,7 +238,12 @@ class Reading:
             texts = cell.words_as_markers(texts, numbers, is_list=not self._numbered)
             question, *rest = (cell.renumber(text, numbers, first) for text in texts)
             options, answers = tuple(rest[: len(options)]), tuple(rest[len(options) :])
-        task = "multiple_choice" if options else "vqa" if question else self._unasked_task()
+        if options:
+            task = "multiple_choice"
+        elif question:
+            task = "vqa"
+        else:
+            task = self._unasked_task()
         if "video" in cells and cell.is_filled(cells["video"]):
             clip = self._layout.image(cells["video"], self._folder)
             images += clip.frames(self._layout.frames)

@@ -99,7 +99,9 @@ class Chat(Backbone):
             return [features[row] for row in order]
         layouts = [layout for row in inputs.layouts for layout in row][-len(order) :]
         if not order:  # Every rank must run the same modules, with or without images.
-            features, order, layouts = [self._blank.to(like)], [0], [self.tokens.usual_layout]
+            features = [self._blank.to(like)]
+            order = [0]
+            layouts = [self.tokens.usual_layout]
         inner, cached = self.language_model.base_model, torch.cat(features)
         projector = inner.get_submodule(self._projector)
         projected = self._family.project(projector, cached, self.language_model.config)

@@ -176,7 +176,8 @@ def _probe(build: Callable[..., Any], tokens: ChatTokenizer) -> Abilities:
 
     def after_a_prefix() -> Tensor:
         cut, decoder = prompts[0].starts[-1] - 1, backbone.decoder
-        rests, past = [p.after(cut) for p in prompts[:2]], decoder.start(prompts[0].before(cut))
+        rests = [p.after(cut) for p in prompts[:2]]
+        past = decoder.start(prompts[0].before(cut))
         return torch.as_tensor(decoder.read(rests, answers[:2], past=past).log_probabilities)
 
     depth = inputs.features[0].shape[-1] // stock.get_input_embeddings().embedding_dim
@@ -212,7 +213,9 @@ def _stock_scores(
     stock: Any, tokens: ChatTokenizer, prompt: Prompt, images: Any
 ) -> tuple[Tensor, bool]:
     """From pixels, by the model's own processor and `forward`; and whether it stacks features."""
-    template, own, scores = tokens.template, tokens.prompt_ids(prompt), []
+    template = tokens.template
+    own = tokens.prompt_ids(prompt)
+    scores = []
     shown = [tokens.processor.squash(images(name)) for name in prompt.images]
     for text, watched in zip(_ANSWERS, (_watched(tokens, prompt), []), strict=True):
         ids = own + tokens.answer_ids(text)[:-1]

@@ -81,7 +81,8 @@ def read(
     fed, visible, sources = _answers_in_a_row(model, answers, prompts[0].device)
     if packed and not states:
         hidden, layers = t5.decoder_states(model, list(prompts), fed, visible), None
-        logits = model.get_output_embeddings()(chosen := hidden[sources[0], sources[1]])
+        chosen = hidden[sources[0], sources[1]]
+        logits = model.get_output_embeddings()(chosen)
     else:
         vectors, mask = _padded(prompts)
         arguments = {"inputs_embeds": vectors, "attention_mask": mask, "decoder_input_ids": fed}
@@ -117,10 +118,13 @@ def greedy(
     On a GPU, the tokens stay there for some steps, since the host must wait to look at them.
     """
     replies: list[list[int]] = [[] for _ in range(size)]
-    live, unread, logits = list(range(size)), [], next(steps)
+    live = list(range(size))
+    unread = []
+    logits = next(steps)
     every = 1 if logits.is_cpu else TOKENS_PER_WAIT
     for count in range(1, max_new_tokens + 1):
-        unread.append(tokens := logits.argmax(-1))
+        tokens = logits.argmax(-1)
+        unread.append(tokens)
         kept = list(range(len(live)))
         if count % every == 0 or count == max_new_tokens:
             for prompt, written in zip(live, torch.stack(unread, 1).tolist(), strict=True):

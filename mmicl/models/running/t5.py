@@ -57,8 +57,11 @@ def decoder_states(model: Any, prompts: Sequence[Tensor], fed: Tensor, visible: 
 
     `fed` holds the decoder's input ids, and `visible` which of them each may see.
     """
-    encoder, decoder, ragged = model.encoder, model.decoder, _Ragged(prompts)
-    hidden, bias = encoder.dropout(torch.cat(list(prompts))), _bias(encoder, ragged.longest)
+    encoder = model.encoder
+    decoder = model.decoder
+    ragged = _Ragged(prompts)
+    hidden = encoder.dropout(torch.cat(list(prompts)))
+    bias = _bias(encoder, ragged.longest)
     bias = bias + ragged.mask
     for block in encoder.block:
         hidden = _run(_encode, block, hidden, bias, ragged)

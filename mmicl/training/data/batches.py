@@ -97,7 +97,8 @@ class Batches:
 
     def _fetch(self, locations: Locations, maker: ExampleMaker, sizes: np.ndarray) -> Fetched:
         lengths = sizes["tokens"].tolist()
-        divided, stand_in = self._division.divide(lengths), [lengths.index(min(lengths))]
+        divided = self._division.divide(lengths)
+        stand_in = [lengths.index(min(lengths))]
         rows = sorted({row for batch in divided[self._rank] for row in batch or stand_in})
         episodes = list(self._readers.map(lambda row: self._dataset.episode(*locations[row]), rows))
         shown = (digest for episode in episodes for digest in episode.image_hashes())

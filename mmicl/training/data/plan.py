@@ -37,7 +37,8 @@ class BatchPlan:
         self._dataset, self._shards = dataset, dataset.shards("train")
         self._batch_size, self._steps, self._seed, self._slots = batch_size, steps, seed, slots
         self._total = dataset.count("train")
-        self._group_steps = max(1, min(GROUP_BATCHES * grouped, self._total // batch_size // 2))
+        most_steps = GROUP_BATCHES if grouped else 1
+        self._group_steps = max(1, min(most_steps, self._total // batch_size // 2))
         self._windows = lru_cache(2)(self._epoch_windows)
         self._window = lru_cache(2)(self._shuffled_window)
         self._group = lru_cache(2)(self._grouped_batches)

@@ -32,8 +32,10 @@ class Meeting:
     def __init__(self, usual_seconds: float, stop: threading.Event | None = None) -> None:
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._host, self._port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        self._seconds, self._stop = _join_seconds(usual_seconds), stop or threading.Event()
-        self._began, self._announced = time.monotonic(), os.environ.get("LOCAL_RANK", "0") != "0"
+        self._seconds = _join_seconds(usual_seconds)
+        self._stop = stop or threading.Event()
+        self._began = time.monotonic()
+        self._announced = os.environ.get("LOCAL_RANK", "0") != "0"
         self._missing = [0]
 
     def hold(self, job: Job | None) -> None:

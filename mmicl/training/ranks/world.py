@@ -43,7 +43,8 @@ class World:
         deepspeed.utils.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
         deepspeed_compat.compile_no_extensions()
-        accelerator, local_rank = get_accelerator(), int(os.environ.get("LOCAL_RANK", "0"))
+        accelerator = get_accelerator()
+        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
         device = torch.device(accelerator.device_name(local_rank))
         if device.type == "cpu":
             memory.reuse_freed(2000)  # A step's activations, which the next one needs again.

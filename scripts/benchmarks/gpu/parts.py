@@ -133,7 +133,8 @@ class Part:
         job = self._job(*_BRIEF, "deepspeed=zero3", f"out={self.work / self.family}-resume")
         with suppress(SystemExit):
             train(job, timing.one_rank(), _StopAfter(STOP_AFTER))
-        self.record(steps=(steps := len(read_log(job.config.out / METRICS))))
+        steps = len(read_log(job.config.out / METRICS))
+        self.record(steps=(steps))
         if steps != STOP_AFTER:
             raise AssertionError(f"The run did not stop after step {STOP_AFTER}.")
 
@@ -163,7 +164,8 @@ class Part:
     def evaluate(self) -> None:
         """The saved model scores a batch as the engine did, and an evaluation runs to its end."""
         run, dataset = self.work / f"{self.family}-zero1", Dataset(self.data)
-        trained, predictor = self.figures(run.name), mmicl.load(run, precision="bf16")
+        trained = self.figures(run.name)
+        predictor = mmicl.load(run, precision="bf16")
         episodes = [dataset.episode(*place) for place in trained["first_batch"]]
         prompts = [predictor.fitted(episode, dataset.image)[1] for episode in episodes]
         scores = predictor.score_prompts(prompts, [[p.target] for p in prompts], dataset.image)
@@ -291,7 +293,8 @@ class Part:
             trainer.run(threading.Event())
             fetched = next(trainer.stream(0, 1))
             scores = sum(trainer.engine.score(b).sum() for b in trainer.batches.finish(fetched))
-        log, tokens = read_log(job.config.out / METRICS), int(fetched.sizes["target_tokens"].sum())
+        log = read_log(job.config.out / METRICS)
+        tokens = int(fetched.sizes["target_tokens"].sum())
         losses, after = [round(step["loss"], 4) for step in log], round(-float(scores) / tokens, 4)
         self.record(losses=losses, grad_norms=[step["grad_norm"] for step in log])
         self.record(first_batch=trainer.plan.batch(0), its_tokens=tokens, its_last_loss=after)

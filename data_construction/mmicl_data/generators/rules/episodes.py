@@ -80,7 +80,8 @@ class Drawer:
         telling = (s for s in scenes if len({s.answers[rule] for rule in self._rules}) > 1)
         drawings, sets = cycle(self._drawings(telling, images)), list[list[Case]]()
         while questions > 0:
-            drawing, rules = next(drawings), self._rng.sample(self._rules, len(self._rules))
+            drawing = next(drawings)
+            rules = self._rng.sample(self._rules, len(self._rules))
             by_answer = {drawing.scene.answers[rule]: rule for rule in rules}
             sets.append([Case(f"{len(sets)}-{rule}", drawing, rule) for rule in by_answer.values()])
             questions -= len(by_answer)

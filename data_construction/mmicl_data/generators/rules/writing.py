@@ -56,7 +56,8 @@ def write_rules(config: RulesConfig, out: Path) -> None:
     with folder.claim("folder of rule tasks", config.model_dump(exclude_defaults=True)):
         for name, drawing in track(drawings.items(), "Drawing", len(drawings)):
             if not is_whole(out / name):
-                drawing.scene.paint(canvas := Canvas(drawing.seed))
+                canvas = Canvas(drawing.seed)
+                drawing.scene.paint(canvas)
                 write_bytes(out / name, canvas.jpeg(), durable=False)
         for name, rows in tables.items():
             folder.publish(name, to_json_lines(rows))
@@ -89,7 +90,8 @@ class _Table:
             sets, shots = drawer.sets(split, config.images, config.train), config.shots
             support = [case for cases in sets for case in cases]
         else:
-            sets, shots = drawer.sets(split, config.held_out, config.held_out), [max(config.shots)]
+            sets = drawer.sets(split, config.held_out, config.held_out)
+            shots = [max(config.shots)]
             support = drawer.support(SUPPORT_IMAGES)
         self._episodes = list(drawer.episodes(sets, support, shots))
 

@@ -1,5 +1,6 @@
 """ManyICL's protocol: classification after many demonstrations, the same for every query."""
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -43,7 +44,7 @@ class ManyIcl(Prescribed):
 
     def score(self, items: Sequence[Item]) -> Scores:
         official = [_official_credit(item[0]) for item in items]
-        left_out = [credit != credit for credit in official]
+        left_out = [math.isnan(credit) for credit in official]
         return with_means(accuracy(items), {OFFICIAL: official, "officially_left_out": left_out})
 
     def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
