@@ -13,10 +13,10 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 
 from mmicl.io.config import Section, as_list
 from mmicl.io.errors import UserError
+from mmicl.io.images.paths import find_file
 from mmicl.io.images.sources import ImageSource
 from mmicl.io.ledger import NO_LEDGER, Ledger
 from mmicl.io.opener import Numbered, Opener, Records
-from mmicl.io.paths import find_file
 from mmicl.io.text import text_of
 from mmicl.layouts.rows import BadRow, Row, convert
 from mmicl.layouts.split_paths import held_out_folders, source_split

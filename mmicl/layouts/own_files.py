@@ -12,9 +12,9 @@ from urllib.parse import unquote
 from mmicl.io.errors import UserError, first_line, shorten
 from mmicl.io.files import cache_root, write_bytes
 from mmicl.io.images.decoding import MAX_IMAGE_BYTES, stored_form
+from mmicl.io.images.paths import find_file
 from mmicl.io.images.sources import ImageSource
 from mmicl.io.ledger import ignore
-from mmicl.io.paths import find_file
 from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout
 

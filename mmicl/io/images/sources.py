@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mmicl.io.paths import find_file
+from mmicl.io.images.paths import find_file
 from mmicl.io.text import text_of
 
 DEFAULT_FRAMES = 8

@@ -14,9 +14,9 @@ from pydantic import Field, field_validator
 from mmicl.episodes.records import Turn
 from mmicl.io.config import suggest
 from mmicl.io.errors import UserError
+from mmicl.io.images.paths import find_file
 from mmicl.io.images.sources import DEFAULT_FRAMES, ImageSource
 from mmicl.io.opener import Numbered, Opener, Records
-from mmicl.io.paths import find_file
 from mmicl.io.tables import column_key, table_suffix
 from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout, Rows, convert_numbered
