@@ -4,13 +4,15 @@ import functools
 import inspect
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from mmicl.io.config import merge, parse_overrides
 from mmicl.io.errors import PATH_ERRORS, UserError, shorten
+from mmicl.io.files import Folder
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -72,6 +74,40 @@ def as_integer(name: str, value: object, least: int | None = None) -> int:
     return int(value)
 
 
+def as_number(name: str, value: object) -> float | None:
+    """`None` stays, for an argument that was left out."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise wrong_type(name, value, "a number")
+    return float(value)
+
+
+def as_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise wrong_type(name, value, "True or False")
+    return value
+
+
+def as_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        *others, last = choices
+        raise wrong_type(name, value, f"{', '.join(others)} or {last}")
+    return value
+
+
+def as_paths(name: str, value: object, accepted: str) -> list[Path]:
+    """From one path or a list of them."""
+    listed = value if isinstance(value, list | tuple) else [value]
+    return [Path(as_text(name, each, accepted)) for each in listed]
+
+
+def as_location(url: str) -> Path | str:
+    """How a result names its folder: a path, or else its URL."""
+    folder = Folder(url)
+    return Path(url) if folder.is_local and "://" not in url else folder.url
+
+
 def as_words(overrides: object) -> list[str]:
     words = [overrides] if isinstance(overrides, str) else overrides
     if not isinstance(words, Sequence) or not all(isinstance(word, str) for word in words):
@@ -86,7 +122,7 @@ def gather(overrides: Sequence[str], keywords: Mapping[str, Any]) -> Settings:
     """
     values = parse_overrides(as_words(overrides))
     for key, given in keywords.items():
-        value = _spelt(plain(key, given))
+        value = _numbers_as_text(plain(key, given))
         for part in reversed(key.split(".")):
             value = {part: value}
         values = merge(values, value, once=True)
@@ -108,9 +144,9 @@ def plain(key: str, value: Any) -> Any:
     raise wrong_type(key, value, "text, a number, a path, None, or a list or dict of these")
 
 
-def _spelt(value: Any) -> Any:
+def _numbers_as_text(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _spelt(item) for key, item in value.items()}
+        return {key: _numbers_as_text(item) for key, item in value.items()}
     return json.dumps(value) if isinstance(value, int | float) else value
 
 

@@ -6,11 +6,19 @@ from operator import or_
 from pathlib import Path
 from typing import Any
 
-from mmicl.api.arguments import PathLike, as_integer, as_text, gather, workflow, wrong_type
+from mmicl.api.arguments import (
+    PathLike,
+    as_integer,
+    as_paths,
+    as_text,
+    gather,
+    workflow,
+    wrong_type,
+)
 from mmicl.api.evaluate import as_benchmark
 from mmicl.api.in_memory import Data
 from mmicl.api.models import Model, find_model, freeing_models
-from mmicl.api.results import Audit
+from mmicl.api.results import Audit, AuditSummary, PidValidation
 from mmicl.io.config import suggest
 from mmicl.io.errors import UserError
 from mmicl.predictors.base import Predictor
@@ -45,10 +53,28 @@ def audit(
     if not given:
         raise wrong_type("model", model, "a model, or a list of one or more")
     loaders, weights, trained = zip(*(find_model(each, values) for each in given), strict=True)
-    models, seen = dict(zip(_names(given), loaders, strict=True)), reduce(or_, trained)
+    models, training_images = dict(zip(_names(given), loaders, strict=True)), reduce(or_, trained)
     with as_benchmark(benchmark, data, values) as chosen:
-        results = runner.run_audit(kind, benchmark, chosen, models, folder, layer, weights, seen)
+        results = runner.run_audit(
+            kind, benchmark, chosen, models, folder, layer, weights, training_images
+        )
     return Audit(folder, results, chosen)
+
+
+@workflow
+def audit_overview(audits: Sequence[PathLike], out: PathLike) -> AuditSummary:
+    """Put finished shuffle audits side by side, as `mmicl audit overview` does."""
+    folder = Path(as_text("out", out))
+    if not (paths := as_paths("audits", audits, "shuffle audits")):
+        raise wrong_type("audits", audits, "one or more shuffle audits")
+    return AuditSummary(folder, runner.run_overview(paths, folder))
+
+
+@workflow
+def validate_pid(out: PathLike = "runs/pid-validation", *, seed: int = 0) -> PidValidation:
+    """Decompose rules whose answer is known, as `mmicl audit pid --validate` does."""
+    folder = Path(as_text("out", out))
+    return PidValidation(folder, runner.run_validation(folder, as_integer("seed", seed)))
 
 
 def _names(models: Sequence[Any]) -> list[str]:

@@ -1,13 +1,11 @@
 """Building: from raw data to episodes in shards."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from mmicl.api.arguments import PathLike, as_text, gather, workflow
+from mmicl.api.arguments import PathLike, as_location, as_text, gather, workflow
 from mmicl.api.in_memory import Data, are_pairs, as_path
 from mmicl.api.results import Build
-from mmicl.io.files import Folder
 from mmicl_data.build.inputs import load_data_config
 from mmicl_data.build.pipeline import build as build_shards
 
@@ -18,12 +16,9 @@ def build(source: Data, out: PathLike, *, overrides: Sequence[str] = (), **setti
 
     `source` is a path, a config or preset, or data in memory. (image, label) pairs are classes.
     """
-    folder, values = (
-        Folder(url := as_text("out", out, "a path or URL")),
-        gather(overrides, settings),
-    )
+    url, values = as_text("out", out, "a path or URL"), gather(overrides, settings)
+    location = as_location(url)
     with as_path("source", source, values) as path:
-        build_shards(
-            load_data_config(path, ({"classes": True} if are_pairs(source) else {}) | values), url
-        )
-    return Build(Path(url) if folder.is_local and "://" not in url else folder.url)
+        defaults = {"classes": True} if are_pairs(source) else {}
+        build_shards(load_data_config(path, defaults | values), url)
+    return Build(location)

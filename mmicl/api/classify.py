@@ -11,14 +11,15 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-from mmicl.api.arguments import PathLike, as_text, gather, workflow, wrong_type
-from mmicl.api.in_memory import Data, are_pairs, as_path, as_table
+from mmicl.api.arguments import PathLike, as_flag, as_text, gather, workflow, wrong_type
+from mmicl.api.examples import as_image, open_examples
+from mmicl.api.in_memory import Data, are_pairs, as_table
 from mmicl.api.models import Model, find_model, freeing_models
-from mmicl.api.results import Result
+from mmicl.api.results import Stored
 from mmicl.classifier.batch import Outcome, label_all
 from mmicl.classifier.config import ClassifierConfig
 from mmicl.classifier.core import Classifier
-from mmicl.classifier.examples import Examples, Pairs, label_text, read_examples
+from mmicl.classifier.examples import Examples, Pairs, label_text
 from mmicl.classifier.queries import Query, check_reader, known_label, read_queries
 from mmicl.classifier.recent import classifier_of, examples_for
 from mmicl.classifier.table import LabelTable, page_of
@@ -80,7 +81,7 @@ def read_settings(values: Mapping[str, Any], *, always_asks: bool = False) -> Cl
 
 
 @dataclass(frozen=True)
-class Classification(Result):
+class Classification(Stored):
     path: Path | str
     """The CSV file, or "" if none was asked for."""
     chosen: str = field(repr=False)
@@ -157,8 +158,7 @@ def classify(
     """
     values = gather(overrides, settings)
     config = read_settings(values)
-    if not isinstance(reject, bool):
-        raise wrong_type("reject", reject, "True or False")
+    reject = as_flag("reject", reject)
     table = None if out is None else LabelTable(Path(as_text("out", out)))
     load = find_model(model, values).load
     with ExitStack() as stack:
@@ -195,10 +195,6 @@ def classify(
     return Classification(table.path if table else "", chosen, rows, scores, left_out)
 
 
-def _as_image(given: Any) -> Any:
-    return Path(given) if isinstance(given, str | os.PathLike) else given
-
-
 @dataclass
 class _Reader:
     """Reads examples and queries from files or from memory, and notes where they were."""
@@ -211,11 +207,9 @@ class _Reader:
     """The user's own files and folders of queries."""
 
     def examples(self, examples: Any) -> Pairs:
-        if are_pairs(examples):
-            return [(_as_image(image), label) for image, label in examples]
-        path = self.stack.enter_context(as_path("examples", examples, self.settings))
-        self.paths.append(Path(path))
-        return read_examples(path, **self.settings)
+        given = self.stack.enter_context(open_examples(examples, self.settings))
+        self.paths += given.paths
+        return given.pairs
 
     def queries(self, images: Any, labels: Collection[str]) -> Iterator[Query]:
         if isinstance(images, np.ndarray) and images.ndim == 4:
@@ -228,7 +222,7 @@ class _Reader:
             raise UserError("There are no images to label.")
         for number, item in enumerate(items):
             paired = isinstance(item, tuple | list) and len(item) == 2
-            image = _as_image(item[0] if paired else item)
+            image = as_image(item[0] if paired else item)
             truth = known_label(label_text(item[1]), labels) if paired else ""
             if not isinstance(image, (Path, *_IMAGES)):
                 raise wrong_type(

@@ -14,7 +14,8 @@ from mmicl.io.config import YAML_SUFFIXES, load_config, preset_names, validate
 from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.sets import ImageSet
 from mmicl.outputs.results import read_results
-from mmicl_eval.benchmarks import Benchmark, find_benchmark
+from mmicl_eval.benchmarks import find_benchmark
+from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.running import runner, suites
 
 

@@ -1,17 +1,28 @@
 """Exporting a model in a form that stock transformers loads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
-from mmicl.api.arguments import PathLike, as_text, workflow, wrong_type
+from mmicl.api.arguments import (
+    PathLike,
+    as_choice,
+    as_flag,
+    as_paths,
+    as_text,
+    workflow,
+    wrong_type,
+)
 from mmicl.api.models import freeing_models
 from mmicl.api.results import Export
-from mmicl.io.errors import note
+from mmicl.io.errors import UserError, note
 from mmicl.models.checkpoint import EXPORT_INFO
 from mmicl.models.config import ModelConfig
 from mmicl.outputs.owning import check_new_folder
 from mmicl.release.provenance import find_provenance
+
+Form = Literal["full", "small", "adapter"]
 
 
 @workflow
@@ -20,21 +31,44 @@ def export(
     run: PathLike,
     out: PathLike,
     *,
-    form: Literal["full", "small", "adapter"] = "full",
+    form: Form = "full",
     precision: str = "auto",
     results: PathLike | Sequence[PathLike] = (),
+    push: str | None = None,
+    public: bool = False,
 ) -> Export:
     """Write a run's model and its card to a new folder, as `mmicl export` does.
 
-    `results` are evaluations and audits for the card.
+    `results` are evaluations and audits for the card. `push` uploads it to a repository of the
+    hub, a private one unless `public`. With `out` the same as `run`, an export is only pushed.
     """
     path, folder = Path(as_text("run", run)), Path(as_text("out", out))
-    if form not in ("full", "small", "adapter"):
-        raise wrong_type("form", form, "full, small or adapter")
+    as_choice("form", form, get_args(Form))
     if precision not in ("auto", "fp32", "bf16", "fp16"):  # fp16 is refused with its reason.
         raise wrong_type("precision", precision, "auto, fp32 or bf16")
-    listed = results if isinstance(results, list | tuple) else [results]
-    shown = [Path(as_text("results", each, "evaluations or audits")) for each in listed]
+    shown = as_paths("results", results, "evaluations or audits")
+    if as_flag("public", public) and not push:
+        raise UserError("--public goes with --push USER/NAME.")
+    if not push:
+        return _write(path, folder, form, precision, shown)
+    from mmicl.release import pushing
+
+    pushing.check_repository(as_text("push", push, "USER/NAME"), public=public)
+    if path.resolve() != folder.resolve():
+        result = _write(path, folder, form, precision, shown)
+    elif shown or form != "full" or precision != "auto":
+        raise UserError(
+            f"{folder} is pushed as it is. Leave out --form, --precision and --results."
+        )
+    else:
+        pushing.check_export(folder)
+        result = Export(folder, None)
+    url = pushing.push(folder, push, public=public)
+    note(f"Pushed to {url}")
+    return replace(result, url=url)
+
+
+def _write(path: Path, folder: Path, form: Form, precision: str, shown: list[Path]) -> Export:
     exported = (path / EXPORT_INFO).is_file()
     check_new_folder(folder)
     if not exported:

@@ -1,7 +1,7 @@
-"""What the workflows return. Each result stands for its folder wherever a path is taken."""
+"""What the calls return. A stored result stands for its folder wherever a path is taken."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -13,7 +13,7 @@ from mmicl.io.errors import UserError
 from mmicl.outputs.pages import render_page
 from mmicl.outputs.receipts import check_unaltered
 from mmicl.outputs.results import read_results
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl.training.damage import read_log
 from mmicl.training.job import METRICS
 from mmicl_data import inspection
@@ -22,22 +22,19 @@ if TYPE_CHECKING:  # Building needs none of these, and they are slow to import.
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-    from mmicl_eval.benchmarks import Benchmark
+    from mmicl_eval.benchmarks.base import Benchmark
 
 EPISODES_SHOWN = 3
 
 
-def _frame(rows: Iterator[Mapping[str, Any]] | list[dict[str, Any]]) -> "DataFrame":
+def data_frame(rows: Iterable[Mapping[str, Any]]) -> "DataFrame":
     from pandas import DataFrame
 
     return DataFrame(rows)
 
 
 class Result:
-    path: Path | str
-
-    def __fspath__(self) -> str:
-        return str(self.path)
+    """It prints as its command does, and a notebook shows it with its figures."""
 
     @property
     def figures(self) -> dict[str, "Figure"]:
@@ -47,16 +44,29 @@ class Result:
     def _episodes(self) -> list[tuple[object, str]]:
         return []
 
+    def _place(self) -> Path | str:
+        return ""
+
     def _repr_html_(self) -> str:
         from mmicl_eval.reports.plots import uri
 
         drawn = {name: uri(figure) for name, figure in self.figures.items()}
-        values = {"text": str(self), "path": self.path, "episodes": self._episodes()}
+        values = {"text": str(self), "path": self._place(), "episodes": self._episodes()}
         return render_page("mmicl.api", "result.html", values | {"figures": drawn}).decode()
 
 
+class Stored(Result):
+    path: Path | str
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def _place(self) -> Path | str:
+        return self.path
+
+
 @dataclass(frozen=True)
-class Build(Result):
+class Build(Stored):
     path: Path | str
     """The data set's folder, or its URL."""
 
@@ -81,7 +91,7 @@ class Build(Result):
 
 
 @dataclass(frozen=True)
-class Training(Result):
+class Training(Stored):
     path: Path
 
     @property
@@ -91,7 +101,7 @@ class Training(Result):
 
     def to_pandas(self) -> "DataFrame":
         """A row for each step."""
-        return _frame(read_log(self.path / METRICS))
+        return data_frame(read_log(self.path / METRICS))
 
     @property
     def figures(self) -> dict[str, "Figure"]:
@@ -107,19 +117,24 @@ class Training(Result):
 
 
 @dataclass(frozen=True)
-class Export(Result):
+class Export(Stored):
     path: Path
-    gap: float
-    """The largest difference in log-probability between the run and its reloaded export."""
+    gap: float | None
+    """The largest difference in log-probability between the run and its reloaded export. An export
+    that was only pushed has none."""
+    url: str | None = None
+    """Where it was pushed."""
 
     def __str__(self) -> str:
+        if self.gap is None:
+            return f"Pushed to {self.url}"
         return (
             f"Exported to {self.path}. Reloaded, its log-probabilities are within {self.gap:.1g}."
         )
 
 
 @dataclass(frozen=True)
-class Scored(Result):
+class Scored(Stored):
     path: Path
     _record: dict[str, Any] | None = field(repr=False)
 
@@ -151,7 +166,7 @@ class Evaluation(Scored):
 
     def to_pandas(self) -> "DataFrame":
         """A row for each question of each setting: its `label`, `prediction` and `correct`."""
-        return _frame(self._rows())
+        return data_frame(self._rows())
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         from mmicl_eval.reports.answers import answer_rows
@@ -187,7 +202,7 @@ class SuiteEvaluation(Scored):
     def to_pandas(self) -> "DataFrame":
         """The rows of all its runs, with the column `run`."""
         runs = self.runs.items()
-        return _frame({"run": run} | row for run, each in runs for row in each._rows())
+        return data_frame({"run": run} | row for run, each in runs for row in each._rows())
 
     def __str__(self) -> str:
         from mmicl_eval.running.suites import suite_text
@@ -207,7 +222,7 @@ class Audit(Scored):
         """A row for each question under each `condition`. For `pid`, a row for each `layer`."""
         from mmicl_eval.reports.answers import audit_rows
 
-        return _frame(audit_rows(self._benchmark, self.to_dict(), self.path))
+        return data_frame(audit_rows(self._benchmark, self.to_dict(), self.path))
 
     @property
     def figures(self) -> dict[str, "Figure"]:
@@ -222,7 +237,38 @@ class Audit(Scored):
 
 
 @dataclass(frozen=True)
-class RecipeRun(Result):
+class AuditSummary(Stored):
+    """Of several audits, or of several rules."""
+
+    path: Path
+    _record: dict[str, Any] = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """All that `results.json` holds."""
+        return self._record
+
+    @property
+    def figures(self) -> dict[str, "Figure"]:
+        from mmicl_eval.reports.plots import audit_figures
+
+        return audit_figures(self._record)
+
+    def __str__(self) -> str:
+        from mmicl_eval.reports import views
+
+        return views.audit_text(self._record)
+
+
+@dataclass(frozen=True)
+class PidValidation(AuditSummary):
+    @property
+    def agrees(self) -> bool:
+        """Whether the estimate agreed with the known answer of every rule."""
+        return all(rule["agrees"] for rule in self._record["rules"].values())
+
+
+@dataclass(frozen=True)
+class RecipeRun(Stored):
     path: Path
     text: str = field(repr=False)
 

@@ -1,1 +1,1 @@
-"""The `mmicl` command, and the recipes that chain its subcommands."""
+"""The `mmicl` command. Each subcommand reads its words, makes a Python call, and prints."""

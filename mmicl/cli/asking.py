@@ -1,21 +1,15 @@
 """`mmicl ask`: one prompt, or a few images to classify."""
 
-import json
 import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-import mmicl
-from mmicl.cli.options import Json, Model, only_one
-from mmicl.episodes.replies import REPLY_TOKENS, CutReply
-from mmicl.io.errors import UserError, note
+from mmicl.cli.options import Json, Model, only_one, show
+from mmicl.episodes.replies import REPLY_TOKENS
+from mmicl.io.errors import UserError
 from mmicl.io.images.decoding import IMAGE_SUFFIXES, load_image
-from mmicl.predictors.base import probabilities
-
-Said = tuple[Any, list[str]]
-"""An answer as JSON, and as lines of text."""
 
 
 def ask(
@@ -33,26 +27,26 @@ def ask(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Answer one prompt, or classify images from a few labelled ones."""
-    if examples and choice:
-        raise UserError("With --examples their classes are the choices. Remove --choice.")
-    if shots and not examples:
-        raise UserError("--shots goes with --examples.")
-    if max_new_tokens and (examples or choice):
-        raise UserError("With --examples or --choice no reply is written. Remove --max-new-tokens.")
+    """Answer one prompt, or label a few images from examples."""
+    from mmicl.api.ask import ask
+
     for part in filter(_is_folder, parts):
         raise UserError(
             f"{part} is a folder. Name its images, as in {Path(part) / '*'}, or label them with "
             "mmicl classify."
         )
-    prompt = [load_image(Path(part)) if examples or _is_file(part) else part for part in parts]
-    if examples:
-        record, lines = _classify(only_one(model), parts, examples, shots)
-    elif choice:
-        record, lines = _choose(only_one(model), prompt, list(dict.fromkeys(choice)))
-    else:
-        record, lines = _reply(only_one(model), prompt, max_new_tokens)
-    print(json.dumps(record, indent=2) if as_json else "\n".join(lines))
+    answer = ask(
+        parts if examples else [Path(part) if _is_file(part) else part for part in parts],
+        only_one(model),
+        choices=choice or (),
+        examples=examples,
+        shots=shots,
+        max_new_tokens=max_new_tokens,
+    )
+    reply: dict[str, Any] = {"answer": answer.text}
+    if answer.cut:
+        reply["cut"] = True
+    show(answer, answer.images or answer.probabilities or reply, as_json)
 
 
 def _is_folder(part: str) -> bool:
@@ -78,37 +72,3 @@ def _is_file(part: str) -> bool:
     except UserError:
         return False
     return True
-
-
-def _classify(model: str, names: list[str], examples: Path, shots: int | None) -> Said:
-    from mmicl.classifier.core import Classifier
-    from mmicl.classifier.examples import Examples, read_examples
-
-    classes: dict[str, list[Any]] = {}
-    for image, label in read_examples(examples):
-        classes.setdefault(label, []).append(image)
-    shown = [(image, label) for label, images in classes.items() for image in images[:shots]]
-    checked = Examples.check(shown)
-    note((classifier := Classifier(mmicl.load(model), checked)).describe())
-    answers = [
-        {"image": name, "label": each.label, "probabilities": each.probabilities}
-        | {"confidence": each.confidence, "familiarity": each.familiarity}
-        for name, each in zip(names, classifier.predict([*map(Path, names)]), strict=True)
-    ]
-    return answers, [f"{a['image']}\t{a['label']}\t{a['confidence']:.2f}" for a in answers]
-
-
-def _choose(model: str, prompt: list[Any], choices: list[str]) -> Said:
-    scores = mmicl.load(model).score([prompt], [choices])[0]
-    shares = dict(zip(choices, probabilities(scores), strict=True))
-    return shares, [f"{text}\t{share:.2f}" for text, share in shares.items()]
-
-
-def _reply(model: str, prompt: list[Any], limit: int | None) -> Said:
-    predictor = mmicl.load(model)
-    limit = limit or max(REPLY_TOKENS, predictor.least_new_tokens)
-    (reply,) = predictor.generate([prompt], max_new_tokens=limit)
-    if not isinstance(reply, CutReply):
-        return {"answer": reply}, [reply]
-    note(f"The reply was cut at its limit of {limit:,} tokens. --max-new-tokens raises it.")
-    return {"answer": reply, "cut": True}, [f"{reply} [cut at {limit:,} tokens]"]

@@ -1,14 +1,12 @@
 """The commands that make and show data sets."""
 
-import json
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-import mmicl
-from mmicl.cli.options import Json, OptionalModel, Overrides, Seed, only_one, settings
-from mmicl.io.errors import UserError, note
+from mmicl.cli.options import Json, OptionalModel, Overrides, Seed, only_one, settings, show
 
 
 def build(
@@ -24,8 +22,10 @@ def build(
     workers: Annotated[int | None, typer.Option(help="[default: all cores]")] = None,
 ) -> None:
     """Turn raw data into episodes in webdataset shards."""
+    from mmicl.api.build import build
+
     given = settings(overrides, shots=shots, seed=seed, workers=workers)
-    mmicl.build(source, out, overrides=given)
+    build(source, out, overrides=given)
 
 
 def inspect(
@@ -38,44 +38,25 @@ def inspect(
         Path | None, typer.Option(help="Write a page of episodes with their images.")
     ] = None,
 ) -> None:
-    """Show a data set's counts, check it, preview it, or print it as a model reads it."""
-    from mmicl.outputs.owning import OutputFile, publish_file
-    from mmicl.shards import Dataset
-    from mmicl.shards.verify import verify as find_problems
-    from mmicl_data import inspection
+    """Count, check or preview a data set, or print its prompts."""
+    from mmicl.api.inspect import DamagedData, inspect
 
-    if html:
-        if html.suffix.lower() not in (".html", ".htm"):
-            raise UserError(f"--html needs a file name that ends in .html, not {html}.")
-        OutputFile(html).check()
-    dataset = Dataset(folder)
-    counts = inspection.counts(dataset)
-    if verify:
-        counts["problems"] = find_problems(dataset)
-    text = inspection.counts_text(counts)
-    if model:
-        from mmicl.cli.prompts import prompts_text, read_prompts
-
-        counts["prompts"] = read_prompts(dataset, only_one(model), overrides or [])
-        text += prompts_text(counts["prompts"])
-    elif overrides:
-        raise UserError(f"{overrides[0]} goes with --model.")
-    print(json.dumps(counts, indent=2) if as_json else text)
-    if counts.get("problems"):
-        raise UserError("\n".join(counts["problems"]))
-    if html:
-        publish_file(html, inspection.preview(dataset))
-        note(f"Preview: {html}")
+    name = only_one(model) or None
+    try:
+        result = inspect(folder, verify=verify, model=name, html=html, overrides=overrides or [])
+    except DamagedData as error:
+        show(error.inspection, error.inspection.to_dict(), as_json)
+        raise
+    show(result, result.to_dict(), as_json)
 
 
 def scenes(
     out: Annotated[Path, typer.Option()], overrides: Overrides = None, seed: Seed = None
 ) -> None:
     """Generate class folders of simple scenes."""
-    from mmicl.io.config import parse_overrides, validate
-    from mmicl_data.generators.scenes import ScenesConfig, write_scenes
+    from mmicl.api.generate import scenes
 
-    write_scenes(validate(ScenesConfig, parse_overrides(settings(overrides, seed=seed))), out)
+    scenes(out, overrides=settings(overrides, seed=seed))
 
 
 def tasks(
@@ -84,8 +65,48 @@ def tasks(
     overrides: Overrides = None,
     seed: Seed = None,
 ) -> None:
-    """Generate questions on references, relations and rules, with exact answers."""
-    from mmicl.io.config import parse_overrides, validate
-    from mmicl_data.generators.writing import TasksConfig, write_tasks
+    """Generate questions on references, relations and rules."""
+    from mmicl.api.generate import tasks
 
-    write_tasks(validate(TasksConfig, parse_overrides(settings(overrides, seed=seed))), data, out)
+    tasks(data, out, overrides=settings(overrides, seed=seed))
+
+
+def rules(
+    out: Annotated[Path, typer.Option()], overrides: Overrides = None, seed: Seed = None
+) -> None:
+    """Generate tasks whose rule only the demonstrations reveal."""
+    from mmicl.api.generate import rules
+
+    rules(out, overrides=settings(overrides, seed=seed))
+
+
+class DataFormat(StrEnum):
+    messages = "messages"
+    sharegpt = "sharegpt"
+    webdataset = "webdataset"
+    mic = "mic"
+
+
+def export_data(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A data set from mmicl build.")],
+    form: Annotated[
+        DataFormat,
+        typer.Option("--format", help="For TRL, LLaMA-Factory, streaming, or the original MIC."),
+    ],
+    out: Annotated[str, typer.Option(help="A folder or an fsspec URL.")],
+    skip: Annotated[
+        bool, typer.Option("--skip", help="Leave out what the format cannot express.")
+    ] = False,
+    base64: Annotated[
+        bool, typer.Option("--base64", help="For mic: put the images in the records.")
+    ] = False,
+    shard_megabytes: Annotated[
+        float | None, typer.Option(help="For webdataset: a shard's size.  [default: 256]")
+    ] = None,
+) -> None:
+    """Write a data set's episodes for other trainers."""
+    from mmicl.api.export_data import export_data
+
+    export_data(
+        folder, out, format=form.value, skip=skip, base64=base64, shard_megabytes=shard_megabytes
+    )

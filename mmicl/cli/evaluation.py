@@ -1,14 +1,12 @@
 """The commands that evaluate and audit."""
 
-import json
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-import mmicl
-from mmicl.cli.options import MODEL_HELP, Json, Model, Overrides, Seed, only_one, settings
+from mmicl.cli.options import MODEL_HELP, Json, Model, Overrides, Seed, only_one, settings, show
 from mmicl.io.config import preset_names
 from mmicl.io.errors import UserError, note
 
@@ -39,12 +37,17 @@ def evaluate(
         bool, typer.Option("--list", callback=_list_benchmarks, is_eager=True, help="List them.")
     ] = False,
 ) -> None:
-    """Evaluate a model: predictions, results.json and report.html."""
+    """Evaluate a model on a benchmark, or on your own questions.
+
+    It writes the predictions, results.json and report.html.
+    """
+    from mmicl.api.evaluate import evaluate
+
     given = settings(overrides, shots=shots, limit=limit, seed=seed)
-    result = mmicl.evaluate(benchmark, only_one(model), data, out, overrides=given)
+    result = evaluate(benchmark, only_one(model), data, out, overrides=given)
     if result.finished:
         figures = {key: value for key, value in result.to_dict().items() if key != "examples"}
-        print(json.dumps(figures, indent=2) if as_json else result)
+        show(result, figures, as_json)
         note(f"Report: {out / 'report.html'}")
 
 
@@ -68,41 +71,28 @@ def audit(
     limit: Limit = None,
     seed: Seed = None,
     layer: Annotated[int, typer.Option(help="For pid: the layer of the verdict.")] = 0,
-    known: Annotated[
+    validate: Annotated[
         bool, typer.Option("--validate", help="For pid: run rules with a known answer.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Test whether a model uses the image, the text and the demonstrations."""
-    from mmicl_eval.audits import runner
-    from mmicl_eval.reports import views
+    """Test whether a model uses image, text and demonstrations."""
+    from mmicl.api.audit import audit, audit_overview, validate_pid
+    from mmicl.api.results import Audit, AuditSummary, PidValidation
 
-    if kind != "pid" and (known or layer):
+    if kind != "pid" and (validate or layer):
         raise UserError("--validate and --layer go with the audit pid.")
-    if known:
-        results = runner.run_validation(out := out or Path("runs/pid-validation"), seed or 0)
+    result: Audit | AuditSummary
+    if validate:
+        result = validate_pid(out, seed=seed or 0) if out else validate_pid(seed=seed or 0)
     elif words and out and kind == "overview":
-        results = runner.run_overview([*map(Path, words)], out)
+        result = audit_overview(words, out)
     elif words and out and model and data:
         given = settings(words[1:], shots=shots, limit=limit, seed=seed)
-        audited = mmicl.audit(kind.value, words[0], model, data, out, layer=layer, overrides=given)
-        results = audited.to_dict()
+        result = audit(kind.value, words[0], model, data, out, layer=layer, overrides=given)
     else:
         raise UserError("Give a benchmark, --model, --data and --out.")
-    print(json.dumps(results, indent=2) if as_json else views.audit_text(results))
-    note(f"Report: {out / views.REPORT}")
-    if known and not all(rule["agrees"] for rule in results["rules"].values()):
+    show(result, result.to_dict(), as_json)
+    note(f"Report: {result.path / 'report.html'}")
+    if isinstance(result, PidValidation) and not result.agrees:
         raise typer.Exit(1)
-
-
-def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
-    words: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[RECIPE KEY=VALUE...]", help="For steps that were run by hand."),
-    ] = None,
-) -> None:
-    """Write the summary and report.html from a recipe's finished steps."""
-    from mmicl.recipes import running
-
-    print(f"{running.report(folder, words or [])}\nReport: {folder / 'report.html'}")

@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import json
 from typing import Annotated
 
 import typer
@@ -26,6 +27,11 @@ def only_one(models: list[str] | None) -> str:
 Model = Annotated[list[str], typer.Option(help=MODEL_HELP)]
 OptionalModel = Annotated[list[str] | None, typer.Option(help=MODEL_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on standard output.")]
+
+
+def show(result: object, record: object, as_json: bool) -> None:
+    """Print a result as text, or its `record` as JSON."""
+    print(json.dumps(record, indent=2) if as_json else result)
 
 
 def settings(overrides: list[str] | None, **options: object) -> list[str]:

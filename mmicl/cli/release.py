@@ -6,10 +6,7 @@ from typing import Annotated
 
 import typer
 
-import mmicl
 from mmicl.cli.options import Overrides
-from mmicl.io.config import parse_overrides
-from mmicl.io.errors import UserError, note
 
 Out = Annotated[Path, typer.Option(help="A new folder.")]
 
@@ -39,22 +36,18 @@ def export(
         bool, typer.Option("--public", help="Publish it: push to a public repository.")
     ] = False,
 ) -> None:
-    """Write a model that stock transformers loads, with its card."""
-    if public and not push:
-        raise UserError("--public goes with --push USER/NAME.")
-    if not push:
-        mmicl.export(run, out, form=form.value, precision=precision, results=results or [])
-        return
-    from mmicl.release import pushing
+    """Write a model that transformers loads, with its card."""
+    from mmicl.api.export import export
 
-    pushing.check_repository(push, public=public)
-    if run.resolve() != out.resolve():
-        mmicl.export(run, out, form=form.value, precision=precision, results=results or [])
-    elif results or form != Form.full or precision != "auto":
-        raise UserError(f"{out} is pushed as it is. Leave out --form, --precision and --results.")
-    else:
-        pushing.check_export(out)
-    note(f"Pushed to {pushing.push(out, push, public=public)}")
+    export(
+        run,
+        out,
+        form=form.value,
+        precision=precision,
+        results=results or [],
+        push=push,
+        public=public,
+    )
 
 
 def import_model(
@@ -65,8 +58,10 @@ def import_model(
         str | None, typer.Option(help="The model to take tokenizer and image settings from.")
     ] = None,
 ) -> None:
-    """Convert an original MMICL, InstructBLIP or BLIP-2 checkpoint to an export."""
-    from mmicl.release import importing
+    """Convert an MMICL, InstructBLIP or BLIP-2 checkpoint.
 
-    importing.import_model(source, out, tokenizer, parse_overrides(overrides or []))
-    note(f"Imported to {out}.")
+    The result is an export.
+    """
+    from mmicl.api.import_model import import_model
+
+    import_model(source, out, tokenizer=tokenizer or None, overrides=overrides or [])

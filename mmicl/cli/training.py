@@ -1,13 +1,11 @@
 """The commands that train."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-import mmicl
-from mmicl.cli.options import Json, Overrides, Seed, settings
+from mmicl.cli.options import Json, Overrides, Seed, settings, show
 from mmicl.io.errors import UserError
 
 GpuGb = Annotated[
@@ -29,7 +27,10 @@ def run(
     ] = False,
     gpu_gb: GpuGb = None,
 ) -> None:
-    """Build, train, evaluate and report. Finished steps are skipped."""
+    """Run a recipe: build, train, evaluate and report.
+
+    Finished steps are skipped.
+    """
     from mmicl.recipes import running
 
     given = settings(overrides, data=data, seed=seed)
@@ -39,6 +40,20 @@ def run(
         _refuse_gpu_gb(gpu_gb)
         result = running.run(recipe, out, overrides=given)
         print(f"{result}\nReport: {result.path / 'report.html'}")
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RECIPE KEY=VALUE...]", help="For steps that were run by hand."),
+    ] = None,
+) -> None:
+    """Write a recipe's summary and report from its steps."""
+    from mmicl.recipes.running import report
+
+    result = report(folder, words[0], overrides=words[1:]) if words else report(folder)
+    print(f"{result}\nReport: {folder / 'report.html'}")
 
 
 def train(
@@ -53,7 +68,7 @@ def train(
     gpu_gb: GpuGb = None,
     as_json: Json = False,
 ) -> None:
-    """Train one stage on this machine, through the DeepSpeed launcher."""
+    """Train one stage on this machine, through DeepSpeed."""
     if dry_run:
         from mmicl.training.config import load_training
         from mmicl.training.dry_run import describe_job, job_text
@@ -61,12 +76,14 @@ def train(
 
         chosen = load_training(config, overrides or [], {"data": "", "out": ""})
         job = describe_job(chosen, ranks or usual_ranks(), gpu_gb)
-        print(json.dumps(job, indent=2) if as_json else job_text(job))
+        show(job_text(job), job, as_json)
         return
     _refuse_gpu_gb(gpu_gb)
     if as_json:
         raise UserError("--json goes with --dry-run. A run writes its figures to metrics.jsonl.")
-    mmicl.train(config, ranks=ranks, overrides=overrides or [])
+    from mmicl.api.train import train
+
+    train(config, ranks=ranks, overrides=overrides or [])
 
 
 def _refuse_gpu_gb(gpu_gb: float | None) -> None:

@@ -40,13 +40,23 @@ def run(
         return report(path)
 
 
-def report(out: Path, recipe: Sequence[str] = ()) -> RecipeRun:
-    """Write the summary and `report.html` from a recipe's finished steps.
+@workflow
+def report(
+    folder: PathLike,
+    recipe: PathLike | None = None,
+    *,
+    overrides: Sequence[str] = (),
+    **settings: Any,
+) -> RecipeRun:
+    """Write the summary and `report.html` from a recipe's finished steps, as `mmicl report` does.
 
-    Steps that were run by hand left no record of their `recipe`: its name, and its settings.
+    Steps that were run by hand left no record of their `recipe`, so give it, with its settings.
     """
-    if recipe and not (out / RECIPE_INFO).exists():
-        kind, chosen, _ = _load(recipe[0], gather(recipe[1:], {}), out)
+    out, changes = Path(as_text("folder", folder)), gather(overrides, settings)
+    if changes and recipe is None:
+        raise UserError("Settings go with the recipe that they change. Name it too.")
+    if recipe is not None and not (out / RECIPE_INFO).exists():
+        kind, chosen, _ = _load(recipe, changes, out)
         if not (model := out / chosen.record()["model"]).is_dir():
             raise UserError(f"{model} is missing. Run the recipe's steps first.")
         _write_record(kind, chosen, out)

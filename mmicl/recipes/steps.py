@@ -15,7 +15,7 @@ from mmicl.io.config import validate
 from mmicl.io.errors import UserError, note
 from mmicl.outputs.owning import OutputFolder
 from mmicl.outputs.results import RESULTS
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl_data import inspection
 from mmicl_data.generators.rules.writing import RulesConfig, write_rules
 from mmicl_data.generators.scenes import ScenesConfig, write_scenes

@@ -9,7 +9,7 @@ from mmicl.layouts.folders.class_folders import ClassFolders
 from mmicl.layouts.rows import Row
 from mmicl.recipes.curriculum import Phase
 from mmicl_data.build.config import DataConfig
-from mmicl_eval.benchmarks import Benchmark
+from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.benchmarks.fewshot import FewShot
 from mmicl_eval.metrics.questions import Trial
 from mmicl_eval.running.runner import refuse_without_effect

@@ -16,7 +16,8 @@ from mmicl.recipes.curriculum import Phase, locate, named
 from mmicl.recipes.steps import Step
 from mmicl.training.config import TrainConfig
 from mmicl_data.build.config import DataConfig
-from mmicl_eval.benchmarks import Benchmark, find_benchmark
+from mmicl_eval.benchmarks import find_benchmark
+from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.running.suites import Suite
 
 _SECTIONS = {"eval": "evaluate", "audit-shuffle": "controls"}

@@ -1,7 +1,9 @@
 """The application of `mmicl serve`, and running it. An upload never gets a name on disk."""
 
+import asyncio
 import socket
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import uvicorn
@@ -78,6 +80,26 @@ def run(service: Service, access: Access, reserved: socket.socket) -> None:
     host = f"[{access.host}]" if ":" in access.host else access.host
     note(f"The playground is at http://{host}:{reserved.getsockname()[1]}. Ctrl-C ends it.")
     try:
-        uvicorn.Server(config).run([reserved])
+        _until_interrupted(uvicorn.Server(config), reserved)
     except KeyboardInterrupt:
         note("The server has stopped.")
+
+
+def _until_interrupted(server: uvicorn.Server, reserved: socket.socket) -> None:
+    """A notebook's thread has an event loop already, so there the server gets another thread."""
+    if not _has_event_loop():
+        server.run([reserved])
+        return
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            thread.submit(server.run, [reserved]).result()
+        finally:
+            server.should_exit = True
+
+
+def _has_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 import mmicl
 from fakes import Fake
 from helpers import digests, image, image_bytes, question_rows, save_image, save_table, save_text
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 
 NAMES = [f"kind {number}" for number in range(12)]
 

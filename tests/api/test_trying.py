@@ -73,7 +73,7 @@ def test_ask_refuses_what_it_would_not_use(cli, tmp_path, monkeypatch, words, me
 
 
 def test_doctor_names_a_missing_extra(cli, monkeypatch):
-    monkeypatch.setattr("mmicl.cli.information.find_spec", lambda name: name != "faiss")
+    monkeypatch.setattr("mmicl.api.doctor.find_spec", lambda name: name != "faiss")
     report = cli("doctor").out
     assert "LACKS the extra [faiss]" in report and "has   the extra [ray]" in report
 

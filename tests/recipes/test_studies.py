@@ -19,7 +19,7 @@ from helpers import (
 )
 from mmicl.models.checkpoint import find_checkpoint, read_info
 from mmicl.outputs.results import read_results
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl_eval.benchmarks.scoring import read_predictions
 from mmicl_eval.compare.arms import report_arms
 from mmicl_eval.running.suites import Suite, run_suite

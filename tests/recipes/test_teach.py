@@ -23,7 +23,7 @@ from mmicl.models.config import ModelConfig
 from mmicl.models.loading import build_skeleton
 from mmicl.recipes.running import run
 from mmicl.release.export import export
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl.training.job import prepare_job
 from mmicl.training.loop import train
 from mmicl_eval.benchmarks.scoring import read_predictions

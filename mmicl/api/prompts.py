@@ -7,16 +7,16 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from mmicl.io.config import Section, parse_overrides, validate
+from mmicl.io.config import Section, validate
 from mmicl.io.errors import UserError, printable
 from mmicl.io.files import Folder
 from mmicl.models.config import LossOn
 from mmicl.predictors.loading import is_endpoint, locate, model_config
-from mmicl.shards import Dataset
+from mmicl.shards.reader import Dataset
 from mmicl.training.job import RUN_FORMAT, RUN_INFO
 
 
-class Shown(Section):
+class PromptSettings(Section):
     """The settings of `mmicl inspect --model`."""
 
     model: dict[str, Any] = {}
@@ -29,20 +29,20 @@ class Shown(Section):
     """How many are printed."""
 
 
-def read_prompts(dataset: Dataset, model: str, overrides: Sequence[str]) -> list[dict[str, Any]]:
-    shown = validate(Shown, parse_overrides(overrides))
+def read_prompts(dataset: Dataset, model: str, values: Mapping[str, Any]) -> list[dict[str, Any]]:
+    settings = validate(PromptSettings, dict(values))
     if is_endpoint(model):
         raise UserError(
             "An endpoint applies its template out of our sight. Name its model instead."
         )
     checkpoint = locate(model)
-    config = model_config(model, checkpoint, shown.model)
-    episodes = list(islice(dataset.episodes(shown.split), shown.episodes))
+    config = model_config(model, checkpoint, settings.model)
+    episodes = list(islice(dataset.episodes(settings.split), settings.episodes))
 
     from mmicl.training.data.preview import read_as
 
     return read_as(
-        config, episodes, dataset.image, loss_on=shown.loss_on or _trained_with(checkpoint)
+        config, episodes, dataset.image, loss_on=settings.loss_on or _trained_with(checkpoint)
     )
 
 

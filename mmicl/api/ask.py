@@ -1,0 +1,127 @@
+"""Asking a model one prompt, or for the labels of a few images."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mmicl.api.arguments import as_integer, workflow, wrong_type
+from mmicl.api.examples import as_image, open_examples
+from mmicl.api.in_memory import Data
+from mmicl.api.models import Model, find_model, freeing_models
+from mmicl.api.results import Result
+from mmicl.classifier.core import Classifier
+from mmicl.classifier.examples import Examples, label_text
+from mmicl.episodes.replies import REPLY_TOKENS, CutReply
+from mmicl.io.errors import UserError, note
+from mmicl.io.images.decoding import ImageInput, load_image
+from mmicl.predictors.base import Predictor, probabilities
+
+
+@dataclass(frozen=True)
+class Answer(Result):
+    text: str = ""
+    """The reply, or the likeliest of the choices."""
+    cut_at: int | None = None
+    """The limit of tokens, if the reply reached it unfinished."""
+    probabilities: dict[str, float] = field(default_factory=dict)
+    """Of each choice."""
+    images: list[dict[str, Any]] = field(default_factory=list)
+    """With examples: each image's `label`, `probabilities`, `confidence` and `familiarity`."""
+
+    @property
+    def cut(self) -> bool:
+        return self.cut_at is not None
+
+    @property
+    def labels(self) -> list[Any]:
+        return [image["label"] for image in self.images]
+
+    def __str__(self) -> str:
+        if self.images:
+            return "\n".join(map("{image}\t{label}\t{confidence:.2f}".format_map, self.images))
+        if self.probabilities:
+            return "\n".join(f"{text}\t{share:.2f}" for text, share in self.probabilities.items())
+        return f"{self.text} [cut at {self.cut_at:,} tokens]" if self.cut else self.text
+
+
+@workflow
+@freeing_models()
+def ask(
+    parts: str | Sequence[str | ImageInput],
+    model: Model,
+    *,
+    choices: Sequence[str] = (),
+    examples: "Data | None" = None,
+    shots: int | None = None,
+    max_new_tokens: int | None = None,
+) -> Answer:
+    """Answer one prompt, or score its `choices`, as `mmicl ask` does. A `str` is text.
+
+    With `examples`, of which `shots` are taken from each class, each part is an image to label.
+    """
+    listed: list[Any] = list(parts) if isinstance(parts, list | tuple) else [parts]
+    if not listed:
+        raise wrong_type("parts", parts, "one or more texts and images")
+    if not isinstance(choices, list | tuple) or not all(isinstance(c, str) for c in choices):
+        raise wrong_type("choices", choices, "a list of texts")
+    if examples is not None and choices:
+        raise UserError("With --examples their classes are the choices. Remove --choice.")
+    if shots is not None and examples is None:
+        raise UserError("--shots goes with --examples.")
+    if max_new_tokens is not None and (examples is not None or choices):
+        raise UserError("With --examples or --choice no reply is written. Remove --max-new-tokens.")
+    if examples is not None:
+        each = None if shots is None else as_integer("shots", shots, 1)
+        return _classify(listed, model, examples, each)
+    limit = None if max_new_tokens is None else as_integer("max_new_tokens", max_new_tokens, 1)
+    prompt = [_opened(part) for part in listed]
+    predictor = find_model(model, {}).load()
+    return _choose(prompt, predictor, choices) if choices else _reply(prompt, predictor, limit)
+
+
+def _opened(part: Any) -> Any:
+    """A file that is no image is refused before the model loads."""
+    return load_image(Path(part)) if isinstance(part, os.PathLike) else part
+
+
+def _classify(parts: Sequence[Any], model: Model, examples: Data, shots: int | None) -> Answer:
+    images = [as_image(part) for part in parts]
+    for image in images:
+        _opened(image)
+    with open_examples(examples, {}) as given:
+        by_label: dict[Any, list[Any]] = {}
+        for image, label in given.pairs:
+            by_label.setdefault(label_text(label), []).append((image, label))
+        checked = Examples.check([pair for pairs in by_label.values() for pair in pairs[:shots]])
+        classifier = Classifier(find_model(model, {}).load(), checked)
+        note(classifier.describe())
+        predictions = classifier.predict(images)
+    rows = [
+        {
+            "image": str(part) if isinstance(part, str | os.PathLike) else f"number {number}",
+            "label": prediction.label,
+            "probabilities": prediction.probabilities,
+            "confidence": prediction.confidence,
+            "familiarity": prediction.familiarity,
+        }
+        for number, (part, prediction) in enumerate(zip(parts, predictions, strict=True))
+    ]
+    return Answer(images=rows)
+
+
+def _choose(prompt: list[Any], predictor: Predictor, choices: Sequence[str]) -> Answer:
+    distinct = list(dict.fromkeys(choices))
+    (scores,) = predictor.score([prompt], [distinct])
+    shares = dict(zip(distinct, probabilities(scores), strict=True))
+    return Answer(max(distinct, key=lambda choice: shares[choice]), probabilities=shares)
+
+
+def _reply(prompt: list[Any], predictor: Predictor, limit: int | None) -> Answer:
+    limit = limit or max(REPLY_TOKENS, predictor.least_new_tokens)
+    (reply,) = predictor.generate([prompt], max_new_tokens=limit)
+    if not isinstance(reply, CutReply):
+        return Answer(reply)
+    note(f"The reply was cut at its limit of {limit:,} tokens. --max-new-tokens raises it.")
+    return Answer(reply, cut_at=limit)
