@@ -5,6 +5,7 @@ from typing import Any
 
 from mmicl.io.config import suggest
 from mmicl.io.errors import UserError
+from mmicl.outputs import migrations
 from mmicl.recipes.base import Recipe
 from mmicl.recipes.quickstart import Quickstart
 from mmicl.recipes.study import Study
@@ -18,8 +19,8 @@ KINDS: dict[str, type[Recipe]] = {
 
 
 def kind_of(values: Mapping[str, Any], where: object) -> str:
-    """The kind of a recipe or of its folder's record. The first release named none."""
-    kind = str(values.get("kind") or ("study" if "arms" in values else "quickstart"))
+    """The kind of a recipe or of its folder's record."""
+    kind = migrations.recipe_kind(values)
     if kind not in KINDS:
         raise UserError(f"{where}: unknown kind '{kind}'. {suggest(kind, KINDS)}")
     return kind

@@ -98,7 +98,12 @@ class Teach(Recipe):
         if self.suite is not None:
             results.append("suite")
         curves = [f"eval-{name}" for name, given in self.curves.items() if given is not None]
-        return {"model": [*runs.values()][-1], "results": results, "phases": runs, "curves": curves}
+        return {
+            "model": list(runs.values())[-1],
+            "results": results,
+            "phases": runs,
+            "curves": curves,
+        }
 
     def steps(self, out: Path) -> Iterator[Step]:
         if self.rules is not None:
@@ -115,7 +120,7 @@ class Teach(Recipe):
     def _proof(self, taught: Path, out: Path) -> Iterator[Step]:
         from mmicl.recipes import capacity
 
-        last = self.training("lora", self._tuning([*self.phases][-1], out))
+        last = self.training("lora", self._tuning(list(self.phases)[-1], out))
         # The model before teaching sees images as the taught one does, and shares their features.
         own = {"pretrained", "lora"}
         untuned = {"model": last.model.model_dump(mode="json", exclude_defaults=True, exclude=own)}
@@ -149,7 +154,7 @@ class Teach(Recipe):
         if self._has_data:
             shapes |= sufficiency.check_proof(benchmarks)
         trainings = {name: self.training("lora", self._tuning(name, out)) for name in self.phases}
-        last = [*trainings.values()][-1]
+        last = list(trainings.values())[-1]
         for where, needed in shapes.items():
             capacity.check(trainings.get(where.removeprefix("phases."), last), needed, where)
         return trainings

@@ -85,11 +85,13 @@ def test_every_form_of_an_image_gives_its_pixels(tmp_path):
     pixels = np.asarray(image(1))
     forms = [image(1), pixels, pixels / 255, image_bytes(1), save_image(tmp_path / "a.png", 1)]
     rows = [{"image": form, "question": f"{n}?", "answer": n} for n, form in enumerate(forms)]
-    found = Dataset(mmicl.build(pandas.DataFrame(rows), tmp_path / "set", shots=0, workers=1).path)
-    episodes = list(found.episodes("train"))
+    dataset = Dataset(
+        mmicl.build(pandas.DataFrame(rows), tmp_path / "set", shots=0, workers=1).path
+    )
+    episodes = list(dataset.episodes("train"))
     assert sorted(e.query.answers[0] for e in episodes) == ["0", "1", "2", "3", "4"]
     for episode in episodes:
-        assert np.array_equal(found.image(episode.query.images[0].hash), pixels)
+        assert np.array_equal(dataset.image(episode.query.images[0].hash), pixels)
 
 
 def test_pairs_are_classes_and_the_same_call_carries_on(tmp_path):

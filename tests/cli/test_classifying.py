@@ -59,7 +59,7 @@ def rows():
 def test_labelled_folders_get_a_report_and_a_damaged_query_its_error(cli, here):
     save_text(Path("queries/007/text.jpg"), "no image")
     save_text(Path("queries/notes.doc"), "no image either")
-    found = classify(cli, "queries")
+    outcome = classify(cli, "queries")
     assert [*rows()[0]][:5] == ["image", "label", "confidence", "familiarity", "error"]
     assert [row["label"] for row in rows()] == [
         *["007"] * 4,
@@ -69,8 +69,8 @@ def test_labelled_folders_get_a_report_and_a_damaged_query_its_error(cli, here):
         "007",
     ]
     assert "queries/007/text.jpg is not one of JPEG" in rows()[4]["error"]
-    assert "91.67 (" in found.out and "1  =1+1 taken for 007" in found.out
-    assert "notes.doc" in found.err and "9 examples of 3 labels" in found.err
+    assert "91.67 (" in outcome.out and "1  =1+1 taken for 007" in outcome.out
+    assert "notes.doc" in outcome.err and "9 examples of 3 labels" in outcome.err
     page = Path("o.csv.html").read_text()
     assert MARKUP not in page and "&lt;img src=x" in page and page.count("data:image/jpeg") == 2
 
@@ -79,9 +79,9 @@ def test_reject_leaves_the_label_empty_and_is_right_for_another_class(cli, here)
     Path("queries/yellow").mkdir()
     tinted("yellow", 0).save("queries/yellow/0.png")
     assert "Without --reject" in classify(cli, "queries").out and rows()[-1]["label"]
-    found = json.loads(classify(cli, "queries", "--reject", "--json").out)
+    results = json.loads(classify(cli, "queries", "--reject", "--json").out)
     assert (rows()[-1]["label"], rows()[-1]["correct"]) == ("", "True")
-    assert found["metrics"]["accuracy"] == pytest.approx(100 * 12 / 13)
+    assert results["metrics"]["accuracy"] == pytest.approx(100 * 12 / 13)
 
 
 def test_a_table_as_a_spreadsheet_saves_it(cli, here):
@@ -239,16 +239,18 @@ def test_the_python_call_takes_data_in_memory(here):
     model, colours = Tints(guess), ["red", "blue"]
     examples = [(tinted(c, seed), n) for n, c in enumerate(colours) for seed in range(2)]
     queries = [tinted("blue", 9), np.asarray(tinted("red", 9)), b"damaged", "queries/007/3.png"]
-    found = mmicl.classify(queries, model, examples)
-    assert found.labels == [1, 0, None, 1] and not found.metrics
-    assert "number 2 is not one of" in found.to_pandas().error[2]
+    labelled = mmicl.classify(queries, model, examples)
+    assert labelled.labels == [1, 0, None, 1] and not labelled.metrics
+    assert "number 2 is not one of" in labelled.to_pandas().error[2]
     kinds = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=colours))
     images, numbers = zip(*examples, strict=True)
     shown = datasets.Dataset.from_dict({"image": images, "label": numbers}, kinds)
     asked = datasets.Dataset.from_dict({"image": [tinted("blue", 8)] * 2, "label": [1, 0]}, kinds)
-    found = mmicl.classify(asked, model, shown, "a.csv")
-    assert found.metrics["accuracy"] == 50 and found.report.is_file()
-    assert found.to_pandas().correct.tolist() == [True, False] and "<img" in found._repr_html_()
+    labelled = mmicl.classify(asked, model, shown, "a.csv")
+    assert labelled.metrics["accuracy"] == 50 and labelled.report.is_file()
+    assert (
+        labelled.to_pandas().correct.tolist() == [True, False] and "<img" in labelled._repr_html_()
+    )
     assert mmicl.classify(pd.DataFrame({"image": queries[:2]}), "m", shown).labels == colours[::-1]
     with pytest.raises(mmicl.UserError, match="Did you mean 'shortlist'"):
         mmicl.classify(queries, model, examples, shortlst=3)

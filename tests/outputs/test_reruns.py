@@ -43,6 +43,7 @@ def costly(out):
 
 
 BY_FOLDER = {re.findall(r"out[ =](\S+)", command)[0]: shlex.split(command) for command in COMMANDS}
+BY_FOLDER["mic"] = shlex.split("export-data data --format mic --out mic")  # The upgrade step.
 
 
 @pytest.mark.parametrize("name", [name for name in BY_FOLDER if name not in OUTDATED])

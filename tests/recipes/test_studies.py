@@ -189,7 +189,7 @@ def test_tasks_count_equally_and_differences_are_paired(tmp_path):
     )
     other = results["means"]["All"]["arms"]["other"]
     assert other["seeds"] == [50, 0] and other["difference"]["points"] == -25
-    ours = [found["ours"] for found in results["directions"].values()]
+    ours = [direction["ours"] for direction in results["directions"].values()]
     assert ours == ["", "lower", "unclear", "higher"] and "+50.0 (" in text
 
 

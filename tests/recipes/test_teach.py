@@ -221,7 +221,7 @@ def test_it_carries_on_after_stops_and_names_test_classes_that_training_saw(
 )
 def test_mistakes_stop_it_before_any_work(cli, models, tmp_path, classes, words, message):
     data, model = class_folders(tmp_path / "in", classes, 4), saved_model("smolvlm", models)
-    given = [f"model.pretrained={model}"] * ("model=tiny" not in words)
+    given = [] if "model=tiny" in words else [f"model.pretrained={model}"]
     words = [*given, *BRIEF, *words, "--data", data, "--out", tmp_path / "out"]
     assert message in " ".join(cli("run", "teach", *words, status=2).err.split())
     assert not (tmp_path / "out").exists()

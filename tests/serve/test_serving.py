@@ -117,10 +117,10 @@ def test_eight_clients_get_the_answers_of_the_command(local, trained, examples, 
     with ThreadPoolExecutor(8) as clients:
         together = [reply.json() for reply in clients.map(lambda data: ask(local, data), images)]
     assert together == [ask(local, data).json() for data in images]
-    assert [found["label"] for found in together] == expected.label.tolist()
+    assert [answer["label"] for answer in together] == expected.label.tolist()
     for column in ("confidence", "familiarity"):
         assert [f[column] for f in together] == pytest.approx(expected[column].tolist(), abs=2e-4)
-    assert len({found["confidence"] for found in together}) > 8
+    assert len({answer["confidence"] for answer in together}) > 8
 
 
 def test_health_and_openapi(local):
@@ -234,8 +234,8 @@ def test_a_free_prompt_in_a_browser_keeps_its_numbers(browser, local, tmp_path):
 
 def test_a_chat_prompt_names_its_images_only_where_it_must():
     assert write_prompt("What?", {0: "a"}, TURNS).text == "User: 图What?"
-    found = write_prompt("{image_1}?", {0: "a", 1: "b"}, TURNS)
-    assert found.text == "User: image 0 is 图\nimage 1 is 图?" and found.images == ["a", "b"]
+    prompt = write_prompt("{image_1}?", {0: "a", 1: "b"}, TURNS)
+    assert prompt.text == "User: image 0 is 图\nimage 1 is 图?" and prompt.images == ["a", "b"]
 
 
 def test_an_endpoint_that_refuses_fails_and_hangs_in_a_browser(browser, endpoint, examples):

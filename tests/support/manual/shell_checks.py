@@ -22,15 +22,20 @@ from manual.settings_checks import (
     check_training,
 )
 from mmicl.api.classify import read_settings
+from mmicl.api.prompts import PromptSettings
 from mmicl.cli.main import app
-from mmicl.cli.prompts import Shown
 from mmicl.io.config import parse_overrides, validate
 from mmicl_data.generators.rules.writing import RulesConfig
 from mmicl_data.generators.scenes import ScenesConfig
 from mmicl_data.generators.writing import TasksConfig
 
 MMICL = typer.main.get_command(app)
-SECTIONS = {"inspect": Shown, "scenes": ScenesConfig, "tasks": TasksConfig, "rules": RulesConfig}
+SECTIONS = {
+    "inspect": PromptSettings,
+    "scenes": ScenesConfig,
+    "tasks": TasksConfig,
+    "rules": RulesConfig,
+}
 SHORT_FOR_SETTINGS = ("shots", "limit", "seed", "workers")
 
 
