@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mmicl.api.arguments import as_integer, workflow, wrong_type
+from mmicl.api.arguments import as_integer, as_text, workflow, wrong_type
 from mmicl.api.examples import as_image, open_examples
 from mmicl.api.in_memory import Data
-from mmicl.api.models import Model, find_model, freeing_models
+from mmicl.api.load import load
+from mmicl.api.models import Model, freeing_models
 from mmicl.api.results import Result
 from mmicl.classifier.core import Classifier
 from mmicl.classifier.examples import Examples, label_text
@@ -77,8 +78,15 @@ def ask(
         return _classify(listed, model, examples, each)
     limit = None if max_new_tokens is None else as_integer("max_new_tokens", max_new_tokens, 1)
     prompt = [_opened(part) for part in listed]
-    predictor = find_model(model, {}).load()
+    predictor = _loaded(model)
     return _choose(prompt, predictor, choices) if choices else _reply(prompt, predictor, limit)
+
+
+def _loaded(model: Model) -> Predictor:
+    """One copy will do for so little work."""
+    if isinstance(model, Predictor):
+        return model
+    return load(as_text("model", model, "a path, a name, a URL, or a model from mmicl.load"))
 
 
 def _opened(part: Any) -> Any:
@@ -95,7 +103,7 @@ def _classify(parts: Sequence[Any], model: Model, examples: Data, shots: int | N
         for image, label in given.pairs:
             by_label.setdefault(label_text(label), []).append((image, label))
         checked = Examples.check([pair for pairs in by_label.values() for pair in pairs[:shots]])
-        classifier = Classifier(find_model(model, {}).load(), checked)
+        classifier = Classifier(_loaded(model), checked)
         note(classifier.describe())
         predictions = classifier.predict(images)
     rows = [

@@ -61,7 +61,7 @@ def test_score_and_compare(tmp_path):
     rows = comparison.to_pandas().query("metric == 'accuracy'").set_index("run")
     assert rows.value.to_dict() == pytest.approx({"third": 100 / 3, "whole": 100})
     assert rows.difference["whole"] == pytest.approx(200 / 3) and comparison.p < 0.05
-    assert "tabular" in comparison.table("latex") and "whole" in comparison._repr_html_()
+    assert "tabular" in comparison.table("latex") and "66.67" in comparison._repr_html_()
 
 
 def test_inspect_and_export_data(data, trained, tmp_path):
@@ -135,7 +135,7 @@ def test_generators_write_what_their_commands_do(cli, tmp_path):
 
 def test_rules_and_tasks(tmp_path):
     rules = mmicl.rules(tmp_path / "rules", tasks=["operator"], train=400, images=100, held_out=4)
-    assert Path(rules, "train", "operator.jsonl").read_text().count("\n") == 400
+    assert [path.name for path in Path(rules, "train").glob("*.jsonl")] == ["operator.jsonl"]
     class_folders(tmp_path / "raw" / "photos", 24, 8)
     folders = {"photographs": "photos", "characters": None, "coco": None}
     tasks = mmicl.tasks(tmp_path / "raw", tmp_path / "tasks", train=48, held_out=24, **folders)

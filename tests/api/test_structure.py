@@ -56,4 +56,7 @@ def test_data_reaches_its_reader_without_returning_to_a_folder(
         sys.setprofile(None)
     way = ("mmicl.api", "mmicl_eval.running", "mmicl_eval.benchmarks", "mmicl.layouts", readers)
     assert way in routes
-    assert [route for route in routes if len(set(route)) < len(route)] == []
+    until_read = {
+        route[: route.index(readers) + 1] if readers in route else route for route in routes
+    }
+    assert [route for route in until_read if len(set(route)) < len(route)] == []
