@@ -135,7 +135,10 @@ def test_generators_write_what_their_commands_do(cli, tmp_path):
 
 def test_rules_and_tasks(tmp_path):
     rules = mmicl.rules(tmp_path / "rules", tasks=["operator"], train=400, images=100, held_out=4)
-    assert [path.name for path in Path(rules, "train").glob("*.jsonl")] == ["operator.jsonl"]
+    assert {path.stem for path in Path(rules, "train").glob("*.jsonl")} == {
+        "operator",
+        "operator_steps",
+    }
     class_folders(tmp_path / "raw" / "photos", 24, 8)
     folders = {"photographs": "photos", "characters": None, "coco": None}
     tasks = mmicl.tasks(tmp_path / "raw", tmp_path / "tasks", train=48, held_out=24, **folders)
