@@ -128,10 +128,9 @@ class Classification(Stored):
         return sum(bool(row["error"]) for row in self._rows)
 
     def __str__(self) -> str:
-        refused = self.labels.count(None) - self._errors
-        line = (
-            f"Labelled {len(self._rows) - self._errors - refused:,} of {len(self._rows):,} images."
-        )
+        total, unlabelled = len(self._rows), self.labels.count(None)
+        refused = unlabelled - self._errors
+        line = f"Labelled {total - unlabelled:,} of {total:,} images."
         if refused:
             line += f' For {refused:,} the answer is "none of these".'
         if self._errors:

@@ -29,7 +29,7 @@ class ChosenModel(NamedTuple):
 
 
 def find_model(model: Model, values: Mapping[str, Any]) -> ChosenModel:
-    others = training_images_of(str(run)) if (run := values.get("unseen_by")) else ImageSet()
+    unseen = training_images_of(str(run)) if (run := values.get("unseen_by")) else ImageSet()
     if isinstance(model, Predictor):
         for key in sorted(values.keys() & {"model", "device", "precision"}):
             raise UserError(f"The model is loaded already, so give its {key} to mmicl.load.")
@@ -38,7 +38,7 @@ def find_model(model: Model, values: Mapping[str, Any]) -> ChosenModel:
                 "The model is loaded already, on one device. Give its name in place of it, or "
                 "leave out ranks."
             )
-        return ChosenModel(lambda: model, "", model.training_images | others)
+        return ChosenModel(lambda: model, "", model.training_images | unseen)
     name = as_text("model", model, "a path, a name, a URL, or a model from mmicl.load")
     checkpoint, changes = check_local(name), values.get("model", {})
     if not isinstance(changes, dict):
@@ -47,7 +47,7 @@ def find_model(model: Model, values: Mapping[str, Any]) -> ChosenModel:
         raise UserError("device has no effect on an endpoint: its server decides. Leave it out.")
     weights = of_settings(read_info(checkpoint)) if checkpoint else ""
     trained = training_images_of(str(checkpoint or changes.get("pretrained") or name))
-    return ChosenModel(partial(load_copies, name, values), weights, trained | others)
+    return ChosenModel(partial(load_copies, name, values), weights, trained | unseen)
 
 
 @contextmanager

@@ -27,12 +27,15 @@ class BenchmarkCallback:
         check_evaluation(benchmark.name, benchmark.data, benchmark.settings, trained)
 
     def __call__(self, step: Step) -> dict[str, float]:
-        benchmark, alone = self._benchmark, self._world.size == 1
-        if not step.checkpoint or (step.number % benchmark.every and step.number < step.total):
+        benchmark = self._benchmark
+        is_due = step.number % benchmark.every == 0 or step.number >= step.total
+        if not step.checkpoint or not is_due:
             return {}
         name = Path(benchmark.name).stem
         out = step.out / "benchmarks" / f"{name}-{step.checkpoint.name}"
-        settings = benchmark.settings | ({"ranks": 1} if alone else {})  # It starts no copies.
+        settings = dict(benchmark.settings)
+        if self._world.size == 1:
+            settings["ranks"] = 1  # It starts no copies.
         result = evaluate(benchmark.name, step.checkpoint, benchmark.data, out, **settings)
         shares = self._world.gather((result.metrics, str(result)) if result.finished else None)
         metrics, text = next(filter(None, shares))  # The last rank to end has the figures.

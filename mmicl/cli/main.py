@@ -2,7 +2,6 @@
 
 import io
 import sys
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +12,7 @@ from mmicl.io.errors import exit_on_error, plain_output
 from mmicl.io.processes import follow_supervisors
 from mmicl.io.version import __version__
 
-JOBS: dict[str, dict[str, Callable[..., None]]] = {
+JOBS: dict[str, dict[str, Any]] = {
     "Build data": {
         "build": data.build,
         "inspect": data.inspect,

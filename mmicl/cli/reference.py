@@ -88,7 +88,7 @@ def _all_rows(section: type[Section], prefix: str, defaults: Any = None) -> Iter
     for name, field in section.model_fields.items():
         default = getattr(defaults, name) if isinstance(defaults, section) else field.default
         inner = next(_sections(field.annotation), None)
-        if inner and inner is field.annotation:
+        if inner and not get_origin(field.annotation):
             if not getattr(inner, "__abstractmethods__", None):
                 yield from _all_rows(inner, f"{prefix}{name}.", default)
             continue

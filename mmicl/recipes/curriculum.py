@@ -1,6 +1,7 @@
 """A curriculum: phases of training, each with its data, ways and resolution."""
 
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -48,7 +49,8 @@ class Phase(Section):
     def shapes(self) -> list[tuple[int, int]]:
         """The pairs of ways and shots that are drawn."""
         most = self.max_demonstrations
-        return [(n, k) for n in self.ways for k in self.shots if most is None or n * k <= most]
+        pairs = product(self.ways, self.shots)
+        return [(ways, shots) for ways, shots in pairs if most is None or ways * shots <= most]
 
     def sources(self, known: Mapping[str, Settings]) -> dict[str, Settings]:
         """The sources of this phase's build."""
@@ -68,7 +70,7 @@ class Phase(Section):
         return drawn_on
 
 
-def named(phases: Any) -> Any:
+def by_name(phases: Any) -> Any:
     """A list of phases as a mapping by name. `phases.NAME=null` takes one out."""
     if isinstance(phases, list):
         return {f"phase{number}": phase for number, phase in enumerate(phases, 1)}

@@ -82,12 +82,19 @@ class Quickstart(TwoStages):
         given = {"data": out / "episodes", "init": first, "out": second}
         yield self.train("stage2", self.stage2, given)
         for name, (stage, settings) in self._evaluations().items():
-            alike = {"unseen_by": second} if stage == "stage1" else {}
-            how = "fewshot", out / stage, data, out / name, self.asking(out) | alike | settings
-            if (kind := name.removeprefix("audit-")) == name:
-                yield steps.evaluate(*how)
+            same_questions = {"unseen_by": second} if stage == "stage1" else {}
+            arguments = (
+                "fewshot",
+                out / stage,
+                data,
+                out / name,
+                self.asking(out) | same_questions | settings,
+            )
+            if name.startswith("audit-"):
+                kind = name.removeprefix("audit-")
+                yield steps.audit(kind, *arguments, optional=kind != "shuffle")
             else:
-                yield steps.audit(kind, *how, optional=kind != "shuffle")
+                yield steps.evaluate(*arguments)
 
     def check(self, out: Path) -> dict[str, TrainConfig]:
         for settings in (self.captions, self.episodes):

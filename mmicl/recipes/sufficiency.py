@@ -88,7 +88,8 @@ def check_proof(benchmarks: Mapping[str, Benchmark]) -> dict[str, list[tuple[int
             continue
         if len(trials) > 1:
             raise UserError(f"{where} takes one number of ways and of shots. Put more in curves.")
-        if (drawn := shapes[where][0][0]) < (asked := max(benchmark.ways)):
+        drawn, asked = trials[0].setting["ways"], max(benchmark.ways)
+        if drawn < asked:
             raise UserError(
                 f"The proof asks for {asked} ways, and {benchmark.data} has only {drawn} classes "
                 f"to test on. Add classes, or set evaluate.ways={drawn}."

@@ -26,6 +26,11 @@ _LABELS = {
 }
 
 
+def as_share(percent: float) -> float:
+    """A summary's figures run from 0 to 1."""
+    return round(percent / 100, 8)
+
+
 def read_steps(run: Path) -> list[dict[str, Any]]:
     if not (steps := read_log(run / METRICS)):
         raise UserError(f"{run / METRICS} is missing or damaged. Delete {run} to train it again.")
@@ -71,8 +76,11 @@ class Proof:
 
     @property
     def verdict(self) -> str:
-        (lowest, _), *controls = (interval for _, interval in [*self.figures.values()][:3])
-        if lowest <= max(self.chance, *(highest for _, highest in controls)):
+        intervals = {name: interval for name, (_, interval) in self.figures.items()}
+        lowest, _ = intervals["accuracy"]
+        _, shuffled_labels = intervals["accuracy_shuffled_labels"]
+        _, shuffled_images = intervals["accuracy_shuffled_images"]
+        if lowest <= max(self.chance, shuffled_labels, shuffled_images):
             return "No evidence that the model learns from its demonstrations."
         return (
             "The model learns from its demonstrations: it clearly beats chance and both controls."
@@ -86,10 +94,12 @@ class Proof:
             "version": 1,
             **{key: main[key] for key in ("n", "ways", "shots", "classes")},
             "split": self.results["settings"]["split"],
-            "chance": round(self.chance / 100, 8),
-            **{key: round(value / 100, 8) for key, (value, _) in figures.items()},
+            "chance": as_share(self.chance),
+            **{key: as_share(value) for key, (value, _) in figures.items()},
             **more,
-            "intervals": {k: [round(v / 100, 8) for v in pair[1]] for k, pair in figures.items()},
+            "intervals": {
+                key: [as_share(low), as_share(high)] for key, (_, (low, high)) in figures.items()
+            },
             "verdicts": {kind: audit["verdict"] for kind, audit in self.audits.items()},
         }
         rows = {_LABELS[key]: pair for key, pair in figures.items()}

@@ -12,7 +12,7 @@ from mmicl.io.config import load_config, merge, parse_overrides, preset_names, r
 from mmicl.io.errors import UserError
 from mmicl.recipes import steps, sufficiency, teach_report
 from mmicl.recipes.base import Recipe, as_class_folders, split_config
-from mmicl.recipes.curriculum import Phase, locate, named
+from mmicl.recipes.curriculum import Phase, by_name, locate
 from mmicl.recipes.steps import Step
 from mmicl.training.config import TrainConfig
 from mmicl_data.build.config import DataConfig
@@ -41,7 +41,7 @@ class Teach(Recipe):
     """For `mmicl rules`, if a source or the suite needs its tasks."""
     tuning: Settings = {}
     """For every phase: `config` names the training config, and the other keys change it."""
-    phases: Annotated[dict[str, Phase], BeforeValidator(named), Field(min_length=1)]
+    phases: Annotated[dict[str, Phase], BeforeValidator(by_name), Field(min_length=1)]
     """The curriculum, in order: a list, or by name. `phases.NAME=null` takes one out."""
     test: str = "."
     """The class folders of the proof, under --data."""
@@ -86,7 +86,7 @@ class Teach(Recipe):
 
     @classmethod
     def load(cls, name: str, values: Settings, changes: Settings) -> Self:
-        return super().load(name, values | {"phases": named(values.get("phases"))}, changes)
+        return super().load(name, values | {"phases": by_name(values.get("phases"))}, changes)
 
     @classmethod
     def report(cls, out: Path) -> str:
@@ -122,8 +122,10 @@ class Teach(Recipe):
 
         last = self.training("lora", self._tuning(list(self.phases)[-1], out))
         # The model before teaching sees images as the taught one does, and shares their features.
-        own = {"pretrained", "lora"}
-        untuned = {"model": last.model.model_dump(mode="json", exclude_defaults=True, exclude=own)}
+        model = last.model.model_dump(
+            mode="json", exclude_defaults=True, exclude={"pretrained", "lora"}
+        )
+        untuned = {"model": model}
         shared = self.asking(out) | {"precision": capacity.precision(last)}
         for name, (benchmark, data, given) in self._evaluations(out).items():
             settings = shared | given
@@ -221,15 +223,12 @@ class Teach(Recipe):
             for source in self.sources.values()
         )
         layout = as_class_folders(data) if is_source else {}
-        evaluations = {"eval": ("fewshot", data, merge(held_out | layout, self.evaluate))}
-        evaluations["audit-shuffle"] = "fewshot", data, merge(evaluations["eval"][2], self.controls)
+        main = merge(held_out | layout, self.evaluate)
+        evaluations = {"eval": ("fewshot", data, main)}
+        evaluations["audit-shuffle"] = "fewshot", data, merge(main, self.controls)
         for name, changes in self.curves.items():
             if changes is not None:
-                evaluations[f"eval-{name}"] = (
-                    "fewshot",
-                    data,
-                    merge(evaluations["eval"][2], changes),
-                )
+                evaluations[f"eval-{name}"] = "fewshot", data, merge(main, changes)
         own = dict(self.retention)
         benchmark, place = own.pop("benchmark", "class_questions"), own.pop("data", None)
         given = held_out if benchmark == "class_questions" else shared

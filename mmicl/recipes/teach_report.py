@@ -5,7 +5,7 @@ from typing import Any
 
 from mmicl.models.checkpoint import read_recipe
 from mmicl.outputs.results import read_results
-from mmicl.recipes.summary import Proof, read_steps
+from mmicl.recipes.summary import Proof, as_share, read_steps
 from mmicl_eval.compare.comparing import compare
 from mmicl_eval.reports import plots, teaching
 from mmicl_eval.reports.views import figure
@@ -16,25 +16,26 @@ def summarise(out: Path) -> str:
     record, proof = read_recipe(out), Proof(out, "accuracy_before", out / "eval-before")
     logs = {name: read_steps(out / run) for name, run in record["phases"].items()}
     curves = {name: read_results(out / name)["trials"] for name in record["curves"]}
-    kept = _retention(out)
-    before, after = kept["row"].cells
+    retention = _retention(out)
+    before, after = retention["row"].cells
     summary = {
-        "retention_before": round(before.value / 100, 8),
-        "retention_after": round(after.value / 100, 8),
-        "retention_n": kept["row"].n,
+        "retention_before": as_share(before.value),
+        "retention_after": as_share(after.value),
+        "retention_n": retention["row"].n,
     }
+    trial_by_name = {trial["name"]: trial for trials in curves.values() for trial in trials}
+    has_suite = "suite" in record["results"]
     values = {
         "training": plots.uri(teaching.phases(logs)),
         "curves": plots.uri(teaching.curves(curves)) if curves else "",
-        "shapes": [*{t["name"]: t for trials in curves.values() for t in trials}.values()],
-        "retention": kept,
-        "suite": compare([out / "suite-before", out / "suite"]).rows
-        if "suite" in record["results"]
-        else [],
+        "shapes": list(trial_by_name.values()),
+        "retention": retention,
+        "suite": compare([out / "suite-before", out / "suite"]).rows if has_suite else [],
     }
     line = (
-        f"Retention, {kept['row'].n:,} ordinary questions: {figure(before.value, before.interval)} "
-        f"before, {figure(after.value, after.interval)} after"
+        f"Retention, {retention['row'].n:,} ordinary questions: "
+        f"{figure(before.value, before.interval)} before, "
+        f"{figure(after.value, after.interval)} after"
     )
     return f"{proof.write('teach.html', summary, values)}\n{line}"
 

@@ -50,8 +50,9 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST":
             return await self._app(scope, receive, send)
-        headers, several = Headers(scope=scope), scope["path"].startswith("/playground/")
-        most, read = MAX_PLAYGROUND_BYTES if several else MAX_IMAGE_BYTES, 0
+        is_playground = scope["path"].startswith("/playground/")
+        most = MAX_PLAYGROUND_BYTES if is_playground else MAX_IMAGE_BYTES
+        headers, read = Headers(scope=scope), 0
 
         async def limited() -> Message:
             nonlocal read

@@ -114,8 +114,10 @@ def write_prompt(text: str, images: Mapping[int, str], form: Format) -> Prompt:
         declared = [Image(waiting.pop(number))] if bare else declare(number, waiting.pop(number))
         return [each for each in declared if not (form.turns and isinstance(each, Proxy))]
 
-    for number in [number for number in images if number not in mentioned]:
-        segments += [*place(number), "" if bare else "\n" if form.turns else " "]
+    separator = "\n" if form.turns else " "
+    for number in images:
+        if number not in mentioned:
+            segments += [*place(number), "" if bare else separator]
     for piece in pieces:
         if isinstance(piece, str):
             segments.append(piece)
@@ -134,11 +136,8 @@ def _read_examples(form: FormData) -> Examples | None:
     """Nothing, if every row is blank."""
     pairs, names = [], []
     for row, given in enumerate(form.getlist("label")):
-        field, files, label = (
-            f"Label {row + 1}",
-            form.getlist(f"examples-{row}"),
-            str(given).strip(),
-        )
+        field, label = f"Label {row + 1}", str(given).strip()
+        files = form.getlist(f"examples-{row}")
         if files and not label:
             raise UserError(f"{field}: it has images, but no name.")
         if label and not files:

@@ -60,7 +60,7 @@ def test_labelled_folders_get_a_report_and_a_damaged_query_its_error(cli, here):
     save_text(Path("queries/007/text.jpg"), "no image")
     save_text(Path("queries/notes.doc"), "no image either")
     outcome = classify(cli, "queries")
-    assert [*rows()[0]][:5] == ["image", "label", "confidence", "familiarity", "error"]
+    assert list(rows()[0])[:5] == ["image", "label", "confidence", "familiarity", "error"]
     assert [row["label"] for row in rows()] == [
         *["007"] * 4,
         "",

@@ -16,9 +16,9 @@ async function post(route, fields, signal) {
   const reply = await fetch(`playground/${route}`, { method: "POST", body, headers, signal }).catch(() => {
     throw new Error("The server cannot be reached, or a file has changed since it was added.");
   });
-  const found = await reply.json().catch(() => ({ detail: `The server failed with status ${reply.status}.` }));
-  if (!reply.ok) throw new Error(found.detail);
-  return found;
+  const record = await reply.json().catch(() => ({ detail: `The server failed with status ${reply.status}.` }));
+  if (!reply.ok) throw new Error(record.detail);
+  return record;
 }
 
 /** One tab. Its answers are always those of the inputs that it shows. */
@@ -45,11 +45,11 @@ class Panel {
     const { signal } = (this.request = new AbortController());
     this.status.textContent = "Waiting for the model…";
     this.cancel.hidden = false;
-    const found = await post(route, fields(), signal).catch((error) => error);
+    const outcome = await post(route, fields(), signal).catch((error) => error);
     if (signal.aborted) return;
     this.clear();
-    if (found instanceof Error) this.alert.textContent = found.message;
-    else this.results.append(...show(found));
+    if (outcome instanceof Error) this.alert.textContent = outcome.message;
+    else this.results.append(...show(outcome));
   }
 }
 
@@ -156,23 +156,23 @@ function keyEntry(thumbnail, name, ...lines) {
   return make("figure", {}, make("img", { src: thumbnail, alt: name, title: name }), caption);
 }
 
-function answerCard(found, { file, thumbnail }) {
-  const facts = `${file.name}\nConfidence ${percent(found.confidence)}, familiarity ${found.familiarity.toFixed(2)}`;
-  const unlike = found.familiar ? "" : "Perhaps none of these: it is unlike every example.";
-  const heading = make("div", {}, make("h3", {}, found.label), make("p", { className: "muted" }, facts), unlike);
-  const key = found.key.map(({ thumbnail, name, label, word }, number) =>
+function answerCard(answer, { file, thumbnail }) {
+  const facts = `${file.name}\nConfidence ${percent(answer.confidence)}, familiarity ${answer.familiarity.toFixed(2)}`;
+  const unlike = answer.familiar ? "" : "Perhaps none of these: it is unlike every example.";
+  const heading = make("div", {}, make("h3", {}, answer.label), make("p", { className: "muted" }, facts), unlike);
+  const key = answer.key.map(({ thumbnail, name, label, word }, number) =>
     keyEntry(thumbnail, name, `image ${number}`, make("b", {}, label), word === label ? "" : `called “${word}”`),
   );
   const details = make(
     "details",
     {},
     make("summary", {}, "The model's own vote, and its prompt"),
-    found.vote.length ? bars(found.vote) : make("p", {}, "The model's reply named no label."),
+    answer.vote.length ? bars(answer.vote) : make("p", {}, "The model's reply named no label."),
     make("div", { className: "key" }, ...key, keyEntry(thumbnail, file.name, `image ${key.length}`, "the query")),
-    make("pre", {}, found.prompt),
+    make("pre", {}, answer.prompt),
   );
   const top = make("div", { className: "row" }, make("img", { src: thumbnail, alt: file.name }), heading);
-  return make("article", {}, top, bars(found.bars), details);
+  return make("article", {}, top, bars(answer.bars), details);
 }
 
 function classify() {
@@ -182,7 +182,7 @@ function classify() {
     ...queries.items.map(({ file }) => ["queries", file]),
   ];
   examples.ask("classify", fields, ({ answers, chosen }) => [
-    ...answers.map((found, row) => answerCard(found, queries.items[row])),
+    ...answers.map((answer, row) => answerCard(answer, queries.items[row])),
     make("p", { className: "muted" }, chosen),
   ]);
 }
@@ -221,10 +221,10 @@ byId("answer").onclick = () => {
     ...["text", "candidates"].map((id) => [id, byId(id).value]),
     ...images.items.map(({ file, number }) => [`image-${number}`, file]),
   ];
-  free.ask("answer", fields, (found) => {
-    const ending = found.cut ? " [cut at its limit of tokens]" : "";
-    const heading = make("h3", {}, found.answer + ending || "(an empty reply)");
-    return [make("article", {}, heading, bars(found.bars), make("h2", {}, "The exact prompt"), make("pre", {}, found.prompt))];
+  free.ask("answer", fields, (reply) => {
+    const ending = reply.cut ? " [cut at its limit of tokens]" : "";
+    const heading = make("h3", {}, reply.answer + ending || "(an empty reply)");
+    return [make("article", {}, heading, bars(reply.bars), make("h2", {}, "The exact prompt"), make("pre", {}, reply.prompt))];
   });
 };
 
