@@ -96,5 +96,6 @@ def _check_settings(function, given):
     if function is mmicl.load:
         check_model(given["path"], given.get("settings", {}))
     elif "settings" in given or function.__name__ in SETTINGS_CHECKS:
+        assert function.__name__ in SETTINGS_CHECKS, f"Nothing checks the settings of {function}"
         parameter, check = SETTINGS_CHECKS[function.__name__]
         check(given[parameter], [*given.get("overrides", ()), *words(given.get("settings", {}))])
