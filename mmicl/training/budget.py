@@ -118,9 +118,9 @@ class Planner:
         gradients = (_FP32 if summed == "fp32" else size) * costs.trained * self._share(2)
         copies = 3 if config.zero_stage else 2  # Adam's two moments, and the master weights.
         return {
-            "runtime": _RUNTIME.get(self.device.type, _RUNTIME["cuda"]),
+            "runtime": _RUNTIME.get(self.device.type, _RUNTIME["cuda"]) + working_copy,
             "frozen encoder": size * costs.encoder_weights,
-            "weights": weights * self._share(3, "offload_param") + working_copy,
+            "weights": weights * self._share(3, "offload_param"),
             "gradients": gradients + _FP32 * bucket_size(costs),
             "optimizer": copies * _FP32 * costs.trained * self._share(1, "offload_optimizer"),
         }

@@ -115,6 +115,7 @@ class TrainConfig(Section):
     """Threads on each rank that read the coming steps from storage."""
     validation: ValidationConfig = ValidationConfig()
     benchmark: BenchmarkConfig | None = None
+    """A benchmark or a suite to run during training."""
     loss: HookName | None = None
     """Your own, as `module:name`: from a micro-batch's target tokens to the loss of each."""
     callbacks: Annotated[list[HookName], BeforeValidator(as_list)] = []

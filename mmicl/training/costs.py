@@ -89,7 +89,7 @@ class Costs:
         )
         kept = self.layers[len(self.layers) - self.backward_layers :]
         per_token = self._kept(kept, checkpointing) * itemsize
-        per_target = self.vocabulary * (itemsize + _LOGIT_COPIES * _FP32)
+        per_target: float = self.vocabulary * (itemsize + _LOGIT_COPIES * _FP32)
         per_pair = 0.0
         if self.answer_layers:
             per_target += self._kept(self.answer_layers, checkpointing) * itemsize
@@ -120,7 +120,7 @@ class Costs:
         sees = 1 if self.answer_layers else 0.5
         attending = len(self.layers) + (1.5 + again) * self.backward_layers
         per_pair = 4 * self.hidden * sees * attending
-        per_target = 4 * self.hidden * self.vocabulary
+        per_target: float = 4 * self.hidden * self.vocabulary
         per_target += per_token(self.answer_layers, len(self.answer_layers))
         reading = tokens * (per_token(self.layers, self.backward_layers) + tokens * per_pair)
         return np.asarray(

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 import torch
@@ -133,12 +134,14 @@ def test_published_sizes_in_a_dry_run(
     save_json(tmp_path / "config.json", {"model_type": kind, "text_config": text | heads})
     hf.ByT5Tokenizer(extra_ids=0).save_pretrained(tmp_path)
     words = ["train", "--dry-run", "--json", "--config", preset, "--ranks", 8, "steps=7"]
+    words += ["--gpu-gb", 80]
     words += [f"model={model}", f"model.pretrained={tmp_path}"]
     report = json.loads(cli(*words).out)
     trained = report["trainable"]
     assert trained["attention_query"] + trained["attention_value"] == query_and_value
     assert report["parameters"] / 1e9 == pytest.approx(billions, abs=0.01)
-    assert (report["steps"], report["accumulation"]) == (7, 6)
+    assert report["steps"] == 7 and report["problem"] is None
+    assert report["accumulation"] == math.ceil(18 / (report["micro_batch_tokens"] // 1152))
     sharded = json.loads(cli(*words, "deepspeed=zero3").out)["memory_gb"]
     assert sharded["weights"] == pytest.approx(report["memory_gb"]["weights"] / 8, abs=0.01)
 

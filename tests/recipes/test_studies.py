@@ -97,7 +97,7 @@ def test_the_papers_recipe_runs_on_real_samples(cli, in_process, samples, tmp_pa
     model, out = f"model.pretrained={flan_t5_instructblip(tmp_path / 'model')}", tmp_path / "out"
     ended = cli("run", recipe, model, "--data", data, "--seed", 3, "--out", out)
     printed, arm = ended.out, out / "arms" / "full-seed3"
-    assert "that are too long, which takes 1,152 tokens" in ended.err
+    assert "are too long for the model (1,152 tokens" in ended.err
     assert "among 2 copies" in ended.err
     (built,) = map(Dataset, (out / "episodes").iterdir())
     assert 10 in {len(episode.query.images) for episode in built.episodes("train")}

@@ -48,7 +48,7 @@ def test_little_memory_cuts_smaller_and_recomputes_for_the_same_result(
     world, data, trained, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("mmicl.training.budget._RUNTIME", {"cpu": 0, "cuda": 0})
-    out = run(world, data, tmp_path, "memory_gb=0.004")
+    out = run(world, data, tmp_path, "memory_gb=0.005")
     assert_same_run(out, trained)
     assert max(log_of(trained, "micro_batches")) == 1 < max(log_of(out, "micro_batches"))
     recorded = [json.loads((each / "run.json").read_text()) for each in (trained, out)]

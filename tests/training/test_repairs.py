@@ -65,7 +65,7 @@ def test_a_checkpoint_that_cannot_be_written_is_named_and_gone(world, data, tmp_
         run(world, data, tmp_path, "cache.enabled=false")
     expected = f"{tmp_path}/{LAST}/weights.safetensors cannot be written: File too large."
     assert str(raised.value) == expected
-    assert not [*tmp_path.rglob("*partial")] and not [*(tmp_path / "checkpoints").iterdir()]
+    assert not [*tmp_path.rglob("*partial")] and not [*tmp_path.glob("checkpoints/*")]
 
 
 @pytest.mark.parametrize("form", ["full", "small"])

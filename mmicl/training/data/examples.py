@@ -59,7 +59,7 @@ class ExampleMaker:
             raise TooLong(f"The episode of '{name}' does not fit whole.")
         if not example.prompt.target.strip():
             raise UserError(f"The query '{name}' has no answer to learn.")
-        self._check_target(example.episode, example.prompt.target, example.answers[0])
+        self._check_answers(name, example.prompt, example.answers[0])
         return example
 
     def unchecked(self, episode: Episode) -> Example:
@@ -90,15 +90,16 @@ class ExampleMaker:
         length = len(tokens.prompt_ids(prompt)) + len(tokens.target_ids(prompt.target)) - 1
         return not tokens.context or length <= tokens.context
 
-    def _check_target(self, episode: Episode, target: str, ids: list[int]) -> None:
-        name, limit = episode.query.id, self.tokens.config.max_target_tokens
+    def _check_answers(self, name: str, prompt: Prompt, ids: list[int]) -> None:
+        limit = self.tokens.config.max_target_tokens
         if limit and len(ids) > limit:
             raise TooLong(
                 f"The answer of '{name}' takes {len(ids):,} tokens, and model.max_target_tokens "
                 f"is {limit:,}."
             )
-        earlier = episode.demonstrations if self.loss_on != "last" else ()
-        for answer in (target, *(answer for shown in earlier for answer in shown.answers[:1])):
+        turns = prompt.messages() if self.loss_on != "last" else []
+        earlier = (part for role, parts in turns if role == "assistant" for part in parts)
+        for answer in (prompt.target, *(part for part in earlier if isinstance(part, str))):
             if missing := self.tokens.unspellable(answer):
                 raise Unspellable(
                     f"In the episode of '{name}', it lacks {shorten(missing)} of {shorten(answer)}."
