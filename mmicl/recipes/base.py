@@ -1,7 +1,7 @@
 """What every kind of recipe has, and what the kinds with the paper's two stages share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
@@ -62,8 +62,7 @@ class Recipe(Section, ABC):
     def train(self, stage: str, settings: Settings, given: Settings) -> Step:
         """`stage` is the config if `settings` name none. `given` has `data`, `out` and `init`."""
         config, changes = split_config(settings, stage)
-        for key in sorted(given.keys() & changes.keys()):
-            raise UserError(f"The recipe sets a training's {key} itself. Leave out {key}=.")
+        _refuse_changes_to(given, changes)
         changes = {"seed": self.seed} | merge({"model": self.model} | given, changes)
         return steps.train(config, self.ranks, changes)
 
@@ -71,11 +70,21 @@ class Recipe(Section, ABC):
         """What all its evaluations and audits share."""
         return {"answers": out / "answers"} | ({"ranks": self.ranks} if self.ranks else {})
 
-    def training(self, stage: str, settings: Settings) -> TrainConfig:
-        """A stage's settings, as far as they are known before the earlier steps have run."""
+    def training(self, stage: str, settings: Settings, *, follows: bool = False) -> TrainConfig:
+        """A stage's settings, as far as they are known before the earlier steps have run.
+
+        One that `follows` another starts from it.
+        """
         config, changes = split_config(settings, stage)
+        _refuse_changes_to(["data", "out", "init"] if follows else ["data", "out"], changes)
         given = {"data": "", "out": "", "model": self.model}
         return load_training(config, words(merge(given, changes)))
+
+
+def _refuse_changes_to(keys: Iterable[str], changes: Settings) -> None:
+    for key in sorted(keys):
+        if key in changes:
+            raise UserError(f"The recipe sets a training's {key} itself. Leave out {key}=.")
 
 
 class TwoStages(Recipe, ABC):

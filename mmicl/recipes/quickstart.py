@@ -109,7 +109,10 @@ class Quickstart(TwoStages):
                 "The steps would hold out different classes, and so test on training classes. "
                 "Give class_split once, as folders.class_split."
             )
-        return {name: self.training(name, getattr(self, name)) for name in ("stage1", "stage2")}
+        return {
+            "stage1": self.training("stage1", self.stage1),
+            "stage2": self.training("stage2", self.stage2, follows=True),
+        }
 
     def _build(self, settings: Settings) -> Settings:
         return {"kind": "class_folders", "seed": self.seed} | self.folders | settings

@@ -147,7 +147,8 @@ class Study(TwoStages):
             trainings["stage1"], builds = self.training("stage1", self.stage1), [self.captions]
         for run in self._runs():
             if run.arm.stage2 is not None:
-                trainings[run.name] = self.training("stage2", merge(self.stage2, run.arm.stage2))
+                stage2, follows = merge(self.stage2, run.arm.stage2), self.stage1 is not None
+                trainings[run.name] = self.training("stage2", stage2, follows=follows)
                 builds.append(merge(self.episodes, run.arm.episodes))
             suite, changes = self._suite(run, out)
             known = suite.benchmarks(Path(), changes)

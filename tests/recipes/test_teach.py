@@ -40,6 +40,7 @@ RECIPE = {
         "optimizer": {"lr": 3e-3, "schedule": "constant"},
         "validation": {"every": 1000, "episodes": 60},
         "save_every": 1000,
+        "unspellable": "skip",  # The pupil's only words are made-up labels.
         "log_to": [],
     },
     "phases": [
