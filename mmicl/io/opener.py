@@ -10,7 +10,7 @@ from mmicl.io.errors import UserError
 from mmicl.io.ledger import NO_LEDGER, Ledger
 
 _PARSED_WHOLE = 16 << 20
-"""A longer list is streamed, by a parser that does not notice a key that is given twice."""
+"""A longer file is only streamed, by a parser that does not notice a key that is given twice."""
 
 Records = Iterator[tuple[str, Any]]
 """Records, each after its place, such as `a.json, item 3`."""
@@ -35,6 +35,8 @@ class Opener:
     def items(self, path: Path, key: str = "", *, pairs: bool = False) -> Iterator[Any]:
         """The list at a dotted key of a large JSON file; with `pairs`, the object's entries."""
         self.ledger.use(path)
+        if _is_small(path):
+            self.json(path)  # It refuses a key that is given twice.
         return jsonfiles.json_items(path, key, pairs=pairs, encoding=self.encoding)
 
     def cells(self, path: Path, separator: str, *, quoted: bool = True) -> tables.Lines:
@@ -76,7 +78,7 @@ class Opener:
         is_list = jsonfiles.json_start(path).startswith("[")
         if not is_list:
             return self.numbered_lines(path)
-        if path.suffix != ".gz" and path.stat().st_size <= _PARSED_WHOLE:
+        if _is_small(path):
             return self._numbered(path, "", self.json(path))
         return self._numbered(path, "", self.items(path))
 
@@ -98,6 +100,10 @@ class Opener:
             raise UserError(
                 f"{path} does not have the expected layout: no list {key!r} with items."
             )
+
+
+def _is_small(path: Path) -> bool:
+    return path.suffix != ".gz" and path.is_file() and path.stat().st_size <= _PARSED_WHOLE
 
 
 def _unnumbered(records: Numbered) -> Records:

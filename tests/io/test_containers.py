@@ -9,6 +9,7 @@ import pytest
 
 from mmicl.io.errors import UserError
 from mmicl.io.jsonfiles import json_items, read_json
+from mmicl.io.opener import Opener
 from mmicl.io.tars import by_key, field_of, open_tar
 
 
@@ -40,3 +41,9 @@ def test_only_brackets_outside_strings_count_as_depth(tmp_path, read):
     path.write_text(json.dumps(texts)[:-1] + "," + "[" * 32 + "]" * 33)
     with pytest.raises(UserError, match="nested more than 32"):
         read(path)
+
+
+def test_a_list_inside_a_document_may_not_repeat_a_key(tmp_path):
+    (path := tmp_path / "t.json").write_text('{"rows": [{"a": 1}, {"b": {"c": 1, "c": 2}}]}')
+    with pytest.raises(UserError, match=r"t\.json.*the key 'c' is given twice"):
+        list(Opener().list_records(path, "rows"))

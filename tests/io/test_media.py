@@ -103,6 +103,7 @@ def test_the_perceptual_hash_survives_rescaling_but_tells_images_apart():
 
 def test_every_awkward_image_is_stored_as_it_is_shown(samples, monkeypatch):
     monkeypatch.setenv("MMICL_IMAGE_RANGE", "0:1023")
+    monkeypatch.setenv("MMICL_FIRST_PAGE", "1")
     paths = sorted((samples / "awkward_images").iterdir())
     assert len(paths) == 27
     for path in paths:
@@ -136,3 +137,35 @@ def test_class_folders_take_heic(tmp_path):
 @pytest.mark.parametrize(("kind", "extension"), [("JPEG", "jpg"), ("PNG", "png"), ("WEBP", "webp")])
 def test_a_stored_images_extension_is_known_from_its_bytes(kind, extension):
     assert stored_extension(image_bytes(1, kind)) == extension
+
+
+def test_further_pages_are_dropped_only_when_asked(monkeypatch):
+    black, white = (Image.new("RGB", (4, 4), colour) for colour in ("black", "white"))
+    data = encoded(black, "TIFF", save_all=True, append_images=[white])
+    opened = Image.open(io.BytesIO(data))
+    for given in (data, opened):
+        with pytest.raises(UserError, match=r"has 2 pages.*MMICL_FIRST_PAGE=1"):
+            ImageBank().add(given)
+    opened.seek(1)
+    assert load_image(opened).getpixel((0, 0)) == (255, 255, 255)
+    monkeypatch.setenv("MMICL_FIRST_PAGE", "1")
+    assert not as_stored(data).any()
+
+
+def test_a_preview_is_no_further_page():
+    preview = image(1).resize((6, 4))
+    preview.encoderinfo = {"tiffinfo": {254: 1}}
+    for kind in ("TIFF", "MPO"):
+        data = encoded(image(1), kind, save_all=True, append_images=[preview])
+        assert load_image(data).size == (48, 32)
+
+
+def test_a_pil_image_that_cannot_be_read_is_named(tmp_path):
+    (path := tmp_path / "half.png").write_bytes(image_bytes(1)[:200])
+    with Image.open(path) as opened, pytest.raises(UserError, match=r"half\.png is damaged"):
+        load_image(opened)
+    path.write_bytes(image_bytes(1))
+    with Image.open(path) as opened:
+        pass
+    with pytest.raises(UserError, match="closed"):
+        load_image(opened)

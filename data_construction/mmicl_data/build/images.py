@@ -17,6 +17,7 @@ from mmicl.io.files import cache_root, fingerprint, read_cache, write_cache
 from mmicl.io.images.bank import ImageReader, whole_pixels
 from mmicl.io.images.decoding import MAX_IMAGE_BYTES, content_hash, perceptual_hash, pixel_hash
 from mmicl.io.images.deep import chosen_range
+from mmicl.io.images.pages import first_page_suffices
 from mmicl.io.images.sources import ImageSource
 from mmicl.io.progress import Progress
 from mmicl.layouts.own_files import RECENT_IMAGES
@@ -135,7 +136,7 @@ def examine(images: ImageList, executor: Executor, *, perceptual: bool) -> Findi
     total = len(images)
     hashes, pixels, sizes, alike = (np.zeros(total, kind) for kind in ("S64", "S32", "<u4", "<u8"))
     problems: dict[int, str] = {}
-    settings = [_PROBE_VERSION, PIL.__version__, perceptual, chosen_range()]
+    settings = [_PROBE_VERSION, PIL.__version__, perceptual, chosen_range(), first_page_suffices()]
     chunks = [range(start, min(start + CHUNK, total)) for start in range(0, total, CHUNK)]
 
     def path(chunk: range) -> Path:

@@ -16,16 +16,18 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from mmicl.io.errors import UserError
 from mmicl.io.images.deep import to_eight_bits
+from mmicl.io.images.pages import check_one_page
 
 MAX_IMAGE_BYTES = 128 << 20
 MAX_IMAGE_PIXELS = 64_000_000
 # Only formats that are decoded in this process; EPS, for one, would run Ghostscript on users' data.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "HEIF")
-_SUFFIXES = "jpg jpeg jfif png webp gif bmp tif tiff ppm pgm avif heic"
+_SUFFIXES = "jpg jpeg jpe jfif png webp gif bmp tif tiff ppm pgm avif heic heif"
 IMAGE_SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
 _EXTENSIONS = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp"}
 _SIGNATURES = {b"\xff\xd8\xff": "jpg", b"\x89PN": "png", b"RIF": "webp"}
 _ORIENTATION = 0x0112
+_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error)
 
 pi_heif.register_heif_opener()
 
@@ -71,12 +73,13 @@ def _opened(data: bytes, name: object) -> Iterator[Image.Image]:
         raise UserError(too_large) from None
     except UnidentifiedImageError:
         raise UserError(f"image {name} is not one of {', '.join(FORMATS)}") from None
-    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error) as error:
+    except _DAMAGE as error:
         raise UserError(f"image {name} is damaged: {error}") from None
 
 
 def to_rgb(image: Image.Image, name: object = "given in memory") -> Image.Image:
     """The image as a viewer shows it: upright, 8-bit RGB, transparency on white."""
+    check_one_page(image, name)
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         image = to_eight_bits(image, name)
@@ -93,6 +96,17 @@ def to_rgb(image: Image.Image, name: object = "given in memory") -> Image.Image:
     image = image.convert("RGB")
     image.info = {}
     return image
+
+
+def _from_pil(image: Image.Image) -> Image.Image:
+    """`Image.open` reads no pixels, so a file's damage shows only now."""
+    name = getattr(image, "filename", "") or "given in memory"
+    try:
+        return to_rgb(image, name)
+    except (AssertionError, AttributeError):  # How Pillow fails when its file is gone.
+        raise UserError(f"image {name} was closed before it was read. Give its path") from None
+    except _DAMAGE as error:
+        raise UserError(f"image {name} is damaged or closed: {error}") from None
 
 
 def from_array(array: np.ndarray) -> Image.Image:
@@ -115,8 +129,10 @@ def from_array(array: np.ndarray) -> Image.Image:
 
 def load_image(source: ImageInput, name: object = "given as bytes") -> Image.Image:
     """Decode a path, bytes, PIL image or array. Of an animation, this is the first frame."""
-    if isinstance(source, Image.Image | np.ndarray):
-        return to_rgb(from_array(source) if isinstance(source, np.ndarray) else source)
+    if isinstance(source, Image.Image):
+        return _from_pil(source)
+    if isinstance(source, np.ndarray):
+        return to_rgb(from_array(source))
     if isinstance(source, Path):
         source, name = read_image_file(source), source
     with _opened(source, name) as image:
