@@ -20,10 +20,12 @@ from PIL import Image
 
 from mmicl.api.arguments import PathLike, Settings, as_text, wrong_type
 from mmicl.io.errors import UserError
-from mmicl.io.images.decoding import encode_image, from_array, to_rgb
+from mmicl.io.images.decoding import encode_image, from_array, load_image
 from mmicl.io.tables import column_key, name_classes
 from mmicl.io.text import is_missing
-from mmicl.layouts.own_files import is_base64_image
+from mmicl.layouts.own_files import ORIGIN, is_base64_image
+from mmicl.layouts.split_fields import names_split
+from mmicl.layouts.split_paths import held_out_folders
 from mmicl.layouts.tables.cells import items_of
 from mmicl.layouts.tables.columns import find_meaning
 
@@ -82,7 +84,7 @@ def _write(name: str, data: Any, folder: Path, settings: Settings) -> Path:
     if _is_a(data, "pandas", "DataFrame"):
         for column in data.columns[data.columns.duplicated()]:
             raise UserError(f"The DataFrame has two columns named '{column}'.")
-        named = data.reset_index() if any(data.index.names) else data
+        named = _with_index(data)
         # A column at a time, since a row of several types would make 0.1 of float32 0.100000001.
         columns = [list(named[column].array) for column in named.columns]
         rows = [
@@ -95,6 +97,18 @@ def _write(name: str, data: Any, folder: Path, settings: Settings) -> Path:
         rows = [{"image": image, "label": label} for image, label in data]
         return _save_rows(rows, folder / "list.jsonl", settings)
     raise wrong_type(name, data, ACCEPTED)
+
+
+def _with_index(frame: Any) -> Any:
+    """An index is a column if it has a name, or names splits, as the keys of `concat` may."""
+    index = frame.index
+    if any(index.names):
+        return frame.reset_index()
+    if "split" not in map(column_key, frame.columns):
+        for level in range(index.nlevels):
+            if all(map(names_split, values := index.get_level_values(level))):
+                return frame.assign(split=list(values))
+    return frame
 
 
 def _is_a(value: object, package: str, *classes: str) -> bool:
@@ -192,7 +206,12 @@ def _cell(value: Any, files: Iterator[Path]) -> Any:
         (file := next(files)).write_bytes(value)
         return str(file)
     if isinstance(value, Image.Image):
-        return _cell(encode_image(to_rgb(value), lossless=True)[0], files)
+        copy = _cell(encode_image(load_image(value), lossless=True)[0], files)
+        if name := getattr(value, "filename", ""):
+            origin = Path(os.fsdecode(name)).absolute()
+            if held_out_folders(str(origin.parent), Path(copy).parent):
+                return {"path": copy, ORIGIN: str(origin)}
+        return copy
     if hasattr(value, "__array__"):
         array = np.asarray(value)
         if array.ndim < 2:

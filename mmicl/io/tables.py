@@ -23,8 +23,9 @@ MAX_TITLE_ROWS = 20
 MAX_XLSX_BYTES = 1 << 30
 _SEPARATORS = ",;\t|"
 # `mmicl classify` writes these columns, and a quote before what a spreadsheet would run.
-_CLASSIFIED = {"label", "confidence", "familiarity"}
+CLASSIFIED = {"label", "confidence", "familiarity"}
 _FORMULA_GUARD = re.compile(r"^'(?=[=+@-])")
+_MERGED_CELLS = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+[0-9]+:[A-Z]+[0-9]+)""")
 
 HeaderTest = Callable[[set[str]], bool]
 Lines = Iterator[tuple[int, list[str]]]
@@ -154,7 +155,7 @@ def _rows_under(written: list[str], lines: Lines, place: str, ledger: Ledger) ->
     header = [column_key(name) for name in written]
     headers = {column_key(name): _header_text(name) for name in written}
     _check_distinct([key for key in header if key], place)
-    is_ours = headers.keys() >= _CLASSIFIED
+    is_ours = headers.keys() >= CLASSIFIED
     unnamed = [number for number, key in enumerate(header) if not key]
     for number, cells in lines:
         cells = [cell.strip() for cell in cells]
@@ -308,8 +309,29 @@ def _read_xlsx(
 
 def _sheet_lines(sheet: Any) -> Lines:
     sheet.reset_dimensions()  # The stored size of a sheet is often wrong.
+    merged, spanning = _merged_cells(sheet), dict[int, tuple[str, int]]()
     for number, row in enumerate(sheet.iter_rows(), 1):
-        yield number, [_shown(cell.value, cell.number_format or "") for cell in row]
+        cells = [_shown(cell.value, cell.number_format or "") for cell in row]
+        for column, last in merged.get(number, ()):
+            spanning[column] = "".join(cells[column : column + 1]), last
+        if any(cells):  # A cell that is merged down several rows holds for each of them.
+            for column, (text, last) in spanning.items():
+                if number <= last:
+                    cells += [""] * (column + 1 - len(cells))
+                    cells[column] = text
+        yield number, cells
+
+
+def _merged_cells(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """By its first row, each merged cell's column from 0, and its last row."""
+    from openpyxl.utils import range_boundaries
+
+    with sheet._get_source() as source:  # A sheet that is streamed does not list them.
+        ranges = _MERGED_CELLS.findall(source.read())
+    merged: dict[int, list[tuple[int, int]]] = {}
+    for column, first, _, last in (range_boundaries(each.decode()) for each in ranges):
+        merged.setdefault(first, []).append((column - 1, last))
+    return merged
 
 
 def _shown(value: Any, number_format: str) -> str:

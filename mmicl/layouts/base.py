@@ -131,8 +131,8 @@ class Layout(Section, ABC):
         return most_held_out(
             split
             for image in images
-            if image.path
-            for name, split in self._held_out_folders(image.path.rpartition("/")[0])
+            if (path := image.origin or image.path)
+            for name, split in self._held_out_folders(path.rpartition("/")[0])
             # COCO's val2014 and val2017 are where many data sets keep their training images.
             if _letters(name) != _letters(label) and (label or not re.fullmatch(r"val20\d\d", name))
         )

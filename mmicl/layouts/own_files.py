@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, TypeGuard
 from urllib.parse import unquote
@@ -19,6 +20,8 @@ from mmicl.io.text import text_of
 from mmicl.layouts.base import Layout
 
 DOWNLOAD_SECONDS = 30
+ORIGIN = "copy_of"
+"""Beside the `path` of a temporary file, the key of the user's own file."""
 RECENT_IMAGES = 4096
 """How many paths a reader remembers, since rows often share an image."""
 
@@ -76,7 +79,14 @@ class OwnFiles(Layout):
 
     def image(self, value: Any, folder: Path, others: Iterable[Path] = ()) -> ImageSource:
         """The image that a cell or field gives. A path is sought in `folder`, then in `others`."""
-        written = _unwrapped(value)
+        image = self._find(_unwrapped(value), folder, others)
+        if isinstance(value, dict):
+            origin = value.get("path" if value.get("bytes") else ORIGIN)
+            if is_name(origin):
+                return replace(image, origin=str(folder / origin.replace("\\", "/")))
+        return image
+
+    def _find(self, written: bytes | str, folder: Path, others: Iterable[Path]) -> ImageSource:
         if isinstance(written, bytes):
             return ImageSource(data=written)
         if self.download and written.startswith(("http://", "https://")):

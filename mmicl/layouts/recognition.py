@@ -19,7 +19,7 @@ from mmicl.layouts.folders.voc import is_voc
 from mmicl.layouts.folders.yolo import is_yolo_text, yolo_labels, yolo_settings
 from mmicl.layouts.hub.hugging_face import SAVED_MARKERS
 from mmicl.layouts.published.coco import INSTANCE_FILES
-from mmicl.layouts.splits import file_split
+from mmicl.layouts.splits import file_split, folder_split
 from mmicl.layouts.tables.columns import COLUMNS, find_meaning
 from mmicl.layouts.tables.table import Table
 
@@ -194,23 +194,24 @@ def _image_folder_kinds(
         for path in sorted(root.glob("*/*.parquet"))[:1]:  # One folder for each configuration.
             is_chats = next(_file_kinds(path, columns, encoding)) == "conversations"
             others.append("conversations" if is_chats else "datasets")
+        if any(folder_split(path.parent.name) for path in root.glob("*/*.tar")):
+            others.append("webdataset")
     if not others and not are_classes:
         for path in islice(_files_but_images(files), _FILES_LOOKED_AT):
             foreign.refuse_suffix(path)
     batches = any(path.parent in classes for path in metadata) or any(root.glob("*.parquet"))
     one_folder = len({folder.relative_to(root).parts[0] for folder in classes}) == 1
+    has_chats = "conversations" in others or "mic" in others
     unlikely = (
         batches
         or bool(columns)
         or not are_classes
-        or (one_folder and "conversations" in others)
+        or (one_folder and has_chats)
         or any((root / name).exists() for name in ("JPEGImages", "labels", "data.yaml"))
         or any(
             _outranks_folders(path, encoding) for path in [*metadata, *tables][:_FILES_LOOKED_AT]
         )
-        or any(
-            file_split(path.name) for path in chat_files(root, files) if "conversations" in others
-        )
+        or (has_chats and any(file_split(path.name) for path in chat_files(root, files)))
     )
     own = ["class_folders"] if len(names) > 1 else []
     yield from [*others, *own] if unlikely else [*own, *others]

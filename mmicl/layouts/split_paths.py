@@ -77,6 +77,12 @@ def held_out_folders(folder: str, root: Path) -> list[tuple[str, str]]:
     return held_out
 
 
+def shard_split(url: str) -> str:
+    """The split that a shard's name says, or else its folder's. It need not be a local file."""
+    folder, _, name = url.rpartition("/")
+    return file_split(name) or _plain_split(folder.rpartition("/")[2]) or "train"
+
+
 def split_in_path(parts: Iterable[str], default: str = "train") -> str:
     """The split of one of a source's several files, from its folders and its name."""
     *folders, name = parts

@@ -2,11 +2,14 @@
 
 import json
 import random
+import tarfile
 from pathlib import Path
 
 import datasets
+import openpyxl
 import pandas
 import pytest
+from PIL import Image
 
 import mmicl
 from fakes import Fake
@@ -333,3 +336,75 @@ def test_a_key_that_is_given_twice_is_refused(tmp_path):
     for name, text in (("t.jsonl", record), ("t.json", f"[{record}]"), ("c.json", chats)):
         with pytest.raises(UserError, match="is given twice"):
             built(save_text(tmp_path / name, text), tmp_path / "out")
+
+
+def opened(path):
+    with Image.open(path) as picture:
+        picture.load()
+    return picture
+
+
+@pytest.mark.parametrize("record", [question, chat])
+@pytest.mark.parametrize(
+    "held", [opened, lambda path: {"bytes": path.read_bytes(), "path": str(path)}]
+)
+def test_an_image_in_memory_is_held_out_by_its_files_folder(tmp_path, record, held):
+    images = [held(save_image(tmp_path / name / "1.png")) for name in ("train", "test")]
+    key = "image" if record is question else "images"
+    with as_path("data", [record("") | {key: image} for image in images], {}) as path:
+        assert splits_of(path) == ["train", "test"]
+
+
+def test_the_keys_of_joined_frames_name_their_splits(tmp_path):
+    frame = pandas.DataFrame([question(save_image(tmp_path / "1.png"))])
+    with as_path("data", pandas.concat({"train": frame, "test": frame}), {}) as path:
+        assert splits_of(path) == ["train", "test"]
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path):
+    book, name = openpyxl.Workbook(), save_image(tmp_path / "1.png").name
+    book.active.append(["image", "question", "answer", "split"])
+    for split in ("test", None, None, None):
+        book.active.append([name, "?", "a", split])
+    book.active.merge_cells("D2:D4")
+    book.save(tmp_path / "rows.xlsx")
+    assert splits_of(tmp_path / "rows.xlsx") == ["test", "test", "test", "train"]
+
+
+def test_a_folder_of_shards_names_their_split(tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / split).mkdir()
+        with tarfile.open(tmp_path / split / "0.tar", "w") as tar:
+            tar.add(save_image(tmp_path / ".0.png", split), "0.png")
+            tar.add(save_text(tmp_path / ".0.txt", split), "0.txt")
+    rows = Source.resolve(tmp_path).reader().rows()
+    assert [(row.id, row.split) for row in rows] == [
+        ("test/0.tar/0", "test"),
+        ("train/0.tar/0", "train"),
+    ]
+    assert splits_of(tmp_path / "test" / "*.tar") == ["test"]
+
+
+def test_a_folder_of_mic_records_is_not_read_as_its_image_folders(tmp_path):
+    for name in ("0a", "0b"):
+        save_image(tmp_path / "images" / name / "1.png")
+    record = {"input_text": "图?", "input_image": ["images/0a/1.png"], "output_text": "a"}
+    save_lines(tmp_path / "train.jsonl", [record])
+    assert Source.resolve(tmp_path).kind == "mic"
+
+
+def test_a_clip_is_held_out_by_its_folder(tmp_path):
+    clips = [save_text(tmp_path / name / "1.mp4", "") for name in ("train", "test")]
+    rows = [{"video": str(clip), "question": "?", "answer": "a"} for clip in clips]
+    assert splits_of(save_lines(tmp_path / "rows.jsonl", rows)) == ["train", "test"]
+
+
+@pytest.mark.parametrize("kind", ["coco", "coco_instances"])
+def test_an_image_in_cocos_format_is_held_out_by_its_folder(tmp_path, kind):
+    note = {"caption": "a", "category_id": 1, "bbox": [0, 0, 32, 32], "iscrowd": 0}
+    described = {"images": [], "annotations": [], "categories": [{"id": 1, "name": "a"}]}
+    for number, name in enumerate(("train/1.png", "test/1.png")):
+        save_image(tmp_path / name)
+        described["images"].append({"id": number, "file_name": name})
+        described["annotations"].append({"id": number, "image_id": number, **note})
+    assert splits_of(save_json(tmp_path / "all.json", described), kind=kind) == ["train", "test"]

@@ -24,6 +24,8 @@ class ImageSource:
     """Frame `i` of `n`, counted from 0, spread evenly over a video."""
     name: str = field(default="", compare=False)
     """What the text calls a crop when it is not shown, such as "person"."""
+    origin: str = field(default="", compare=False)
+    """The file that it is a copy of, if that is known. Its folders may name a split."""
 
     @classmethod
     def at(cls, folder: Path | str, written: object) -> "ImageSource":

@@ -22,7 +22,7 @@ from mmicl.layouts.base import Layout, Rows, lookup
 from mmicl.layouts.hub.containers import Fields, Part, file_part
 from mmicl.layouts.published.coco import ImageCaptions, coco_group, coco_image
 from mmicl.layouts.rows import LeftOut, Row, convert
-from mmicl.layouts.split_paths import split_in_path
+from mmicl.layouts.split_paths import shard_split
 from mmicl.layouts.splits import folder_split, most_held_out
 
 
@@ -135,13 +135,15 @@ class CaptionShards(Layout):
     """Tars of `key.jpg` beside `key.txt`: a folder of them, or a URL with `{000..011}` or `*`."""
 
     def read(self) -> Rows:
-        for url in self._urls():
+        urls = self._urls()
+        names_repeat = len({Path(url).name for url in urls}) < len(urls)
+        for url in urls:
+            prefix = f"{Path(url).parent.name}/" if names_repeat else ""
             yield from convert(
-                _tar_samples(url, self.opener.ledger),
-                partial(self._rows, split_in_path(url.split("/")[-1:])),
+                _tar_samples(url, self.opener.ledger), partial(self._rows, shard_split(url), prefix)
             )
 
-    def _rows(self, split: str, where: str, record: Any) -> list[Row]:
+    def _rows(self, split: str, prefix: str, where: str, record: Any) -> list[Row]:
         name, fields = record
         if "picture" not in fields:
             raise UserError(f"it has no image of at most {MAX_IMAGE_BYTES >> 20} MB")
@@ -149,11 +151,11 @@ class CaptionShards(Layout):
             raise LeftOut("it has no caption")
         split = most_held_out([split, *map(folder_split, name.split("/")[1:-1])])
         images = (ImageSource(data=fields["picture"]),)
-        return [Row(where, name, "caption", images, (caption,), split=split)]
+        return [Row(where, prefix + name, "caption", images, (caption,), split=split)]
 
     def _urls(self) -> list[str]:
         if Path(self.path).is_dir():
-            return [str(path) for path in self.files("*.tar")]
+            return [str(path) for path in self.files("*.tar", "*/*.tar")]
         try:
             files = [f for url in braceexpand(self.path) for f in fsspec.open_files(url)]
         except (ImportError, ValueError) as error:

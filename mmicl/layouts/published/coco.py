@@ -19,7 +19,7 @@ from mmicl.layouts.base import Layout, Rows, lookup
 from mmicl.layouts.hub.containers import DataSet, Fields, Part, Record, file_part
 from mmicl.layouts.rows import BadRow, LeftOut, Row, convert
 from mmicl.layouts.split_paths import split_in_path
-from mmicl.layouts.splits import split_in_name
+from mmicl.layouts.splits import most_held_out, split_in_name
 
 LICENCE = "annotations CC BY 4.0; photographs under their Flickr owners' terms"
 INSTANCE_FILES = (
@@ -125,6 +125,11 @@ class Captions(ImageCaptions):
                 self._fields,
             )
 
+    def rows_of(self, record: Record) -> Iterator[Row]:
+        for row in super().rows_of(record):
+            split = most_held_out([row.split, self.split_of_images(row.pictures)])
+            yield row if split == row.split else replace(row, split=split)
+
     def _fields(self, record: Any) -> Fields:
         name, places, group, notes = record
         captions = [caption for (caption,) in notes]
@@ -157,7 +162,8 @@ class Instances(Layout):
                     continue
                 name, places, group, notes = record
                 scene = self.picture(*places, str(inner.parent / name))
-                base = Row(where, name, "region", (scene,), (), group=group, split=split)
+                own = most_held_out([split, self.split_of_images([scene])])
+                base = Row(where, name, "region", (scene,), (), group=group, split=own)
                 objects = ((f"{where}, object {note[0]}", note) for note in notes)
                 rows = list(convert(objects, partial(self._object, base, names)))
                 yield from rows

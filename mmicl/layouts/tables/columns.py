@@ -15,7 +15,7 @@ COLUMNS = {
     "image": ("images",),
     "video": (),
     "question": ("questions",),
-    "answer": ("answers", "caption", "label"),
+    "answer": ("answers", "caption", "true_label", "label"),
     "id": (),
     "options": ("choices",),
     "category": (),

@@ -11,7 +11,7 @@ from mmicl.io.config import suggest
 from mmicl.io.errors import UserError
 from mmicl.io.images.sources import DEFAULT_FRAMES, ImageSource
 from mmicl.io.ledger import note_once
-from mmicl.io.tables import TableRow, column_key
+from mmicl.io.tables import CLASSIFIED, TableRow, column_key
 from mmicl.io.text import one_form, text_of
 from mmicl.layouts.base import Rows
 from mmicl.layouts.own_files import RECENT_IMAGES, is_base64_image, is_name, is_path
@@ -97,7 +97,9 @@ class Reading:
         answers = self._answers(row, cells)
         images, numbers = self._sources_of(row, cells, stated)
         is_label = bool(answers) and (layout.classes or "question" not in cells)
-        in_folder = layout.split_of_images(images, answers[0] if is_label else "")
+        has_clip = "video" in cells and cell.is_filled(cells["video"])
+        clips = [layout.image(cells["video"], self._folder)] if has_clip else []
+        in_folder = layout.split_of_images([*images, *clips], answers[0] if is_label else "")
         if "split" in cells and stated:
             split = stated
         else:
@@ -190,7 +192,8 @@ class Reading:
 
     def _unexpected(self) -> UserError:
         columns = ", ".join(self._keys)
-        chats = " For chats, set kind=conversations" if "messages" in self._keys else ""
+        advice = " For chats, set kind=conversations; their JSON must be a plain list, or lines"
+        chats = advice if "messages" in self._keys else ""
         return UserError(f"expected {self._layout.expected}, found {columns:.300}.{chats}")
 
     def _answers(self, row: TableRow, cells: dict[str, Any]) -> tuple[str, ...]:
@@ -262,7 +265,8 @@ class Reading:
         }
 
     def _unasked_task(self) -> str:
-        is_label = self._layout.holds_labels and self._meaning.named.get("answer") == "label"
+        column = self._meaning.named.get("answer")
+        is_label = self._layout.holds_labels and column in ("label", "true_label")
         is_label |= self._meaning.guessed.get("answer") in (*LABEL_NAMES, "category")
         return "classification" if is_label or self._meaning.one_hot else "caption"
 
@@ -342,6 +346,8 @@ class Reading:
         own = [f for f in folders if f.name.lower() in _IMAGE_FOLDERS]
         folders += [path for f in own for path in sorted(f.glob("*/"))]
         above = [] if self._folder == self._layout.folder else [self._layout.folder]
+        if self._keys.keys() >= CLASSIFIED:  # It names images as the command was given them.
+            above.append(Path.cwd())
         return [*own, *(f for f in folders if folder_split(f.name) == split), *above]
 
 
