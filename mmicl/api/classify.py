@@ -19,7 +19,7 @@ from mmicl.api.results import Stored
 from mmicl.classifier.batch import Outcome, label_all
 from mmicl.classifier.config import ClassifierConfig
 from mmicl.classifier.core import Classifier
-from mmicl.classifier.examples import Examples, Pairs, label_text
+from mmicl.classifier.examples import Examples, Pairs, example_rows, group_of, label_text
 from mmicl.classifier.queries import Query, check_reader, known_label, read_queries
 from mmicl.classifier.recent import classifier_of, examples_for
 from mmicl.classifier.table import LabelTable, page_of
@@ -169,6 +169,7 @@ def classify(
         checked = examples_for(remembering, pairs) if remembering else Examples.check(pairs)
         queries = list(reader.queries(images, set(map(label_text, checked.labels))))
         check_reader(config.reader, reader.paths)
+        groups = reader.example_groups() if any(query.group for query in queries) else set()
         if table:
             has_page = any(query.truth for query in queries)
             table.check_work(checked.fingerprint, reader.inputs, has_page=has_page)
@@ -180,9 +181,9 @@ def classify(
             table.begin(classifier.fingerprint)
         note(chosen := classifier.describe())
         outcomes = (
-            label_all(classifier, queries, table.answers, table.add)
+            label_all(classifier, queries, table.answers, table.add, groups=groups)
             if table
-            else label_all(classifier, queries)
+            else label_all(classifier, queries, groups=groups)
         )
         scores = classification.score(outcomes, checked, reject)
         rows = _as_rows(outcomes, checked.labels, reject)
@@ -204,11 +205,17 @@ class _Reader:
     """All that the settings could apply to."""
     inputs: list[Path] = field(default_factory=list)
     """The user's own files and folders of queries."""
+    example_paths: list[Path] = field(default_factory=list)
 
     def examples(self, examples: Any) -> Pairs:
         given = self.stack.enter_context(open_examples(examples, self.settings))
         self.paths += given.paths
+        self.example_paths = given.paths
         return given.pairs
+
+    def example_groups(self) -> set[str]:
+        rows = (row for path in self.example_paths for row in example_rows(path, **self.settings))
+        return set(map(group_of, rows)) - {""}
 
     def queries(self, images: Any, labels: Collection[str]) -> Iterator[Query]:
         if isinstance(images, np.ndarray) and images.ndim == 4:

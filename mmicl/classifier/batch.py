@@ -1,6 +1,6 @@
 """Labelling many images. A damaged one gets its error, and answers are saved as they come."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
@@ -46,9 +46,10 @@ class Answer:
 
 
 class Seen(StrEnum):
-    """Where the classifier has met a query's pixels before."""
+    """Where the classifier has met a query's pixels, or its group, before."""
 
     EXAMPLES = "examples"
+    GROUP = "group"
     TRAINING = "training"
 
 
@@ -72,8 +73,13 @@ def label_all(
     queries: Sequence[Query],
     saved: Mapping[str, Answer] | None = None,
     save: Callable[[Mapping[str, Answer]], None] | None = None,
+    *,
+    groups: Collection[str] = (),
 ) -> list[Outcome]:
-    """`saved` are this classifier's earlier answers, and `save` is given the new ones."""
+    """`saved` are this classifier's earlier answers, and `save` is given the new ones.
+
+    `groups` are those of the examples, such as patients.
+    """
     known, outcomes = dict(saved or {}), list[Outcome]()
     if known:
         note(f"Carrying on from {len(known):,} saved answers.")
@@ -90,6 +96,8 @@ def label_all(
             return Outcome(outcome.query, None, error=str(error))
         if pixels in shown:
             seen = Seen.EXAMPLES
+        elif outcome.query.group in groups:
+            seen = Seen.GROUP
         elif classifier.training_images.holds(bank, outcome.hash):
             seen = Seen.TRAINING
         return replace(outcome, pixels=pixels, seen=seen)

@@ -50,11 +50,18 @@ def resolve_shared(path: str | Path, reader: Mapping[str, Any]) -> Source:
     return replace(source, settings={k: v for k, v in reader.items() if k not in unused})
 
 
-def labelled_images(path: str | Path, **settings: Any) -> list[tuple[AnyImage, str]]:
-    """Each example of any source of classes, with its label as the source spells it.
+def group_of(row: Row) -> str:
+    """The group that a user gave it. A box's is only its image's name, which sources may share."""
+    return "" if row.pictures[0].box else one_form(row.group)
 
-    Of a source with splits of its own, only the training split gives examples, if it has one.
-    """
+
+def labelled_images(path: str | Path, **settings: Any) -> list[tuple[AnyImage, str]]:
+    """Each example of any source of classes, with its label as the source spells it."""
+    return [(image_of(row.pictures[0]), row.answers[0]) for row in example_rows(path, **settings)]
+
+
+def example_rows(path: str | Path, **settings: Any) -> list[Row]:
+    """Of a source with splits of its own, only the training split gives examples, if it has one."""
     rows: list[Row] = []
     for row in resolve_shared(path, settings).labelled().rows():
         try:
@@ -67,8 +74,7 @@ def labelled_images(path: str | Path, **settings: Any) -> list[tuple[AnyImage, s
             raise UserError(f"{row.where}: {row.reason.rstrip('.')}.")
     if not rows:
         raise UserError(f"{path} has no labelled images.")
-    shown = [row for row in rows if row.split == "train"] or rows
-    return [(image_of(row.pictures[0]), row.answers[0]) for row in shown]
+    return [row for row in rows if row.split == "train"] or rows
 
 
 def read_examples(path: str | Path, **settings: Any) -> list[tuple[AnyImage, str]]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmicl.classifier import pixels
 from mmicl.classifier.config import ENCODER_VARIABLE, OWN_ENCODER, USUAL_ENCODER
-from mmicl.io.errors import UserError, note
+from mmicl.io.errors import UserError
 from mmicl.io.images.decoding import ImageLoader
 from mmicl.models.hub import Base, fetch_base
 from mmicl.predictors.base import Predictor
@@ -63,8 +63,11 @@ def choose_features(
     except UserError as error:
         if name:
             raise
-        note(f"{error} Going on without it, less accurately. {ENCODER_VARIABLE} names a copy.")
-        return _own(predictor, sample, images)
+        raise UserError(
+            f"{error} It gives the classifier's features. Set the environment variable "
+            f"{ENCODER_VARIABLE} to a copy's folder, or {ENCODER_VARIABLE}={OWN_ENCODER} for the "
+            "model's own features, which are less accurate."
+        ) from None
     return _dinov2(name or USUAL_ENCODER, base, predictor.device_name)
 
 

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from mmicl.classifier.examples import AnyImage, image_of, resolve_shared
+from mmicl.classifier.examples import AnyImage, group_of, image_of, resolve_shared
 from mmicl.io.config import suggest
 from mmicl.io.errors import UserError
 from mmicl.io.ledger import Ledger
@@ -29,6 +29,7 @@ class Query:
     truth: str = ""
     error: str = ""
     """Why it has no image."""
+    group: str = ""
 
 
 def read_queries(path: Path, labels: Collection[str], reader: Mapping[str, Any]) -> list[Query]:
@@ -106,7 +107,8 @@ def _in_rows(source: Source) -> list[Query]:
 def _as_queries(rows: Iterable[Row | BadRow]) -> Iterator[Query]:
     for row in rows:
         if isinstance(row, Row):
-            yield Query(row.id, image_of(row.pictures[0]), row.answers[0] if row.answers else "")
+            truth = row.answers[0] if row.answers else ""
+            yield Query(row.id, image_of(row.pictures[0]), truth, group=group_of(row))
         elif row.fault:
             yield Query(row.where, None, error=at_place(row.where, row.reason))
 
@@ -121,7 +123,7 @@ def _in_folder(source: Source, labels: Collection[str]) -> list[Query]:
     if source.kind == "imagefolder":
         try:
             rows = source.labelled(unanswered=True).rows(ledger)
-            by_file = {query.image: query.truth for query in _as_queries(rows)}
+            by_file = {query.image: query for query in _as_queries(rows)}
         except NoHeader:  # Its tables hold something else.
             pass
     else:
@@ -129,7 +131,11 @@ def _in_folder(source: Source, labels: Collection[str]) -> list[Query]:
             ledger.use(path)
         ledger.check_folder(root)
         ledger.tell(root)
-    return [Query(str(path), path, by_file.get(path) or by_folder[path.parent]) for path in paths]
+    listed = ((path, by_file.get(path) or Query("", path)) for path in paths)
+    return [
+        replace(query, name=str(path), truth=query.truth or by_folder[path.parent])
+        for path, query in listed
+    ]
 
 
 def _folder_labels(root: Path, folders: set[Path], labels: Collection[str]) -> dict[Path, str]:

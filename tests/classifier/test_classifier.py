@@ -6,7 +6,7 @@ from PIL import Image
 
 import mmicl
 from fakes import Fake, guess
-from helpers import image, tinted
+from helpers import image, save_table, tinted
 from mmicl.classifier import ridge, voting
 from mmicl.classifier.config import ClassifierConfig
 from mmicl.classifier.core import Classifier
@@ -157,11 +157,13 @@ def test_bad_examples_are_named(labels, seeds, message):
         Fake(guess).classify([image(0)], list(zip(map(image, seeds), labels, strict=True)))
 
 
-def test_without_the_usual_encoder_it_says_so_and_goes_on(monkeypatch, capfd, tmp_path):
+def test_without_the_usual_encoder_other_features_must_be_asked_for(monkeypatch, tmp_path):
     monkeypatch.delenv("MMICL_ENCODER")
     monkeypatch.setattr("mmicl.classifier.features.USUAL_ENCODER", str(tmp_path))
+    with pytest.raises(mmicl.UserError, match="MMICL_ENCODER=model"):
+        fitted(World(0.1), pixels([0, 1], [0]))
+    monkeypatch.setenv("MMICL_ENCODER", "model")
     assert World(0.1).classify([pixels([1], [5])[0][0]], pixels([0, 1], [0])) == ["c1"]
-    assert "Going on without it" in capfd.readouterr().err
     with pytest.raises(mmicl.UserError, match=r"no config\.json"):
         fitted(World(0.1), pixels([0, 1], [0]), encoder=str(tmp_path))
 
@@ -205,3 +207,27 @@ def test_a_chat_model_votes_in_turns(models):
     (prediction,) = fitted(model, examples, context=1, shots=2).predict([image(9)])
     assert prediction.vote.prompt.count("assistant") == 7 and len(prediction.vote.shown) == 6
     assert [*prediction.probabilities.values()] == pytest.approx([*prediction.vote.shares.values()])
+
+
+def test_a_query_of_an_examples_group_is_not_scored(tmp_path):
+    patients = {"train": ["ann", "bob", "", ""], "test": ["ann", "cat", "", "dan"]}
+    for offset, (split, groups) in enumerate(patients.items()):
+        rows = []
+        for n, (picture, label) in enumerate(pixels([0, 1], [offset, offset + 2])):
+            picture.save(tmp_path / f"{split}{n}.png")
+            rows.append({"image": f"{split}{n}.png", "label": label, "group": groups[n]})
+        save_table(tmp_path / f"{split}.csv", rows)
+    result = mmicl.classify(tmp_path / "test.csv", World(0.1), tmp_path / "train.csv")
+    assert result.to_pandas().correct.tolist() == [None, True, True, True]
+    assert "1 of the queries share a group with an example" in str(result)
+
+
+def test_its_own_table_is_scored_against_the_true_labels_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    queries, examples = [], pixels([0, 1], [0])
+    for n, (picture, _) in enumerate(pixels([0, 1], [1, 2])):
+        picture.save(f"{n}.png")
+        queries.append((f"{n}.png", "c0" if n < 3 else "c1"))
+    (tmp_path / "out").mkdir()
+    mmicl.classify(queries, World(0.1), examples, "out/labels.csv")
+    assert mmicl.classify("out/labels.csv", World(0.1), examples).metrics["accuracy"] == 75

@@ -82,6 +82,7 @@ def left_out(outcomes: Sequence[Outcome]) -> list[str]:
     seen = Counter(outcome.seen for outcome in answered)
     reasons = {
         "are among the examples": seen[Seen.EXAMPLES],
+        "share a group with an example": seen[Seen.GROUP],
         "are images that the model was trained on": seen[Seen.TRAINING],
         "have no true label": sum(not outcome.query.truth for outcome in answered),
     }
