@@ -7,6 +7,9 @@ REPLY_TOKENS = 512
 
 _FENCED = re.compile(r"(```+|~~~+)(?:[\w+-]*[ \t]*\r?\n(?=\s*[^\s`~]))?(.*?)(?:\1|\Z)", re.DOTALL)
 _BEFORE_FENCE = re.compile(r"\A[^\n`~]*:\s*(?=```|~~~)")
+_END_TOKEN = re.compile(
+    r"(?:</s>|<eos>|<end_of_(?:turn|utterance)>|<\|(?:im_end|endoftext|end|eot_id)\|>)\Z"
+)
 _BOLD_START = re.compile(r"\A\*\*([^*\s][^*\n]*)\*\*(?!\w)")
 _WRAPPERS = [
     re.compile(pattern + r"[.!]?", re.DOTALL | re.IGNORECASE)
@@ -30,8 +33,8 @@ class CutReply(str):
 
 
 def unwrapped(reply: str) -> str:
-    """A reply without code fences, and without the quotes, bold or tags round the whole of it."""
-    text = _BEFORE_FENCE.sub("", reply.strip())
+    """A reply without its end token, code fences, and the quotes, bold or tags round it all."""
+    text = _BEFORE_FENCE.sub("", _END_TOKEN.sub("", reply.strip()))
     text = _FENCED.sub(lambda fenced: fenced[2].strip(), text)
     for _ in range(_MOST_WRAPPERS):
         text = _BOLD_START.sub(r"\1", text.strip())

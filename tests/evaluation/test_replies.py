@@ -61,6 +61,7 @@ def test_wrong_open_replies(truth, reply):
         *[("yes", "Yes, there is a dog."), ("No", "No. It is empty.")],
         *[("7", "7\nThe answer is obtained by adding."), ("the answer is 42", "The answer is 42")],
         *[("cat", "cat\n\nQuestion: And this? Answer: dog"), ("a\nb", "a\nb")],
+        *[("cat", "Cat</s>"), ("1.50", '{\n"sure": true,\n"answer": 1.50\n}')],
     ],
 )
 def test_right_open_replies(truth, reply):
@@ -105,6 +106,10 @@ def test_right_open_replies(truth, reply):
         ("Here it is:\n```text\nblue\n```\nI hope that helps.", "B"),
         ('```json\n{"answer": "C"}\n```', "C"),
         ("```D```", "D"),
+        *[("b", "B"), ("(a)", "A"), ("c)", "C"), ("Answer: option d", "D"), ("B<|im_end|>", "B")],
+        *[("I think A.", "A"), ("A - see the paint", "A"), ("B - see the paint", "B")],
+        *[('{"why": "red is absent", "Choice": "B"}', "B"), ("There is no red", None)],
+        *[("A goes with it", "A"), ("A most likely", "A"), ("A likely story", None)],
         ("A cat sits on a green mat.", "C"),
     ],
 )
@@ -132,6 +137,8 @@ def test_a_choice_is_read_alike_however_its_candidates_are_worded(reply, letter)
         ("No, it is not.", ["yes", "no"], "no"),
         ("Yes. Wait, no.", ["yes", "no"], "no"),
         ("Yes or no", ["yes", "no"], None),
+        ("I have no idea", ["yes", "no"], None),
+        ("There is no doubt: yes", ["yes", "no"], "yes"),
         ("It is not ripe.", ["ripe", "not ripe"], "not ripe"),
         ("Answer: b", LETTERS, "B"),
     ],
@@ -211,6 +218,14 @@ def test_a_column_of_truths_is_not_taken_for_the_replies(score, name):
     said = score(text, status=2)
     assert f"'answer' or '{name.lower().replace(' ', '_')}'" in said and "--column" in said
     assert (score(text, "--column", name), score(text, "--column", "answer")) == (50, 100)
+
+
+def test_a_reply_that_its_file_marks_as_cut_is_no_answer(score):
+    assert score("id,prediction,finish_reason\n1,Paris,length\n2,Lima,stop\n") == 50
+
+
+def test_an_answer_in_json_counts_whole_where_the_truth_is_json():
+    assert credit("table", '{"answer": "a", "n": 1}', '{"answer": "a", "n": 2}') == 0
 
 
 def test_a_column_that_is_not_in_doubt_is_read(score):

@@ -18,6 +18,10 @@ from mmicl_eval.metrics.questions import Prediction
 _IDS = ("question_id", "id", "image_id", "index", "identifier", "image")
 _ANSWERS = ("prediction", "answer", "text", "caption", "response", "reply")
 _MAYBE_TRUTHS = ("answer", "text", "caption")
+_ENDINGS = ("finish_reason", "stop_reason")
+_CUT_SHORT = ("length", "max_tokens")
+_MANY_PLACES = 20
+"""So many places counted from 0 would hardly be without a 0."""
 _SAY_WHICH = "Say which column holds them with --column NAME."
 _LIKE_A_REPLY = re.compile(
     r"(?:\w+_)?(?:pred|predict|prediction|response|reply|output|generation|completion|guess)s?"
@@ -27,7 +31,7 @@ _LIKE_A_REPLY = re.compile(
 _NO_REPLY = re.compile(
     r"(?:\w+_)?id|(?:question|prompt|image|option|choice|gt|gold|true)s?(?:_\w+)?|[a-h]|index"
     r"|identifier|hint|category|group|split|model|metadata|label|target|truth|ground_truth|reference"
-    r"|confidence|score|correct"
+    r"|confidence|score|correct|(?:finish|stop)_reason"
 )
 
 
@@ -66,6 +70,8 @@ class ReplyFile:
     column: str = ""
     numbered_from: int | None = None
     """Where the replies are the options' places, the number of the first."""
+    is_data: bool = False
+    """Whether the same file was given for the questions and their true answers."""
     _chosen: str = ""
     _others: Sequence[str] = ()
     """The columns that are left unread, and whose names do not say what they hold."""
@@ -95,7 +101,10 @@ class ReplyFile:
             if isinstance(mapping, dict):
                 return {name: {"reply": text_of(reply)} for name, reply in mapping.items()}
         named, column = by_id(rows), self._choose_column(rows)
-        return {name: {"reply": self.text(row, column)} for name, row in named.items()}
+        return {
+            name: {"reply": self.text(row, column), "cut": _was_cut(row)}
+            for name, row in named.items()
+        }
 
     def _choose_column(self, rows: Sequence[TableRow]) -> str:
         """The one that is wanted, or `prediction`, or else the only one named like a reply."""
@@ -118,12 +127,13 @@ class ReplyFile:
         """What a benchmark read from it, once no doubt is left about its column and its numbers."""
         if self.column and not self._chosen:
             raise UserError(f"{self.path} is in a format with fixed fields. Leave out --column.")
-        doubtful = not self.column and self._chosen in _MAYBE_TRUTHS and self._others
+        doubtful = not self.column and self._chosen in _MAYBE_TRUTHS
         if doubtful and all(prediction.answer in prediction.truths for prediction in predictions):
-            raise UserError(
-                f"{self.path}: every cell of '{self._chosen}' is the true answer, so "
-                f"{_could_be([self._chosen, *self._others])}"
-            )
+            problem = f"{self.path}: every cell of '{self._chosen}' is the true answer"
+            if self._others:
+                raise UserError(f"{problem}, so {_could_be([self._chosen, *self._others])}")
+            if self.is_data:
+                raise UserError(f"{problem}, as it is --data too. Give the file of the replies.")
         numbered = [prediction for prediction in predictions if _number(prediction) is not None]
         if self.numbered_from is None:
             _refuse_doubtful_places(numbered, len(predictions), self.path)
@@ -141,9 +151,15 @@ class ReplyFile:
         return replace(prediction, reply=prediction.candidates[place] if is_option else "")
 
 
+def _was_cut(row: TableRow) -> bool:
+    """Whether a row says, as servers do, that its reply ended at the limit of tokens."""
+    return any(row.cells.get(name) in _CUT_SHORT for name in _ENDINGS)
+
+
 def _number(prediction: Prediction) -> int | None:
     """The reply to a choice, if it is a bare number. To yes or no, 1 and 0 say just that."""
-    said, candidates = prediction.said, [text.lower() for text in prediction.candidates]
+    said = prediction.said.removesuffix(".0")  # pandas writes so a column that has a gap.
+    candidates = [text.lower() for text in prediction.candidates]
     is_choice = candidates and candidates != ["yes", "no"]
     return int(said) if is_choice and said.isdecimal() and len(said) < 5 else None
 
@@ -163,7 +179,8 @@ def _refuse_doubtful_places(numbered: Sequence[Prediction], total: int, path: Pa
     ]
     if len(places) < max(2, total / 5):
         return
-    from_one = all(number for number, _ in places) and any(n == count for n, count in places)
+    has_last = any(number == count for number, count in places)
+    from_one = all(number for number, _ in places) and (has_last or len(places) >= _MANY_PLACES)
     if from_one or any(map(_has_numbers, numbered)):
         raise UserError(
             f"{path}: the replies are numbers, and seem to be the options' places. Say what the "
@@ -187,7 +204,7 @@ def join(
         raise UserError(
             f"{path} lacks {len(missing)} of {len(keys)} predictions, such as '{missing[0]}'. "
             "A partial file is not scored. For a subset, give the limit, shots and seed that "
-            "chose it."
+            "chose it, and unseen_by=RUN if a run's training images were left out."
         )
     return [replace(blank, **answers[key]) for blank, key in zip(blanks, keys, strict=True)]
 

@@ -18,21 +18,27 @@ _AFTER = r"(?![\w+\-−#%°]|[.,/:]\d|['’]t\b)"
 _ENDS_CLAUSE = re.compile(r"""[*"'`\])]*[ \t]*(?:[.,;:!?)\n]|$|(?:or|and|because)\b)""")
 # These follow an option's letter, and never the article "A": marks, verbs and linking words.
 _FOLLOWS_LETTER = re.compile(
-    r"[.):,;?*\]]| *(?:\n|$)"
+    r"[.):,;?*\]]| *(?:\n|$)| [-–—] "
     r"| (?:is|isn't|was|has|does|seems|fits|matches|looks|appears|describes|shows|depicts|applies"
     r"|corresponds|makes|works|suits|agrees|captures|represents|best|because|or|and|but|nor|as"
     r"|since|based|given|due|for|from|with|in|on|at|by|of|to|if|so|which|that|here|then|it|the"
-    r"|though|although|considering|judging|according|overall)\b(?!-)"
+    r"|though|although|considering|judging|according|overall|goes|stands|wins|names|identifies)\b(?!-)"
+    r"| (?:most )?(?:clearly|probably|likely)(?:[.!]|$)|['’]s (?:right|correct|the)\b"
 )
 _WITHIN_SENTENCE = re.compile(r"\b(?:[a-z]+|Option|Choice|Letter|Answer|Select|Choose|Pick) $")
 _NAMES_OPTION = re.compile(r"\b(?:option|choice|letter) $", re.IGNORECASE)
 _NO_ARTICLE_BEFORE = re.compile(
     r" (?:would|should|could|must|will|can|may|might) (?:be|fit|seem|match)\b"
-    r"| (?:[a-z]+ly )?(?:[aei]|o(?!n))[a-z]| [a-z]+ly (?:is|fits|matches|seems|describes)\b"
+    r"| (?:[a-z]+ly )?(?:[aei]|o(?!n))[a-z]| [a-z]+ly (?:is|fits|matches|seems|describes|names)\b"
 )
-_STARTS_CLAUSE = re.compile(r"(?:^|[.,;:!?(*\[\n]|\b(?:option|so|but|is|it's|not|or|and)) *$", re.I)
+_STARTS_CLAUSE = re.compile(
+    r"(?:^|[.,;:!?(*\[\n]|\b(?:option|so|but|is|it's|not|or|and|be|think|say|probably)) *$", re.I
+)
+_SMALL_LETTER = re.compile(r"(?:option |choice )?([a-z])\)?", re.IGNORECASE)
+_NO_AS_IN_NONE = re.compile(r"no (?:idea|clue|doubt)\b", re.IGNORECASE)
 _NEGATES = re.compile(
-    r"(?:\b(?:not|never|neither|nor|cannot|rather than|instead of|rules? out)|n't) "
+    r"(?:\b(?:not|never|neither|nor|cannot|rather than|instead of|rules? out"
+    r"|(?:there is|there are|there's|see) no)|n't) "
     r"""(?:(?:be|an?|the|option|think it(?:'s| is)) )*[(*"']*$""",
     re.IGNORECASE,
 )
@@ -65,7 +71,7 @@ def find_choice(reply: str, candidates: Sequence[str], options: Sequence[str] = 
     """
     if reply in candidates:
         return reply
-    text = replies.own_turn(unwrapped(replies.without_reasoning(reply)))
+    text = replies.own_turn(replies.answer_field(unwrapped(replies.without_reasoning(reply))))
     index = _chooser(tuple(candidates), tuple(options)).choose(text) if text else None
     return None if index is None else candidates[index]
 
@@ -140,7 +146,8 @@ class _Chooser:
             wanted = form(text)
             if equal := [index for index, name in self._texts if form(name) == wanted]:
                 return equal[0]
-        return self._letters.get(text)
+        letter = None if self._yes_no else _SMALL_LETTER.fullmatch(text)
+        return self._letters.get(letter[1].upper() if letter else text)
 
     def _mentioned(self, text: str) -> int | None:
         mentions = self._mentions(text)
@@ -161,6 +168,8 @@ class _Chooser:
     def _mentions(self, text: str) -> list[_Mention]:
         mentions = []
         for match in self._pattern.finditer(text):
+            if _NO_AS_IN_NONE.match(text, match.start()) and match[0].lower() == "no":
+                continue
             if match["number"]:
                 index = int(match["number"])
             elif match["word"]:

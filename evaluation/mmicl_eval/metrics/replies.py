@@ -1,5 +1,6 @@
 """Reading a reply: its reasoning is set aside, and the answer that it states last is its answer."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ _STATES = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE | re.MULTILINE,
 )
+_ANSWER_KEYS = ("final_answer", "answer", "choice", "option", "prediction", "label")
 _ENDS = re.compile(r"</answer>|<\|end_of_box\|>", re.IGNORECASE)
 _RETRACTS = re.compile(
     r"\b(?:wait|actually|sorry|correction|on second thoughts?|I meant?|or rather)\b[,:.!]*"
@@ -83,6 +85,17 @@ def goes_on_to_next_question(reply: str) -> bool:
     return bool(_NEXT_QUESTION.search(without_reasoning(reply).strip()))
 
 
+def answer_field(text: str) -> str:
+    """The answer in a JSON object, whatever else that holds. Any other text stays."""
+    try:
+        fields = json.loads(text, parse_int=str, parse_float=str) if text.startswith("{") else {}
+    except (ValueError, RecursionError):
+        return text
+    named = {key.lower(): value for key, value in fields.items()}
+    value = next((named[key] for key in _ANSWER_KEYS if key in named), None)
+    return value if isinstance(value, str) else text
+
+
 def statements(text: str) -> list[str]:
     """The line after each "Answer:", "the answer is" and the like, in order."""
     marks, lines = list(_STATES.finditer(text)), []
@@ -121,7 +134,7 @@ def without_explanation(statement: str) -> str:
 
 def final_answers(text: str) -> list[str]:
     """The readings of an open reply: its last statement, or else its first line."""
-    text = own_turn(text)
+    text = own_turn(answer_field(text))
     stated = statements(text)
     line = stated[-1] if stated else text.split("\n")[0]
     if corrected := correction(text, stated):
