@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from mmicl.io.errors import UserError
+from mmicl.io.errors import UserError, shorten
 from mmicl.io.images.bank import ImageBank
 from mmicl.layouts.folders.class_folders import ClassFolders
 from mmicl.layouts.rows import Row
@@ -61,6 +61,25 @@ def check_held_out(build: DataConfig, benchmarks: Mapping[str, Benchmark]) -> No
                     "trains on. Set evaluate.split=test, with one class_split for the whole "
                     "recipe, or name another folder in test."
                 )
+
+
+def check_unseen(build: DataConfig, proof: Benchmark) -> None:
+    """Refuse a proof on another folder's copy of a training class. A number names no class."""
+    if not isinstance(proof, FewShot):
+        return
+    for name, source in build.sources.items():
+        if not source.is_n_way or Path(source.layout.path).resolve() == Path(proof.data).resolve():
+            continue
+        rows = (row for row in source.layout.read() if isinstance(row, Row))
+        trained = {text.casefold() for row in rows if row.split == "train" for text in row.answers}
+        tested = (text for text in proof.class_names() if not text.isdecimal())
+        if seen := sorted(text for text in tested if text.casefold() in trained):
+            raise UserError(
+                f"The proof is on unseen classes, but the source '{name}' trains on {len(seen)} "
+                f"of those of {proof.data}: {shorten(seen, 200)}. List their folders in a file, "
+                "one on each line, and give each source of them sources.NAME.leave_out=FILE. If "
+                "only the names are the same, rename the test's folders."
+            )
 
 
 def refuse_idle_settings(benchmark: Benchmark, trials: list[Trial]) -> None:

@@ -153,6 +153,7 @@ class Teach(Recipe):
             if self._has_data:
                 sufficiency.check_phase(name, phase, build)
                 sufficiency.check_held_out(build, benchmarks)
+                sufficiency.check_unseen(build, benchmarks["evaluate"])
         if self._has_data:
             shapes |= sufficiency.check_proof(benchmarks)
         trainings = {name: self.training("lora", self._tuning(name, out)) for name in self.phases}

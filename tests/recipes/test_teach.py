@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 from collections import Counter
+from itertools import product
 
 import pytest
 import torch
@@ -160,14 +161,14 @@ def test_the_export_follows_made_up_labels_in_stock_transformers(taught, home):
     assert str(user) in (home / "export" / "README.md").read_text()
 
 
-def test_it_carries_on_after_stops_and_names_test_classes_that_training_saw(
+def test_it_carries_on_after_stops_and_asks_about_no_image_that_training_saw(
     world, models, tmp_path, monkeypatch
 ):
     data = class_folders(tmp_path / "data" / "all", 16, 4).parent
     for name in range(5):  # Each class has four images that training may see, and two others.
-        shutil.copytree(data / "all" / f"kind_{name}", data / "few" / f"kind_{name}")
+        shutil.copytree(data / "all" / f"kind_{name}", data / "few" / f"own_kind_{name}")
         for number in (4, 5):
-            save_image(data / "few" / f"kind_{name}" / f"{number}.png")
+            save_image(data / "few" / f"own_kind_{name}" / f"{number}.png")
     words = [*brief("native"), f"model.pretrained={saved_model('smolvlm', models)}", f"data={data}"]
     words += ["sources.classes.path=all", "sources.questions.path=all"]
     words += ["class_split.test=0", "test=few", "evaluate.split=all", "phases.pairs.resolution=16"]
@@ -180,16 +181,14 @@ def test_it_carries_on_after_stops_and_names_test_classes_that_training_saw(
     assert [job.config.out.name for job in launched] == ["pairs", "pairs", "small", "small"]
     assert [job.config.model.max_pixels for job in launched] == [256, 256, None, None]
     assert log_of(out / "train" / "small", "step") == [1, 2]
-    trained = Dataset(out / "episodes" / "pairs").manifest.classes["train"]
-    seen = [name for name in (f"kind {n}" for n in range(5)) if name in trained]
-    assert f"of these classes: {', '.join(seen)}." in (out / "report.html").read_text()
+    assert "None of them is among" in (out / "report.html").read_text()
     before, after = (
         [p.id for p in read_predictions(next(out.glob(f"{name}/predictions/*")))[1]]
         for name in ("eval-before", "eval")
     )
     assert before == after
     shown = Dataset(out / "episodes" / "small").episodes("train")
-    leaked = {sample.id for episode in shown for sample in episode.demonstrations}
+    leaked = {f"own_{sample.id}" for episode in shown for sample in episode.demonstrations}
     assert any((data / "few" / name).exists() for name in leaked)
     assert not leaked & {asked.partition(":")[2] for asked in after}
     assert mmicl.load(out).trained_weights == mmicl.load(out / "train" / "small").trained_weights
@@ -226,6 +225,20 @@ def test_mistakes_stop_it_before_any_work(cli, models, tmp_path, classes, words,
     words = [*given, *BRIEF, *words, "--data", data, "--out", tmp_path / "out"]
     assert message in " ".join(cli("run", "teach", *words, status=2).err.split())
     assert not (tmp_path / "out").exists()
+
+
+def test_a_proof_on_classes_that_another_folder_trains_on_is_refused(cli, models, tmp_path):
+    class_folders(tmp_path / "in" / "all", 16, 4)
+    names = [f"Kind_{number}" for number in range(5)]
+    for name, number in product(names, range(4)):
+        save_image(tmp_path / "in" / "few" / name / f"{number}.png")
+    words = [*BRIEF, f"model.pretrained={saved_model('smolvlm', models)}", "class_split.test=0"]
+    words += ["sources.classes.path=all", "sources.questions.path=all", "test=few"]
+    words += ["evaluate.split=all", "--data", tmp_path / "in", "--out", tmp_path / "out"]
+    assert "sources.NAME.leave_out=FILE" in cli("run", "teach", *words, status=2).err
+    listed = save_text(tmp_path / "seen.txt", "\n".join(names))
+    words += [f"sources.{name}.leave_out={listed}" for name in ("classes", "questions")]
+    cli("run", "teach", *words, "--dry-run")
 
 
 def test_the_commands_of_a_dry_run_do_the_recipes_work(cli, in_process, models, tmp_path):

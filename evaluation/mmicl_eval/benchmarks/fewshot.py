@@ -87,6 +87,10 @@ class FewShot(Benchmark):
             trials.append(Trial(name, setting | {"split": split} | facts, questions))
         return trials
 
+    def class_names(self) -> set[str]:
+        """Those of the split that is asked."""
+        return {name for row in self._rows()[1] for name in row.answers}
+
     def _rows(self) -> tuple[str, list[Row]]:
         """The split that is asked, and its rows."""
         rows: list[Row] = []
