@@ -13,7 +13,12 @@ from mmicl.models.checkpoint import read_info
 from mmicl.outputs.identity import of_settings
 from mmicl.predictors.base import Predictor
 from mmicl.predictors.copies import load_copies
-from mmicl.predictors.loading import check_local, is_endpoint, training_images_of
+from mmicl.predictors.loading import (
+    check_local,
+    is_endpoint,
+    known_training_images,
+    training_images_of,
+)
 from mmicl_eval.running.runner import Loader
 
 Model = PathLike | Predictor
@@ -28,8 +33,19 @@ class ChosenModel(NamedTuple):
     training_images: ImageSet
 
 
+def images_unseen_by(run: object) -> ImageSet:
+    """The training images of the run that the setting `unseen_by` names, if it is given."""
+    if not run:
+        return ImageSet()
+    if not (images := training_images_of(str(run))) and not check_local(str(run)):
+        raise UserError(
+            f"unseen_by has no effect: no training images of {run} are known. Give a training run."
+        )
+    return images
+
+
 def find_model(model: Model, values: Mapping[str, Any]) -> ChosenModel:
-    unseen = training_images_of(str(run)) if (run := values.get("unseen_by")) else ImageSet()
+    unseen = images_unseen_by(values.get("unseen_by"))
     if isinstance(model, Predictor):
         for key in sorted(values.keys() & {"model", "device", "precision"}):
             raise UserError(f"The model is loaded already, so give its {key} to mmicl.load.")
@@ -38,7 +54,10 @@ def find_model(model: Model, values: Mapping[str, Any]) -> ChosenModel:
                 "The model is loaded already, on one device. Give its name in place of it, or "
                 "leave out ranks."
             )
-        return ChosenModel(lambda: model, "", model.training_images | unseen)
+        trained = model.training_images
+        if not trained and model.checkpoint:
+            trained = known_training_images(model.checkpoint)
+        return ChosenModel(lambda: model, "", trained | unseen)
     name = as_text("model", model, "a path, a name, a URL, or a model from mmicl.load")
     checkpoint, changes = check_local(name), values.get("model", {})
     if not isinstance(changes, dict):

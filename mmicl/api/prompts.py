@@ -10,10 +10,10 @@ from pydantic import Field
 from mmicl.io.config import Section, validate
 from mmicl.io.errors import UserError, printable
 from mmicl.io.files import Folder
+from mmicl.models.checkpoint import RUN_FORMAT, RUN_INFO
 from mmicl.models.config import LossOn
 from mmicl.predictors.loading import is_endpoint, locate, model_config
 from mmicl.shards.reader import Dataset
-from mmicl.training.job import RUN_FORMAT, RUN_INFO
 
 
 class PromptSettings(Section):

@@ -1,7 +1,7 @@
 """Scoring predictions that were saved, ours or in a benchmark's official format."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,13 @@ from typing import Any
 from mmicl.api.arguments import PathLike, as_text, gather, workflow, wrong_type
 from mmicl.api.evaluate import as_benchmark
 from mmicl.api.in_memory import Data
+from mmicl.api.models import images_unseen_by
 from mmicl.api.results import Scored
 from mmicl.io.config import validate
-from mmicl.io.errors import UserError
+from mmicl.io.errors import UserError, shorten
 from mmicl_eval.benchmarks import find_benchmark, scoring
 from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.benchmarks.published import Published
 from mmicl_eval.benchmarks.submissions import ReplyFile
 from mmicl_eval.compare.comparing import predictions_in
 from mmicl_eval.metrics.questions import Prediction
@@ -26,7 +28,7 @@ _SETTINGS_OF_ASKING = {
 }
 _SETTINGS_OF_CHOOSING = {
     *("limit", "split", "categories", "pictured", "layout", "letters", "show_options"),
-    *("shots", "ways", "labels", "demonstrations", "pool", "seed"),
+    *("shots", "ways", "labels", "demonstrations", "pool", "seed", "unseen_by"),
 }
 """They choose the questions, which our own predictions files hold."""
 
@@ -63,12 +65,16 @@ def score(
     chosen = validate(find_benchmark(name), values | {"data": ""})
     path = predictions_in(Path(as_text("predictions", predictions)))
     with nullcontext(chosen) if data is None else as_benchmark(name, data, values) as chosen:
-        replies = ReplyFile(path, chosen.encoding, column, numbered_from)
+        is_data = path.resolve() == Path(chosen.data).resolve()
+        replies = ReplyFile(path, chosen.encoding, column, numbered_from, is_data)
         if scoring.is_ours(path):
             answered = _read_ours(replies, name, chosen)
         else:
             _refuse_unused(chosen, _SETTINGS_OF_ASKING, "mmicl score asks no model")
-            answered = replies.checked(chosen.read_submission(replies))
+            if chosen.origin:
+                _refuse_unused(chosen, {"unseen_by"}, "a published benchmark stays whole")
+            asked = chosen.leaving_out(images_unseen_by(chosen.unseen_by))
+            answered = replies.checked(asked.read_submission(replies))
         summary = scoring.summarise(chosen, answered)
     return Scores(path, {"benchmark": name, "rule": chosen.rule} | summary)
 
@@ -82,7 +88,27 @@ def _read_ours(file: ReplyFile, name: str, benchmark: Benchmark) -> list[Predict
     saved_name, answered = scoring.read_predictions(file.path)
     if saved_name != name:
         raise UserError(f"{file.path} holds predictions for {saved_name}, not {name}.")
+    _refuse_other_truths(answered, benchmark, file.path)
     return answered
+
+
+def _refuse_other_truths(answered: list[Prediction], benchmark: Benchmark, path: Path) -> None:
+    """Ours are scored by their own true answers, so data that was corrected since is refused."""
+    if not isinstance(benchmark, Published) or benchmark.origin or not benchmark.data:
+        return
+    now: dict[tuple[str, str], Prediction] = {}
+    with suppress(UserError):  # It may need settings of the reader, which ours do not take.
+        now = {(blank.id, blank.question): blank for blank in benchmark.blank_predictions()}
+    for saved in answered:
+        blank = now.get((saved.id, saved.question))
+        if not blank or not blank.truths or any("image" in truth for truth in blank.truths):
+            continue  # An image's number depends on the demonstrations before it.
+        if blank.candidates in ([], saved.candidates) and blank.truths != saved.truths:
+            raise UserError(
+                f"The true answer of '{saved.id}' is {shorten(saved.truths)} in {path}, and "
+                f"{shorten(blank.truths)} in {benchmark.data}. To score by the second, give the "
+                "answers.jsonl in the evaluation's submission folder. Or leave out --data."
+            )
 
 
 def _refuse_unused(benchmark: Benchmark, names: set[str], reason: str) -> None:

@@ -1,5 +1,7 @@
 """A checkpoint: `mmicl.json`, and in safetensors every weight that its bases do not hold."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +15,7 @@ from mmicl.io.images.sets import ImageSet
 from mmicl.models.config import ModelConfig
 from mmicl.outputs import migrations
 from mmicl.outputs.identity import counted, later_settings
+from mmicl.outputs.owning import OutputFolder
 
 FORMAT = "mmicl-checkpoint"
 VERSION = 2
@@ -22,6 +25,8 @@ WEIGHTS = "weights.safetensors"
 CHECKPOINTS = "checkpoints"
 TRAINING_IMAGES = "mmicl-training-images.npy"
 BEST = "best"
+RUN_INFO = "run.json"
+RUN_FORMAT = "mmicl-run"
 EXPORT_INFO = "mmicl-export.json"
 EXPORT_FORMAT = "mmicl-export"
 RECIPE_INFO = "recipe.json"
@@ -191,3 +196,47 @@ def find_checkpoint(path: Path) -> Path:
             f"with the same command, or name the checkpoint: {last}"
         )
     return last
+
+
+def lineage(checkpoint: Path | None) -> Iterator[tuple[Path, dict[str, Any] | None]]:
+    """A checkpoint, and then those that it started from, as far as they still are.
+
+    Each comes with its `run.json`, unless it lies apart from its run.
+    """
+    seen = set()
+    while checkpoint and (folder := checkpoint.resolve()) not in seen:
+        seen.add(folder)
+        run = folder.parent.parent
+        if folder.parent.name != CHECKPOINTS or not (run / RUN_INFO).is_file():
+            yield folder, None
+            return
+        record = Folder(run).read_record(RUN_INFO, RUN_FORMAT)
+        yield folder, record
+        checkpoint = _start_of(run, record["config"])
+
+
+def places_of(written: str, run: Path) -> list[Path]:
+    """Where a path in a run's settings may be.
+
+    It was written from another working folder, and it may have moved together with the run.
+    """
+    path = Path(written)
+    return [path, *(parent / path for parent in run.parents), run.parent / path.name]
+
+
+def _start_of(run: Path, config: dict[str, Any]) -> Path | None:
+    """The checkpoint that a run began with, by its weights: its path may hold others by now."""
+    if not config["init"] or not (run / OWNER_FILE).is_file():
+        return None
+    weights = OutputFolder(run).identity().get("init")
+    for place in places_of(config["init"], run):
+        with suppress(UserError, OSError):
+            for checkpoint in _checkpoints_of(place):
+                if read_info(checkpoint).fingerprint == weights:
+                    return checkpoint
+    return None
+
+
+def _checkpoints_of(place: Path) -> Iterator[Path]:
+    yield from list_checkpoints(place)
+    yield find_checkpoint(place)

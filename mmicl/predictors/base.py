@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -65,6 +66,8 @@ class Predictor(ABC):
     """The classes that training saw, where they are known."""
     training_images: ImageSet = ImageSet()
     """The images that training saw, where they are known. An evaluation leaves them out."""
+    checkpoint: Path | None = None
+    """Where it was loaded from. If that lists no training images, its run may know them."""
     settings: Mapping[str, Any] = {}
     """The model's settings and precision as they came to be, for results to record."""
     trained_weights: str = ""

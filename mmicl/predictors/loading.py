@@ -1,5 +1,6 @@
 """Finding the kind of model that a name stands for, and loading it."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,8 @@ from mmicl.models.checkpoint import (
     TRAINING_IMAGES,
     find_checkpoint,
     is_ours,
+    lineage,
+    places_of,
     read_info,
     read_training_images,
     trained_config,
@@ -18,6 +21,7 @@ from mmicl.models.checkpoint import (
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import SETTINGS, fetch_base, fetch_folder
 from mmicl.predictors.base import Predictor
+from mmicl.shards.streaming import open_dataset
 
 if TYPE_CHECKING:
     import torch
@@ -79,7 +83,26 @@ def training_images_of(name: str) -> ImageSet:
     if is_endpoint(name) or _is_preset(name):
         return ImageSet()
     folder = check_local(name) or fetch_folder(name, patterns=[*SETTINGS, TRAINING_IMAGES])
-    return read_training_images(folder)
+    return known_training_images(folder)
+
+
+def known_training_images(folder: Path) -> ImageSet:
+    """A model's list. For runs that kept none, the images of their data sets that still exist."""
+    if images := read_training_images(folder):
+        return images
+    for checkpoint, record in lineage(folder):
+        if record:
+            images |= _images_of_data(checkpoint.parent.parent, record)
+    return images
+
+
+def _images_of_data(run: Path, record: dict[str, Any]) -> ImageSet:
+    for place in places_of(record["config"]["data"], run):
+        with suppress(UserError, OSError):
+            if (dataset := open_dataset(place)).manifest.fingerprint == record["data_fingerprint"]:
+                return dataset.training_images()
+    note(f"{run} lists no training images, and its data set is gone, so they are not known.")
+    return ImageSet()
 
 
 def load_predictor(name: str, device: str, precision: str, settings: dict[str, Any]) -> Predictor:
@@ -111,8 +134,11 @@ def _load(name: str, device: str, precision: str, settings: dict[str, Any]) -> P
     settings = {key: value for key, value in settings.items() if key not in own}
     config = model_config(name, checkpoint, settings)
     predictor, used = _of_its_kind(config, checkpoint, (chosen_device, dtype), remote_code)
-    if origin := checkpoint or config.pretrained:
-        predictor.training_images = training_images_of(str(origin))
+    if checkpoint:
+        predictor.checkpoint = checkpoint.absolute()
+        predictor.training_images = read_training_images(checkpoint)
+    elif config.pretrained:
+        predictor.training_images = training_images_of(config.pretrained)
     hardware = {"device": chosen_device.type, "precision": _PRECISIONS[str(dtype)]}
     predictor.settings = used | hardware | {"format": "chat" if predictor.format.turns else "mic"}
     return predictor

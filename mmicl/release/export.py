@@ -26,6 +26,7 @@ from mmicl.models.loading import LoadedModel, build_model, load_model
 from mmicl.models.lora import merge_lora, peft_config
 from mmicl.outputs.owning import check_new_folder, new_folder
 from mmicl.outputs.receipts import write_receipt
+from mmicl.predictors.loading import known_training_images
 from mmicl.release.card import model_card, public_name
 from mmicl.release.provenance import Provenance, figures_of, find_provenance
 
@@ -72,7 +73,7 @@ def export(
     if form != "full" and precision == "bf16":
         raise UserError(f"The {form} form keeps its weights in fp32. Leave out --precision.")
     origin = checkpoint or (base.folder if base else None)
-    images = stored.read_training_images(origin) if origin else ImageSet()
+    images = known_training_images(origin) if origin else ImageSet()
     if precision == "auto":  # Trained weights are saved in fp32, and this loses none of them.
         precision = "bf16" if base and "bfloat16" in base.read().values() else "fp32"
     dtype = choose_dtype(precision, torch.device("cpu"))
@@ -80,13 +81,13 @@ def export(
     with export_folder(out) as folder:
         model = _loaded(checkpoint, config, dtype)
         write_bytes(folder / "README.md", model_card(model.backbone, provenance, form).encode())
-        stored.write_training_images(folder, images)
+        listed = {"training_images": stored.write_training_images(folder, images)}
         if checkpoint and form != "full":
-            _write_small(checkpoint, folder)
+            _write_small(checkpoint, folder, listed)
             if form == "adapter":
                 _write_adapter(model, folder)
         else:
-            _write_full(model, trained, folder, dtype)
+            _write_full(model, trained and trained.model_copy(update=listed), folder, dtype)
         _drop_local_paths(folder)
         del model
         expected = _scores(_loaded(checkpoint, config, dtype), dtype)
@@ -128,8 +129,8 @@ def _write_full(
     write_bytes(folder / stored.EXPORT_INFO, to_json(record.model_dump()))
 
 
-def _write_small(checkpoint: Path, folder: Path) -> None:
-    info = stored.read_info(checkpoint)
+def _write_small(checkpoint: Path, folder: Path, changes: dict[str, str]) -> None:
+    info = stored.read_info(checkpoint).model_copy(update=changes)
     with writing(folder / stored.WEIGHTS):
         shutil.copyfile(checkpoint / stored.WEIGHTS, folder / stored.WEIGHTS)
     record = info.record()

@@ -1,18 +1,15 @@
 """What a card may claim of some weights: the runs that made them, and the figures measured."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mmicl.io.errors import UserError
-from mmicl.io.files import OWNER_FILE, Folder
 from mmicl.models import checkpoint as stored
-from mmicl.outputs.owning import OutputFolder
 from mmicl.outputs.results import RESULTS, read_results, subject
 from mmicl.training.damage import read_log
-from mmicl.training.job import METRICS, RUN_FORMAT, RUN_INFO
+from mmicl.training.job import METRICS
 
 
 @dataclass(frozen=True)
@@ -95,35 +92,9 @@ def _figures(folder: Path, weights: str, *, of_own_recipe: bool) -> list[dict[st
     raise UserError(f"{folder} {problem}.")
 
 
-def _trainings(checkpoint: Path | None) -> Iterator[Training]:
-    """A checkpoint's run, and then the runs that it started from, as far as they still are."""
-    seen = set()
-    while checkpoint and (folder := checkpoint.resolve()) not in seen:
-        seen.add(folder)
-        info, run = stored.read_info(folder), folder.parent.parent
-        if folder.parent.name != stored.CHECKPOINTS or not (run / RUN_INFO).is_file():
-            yield Training(info, None)
-            return
-        record = Folder(run).read_record(RUN_INFO, RUN_FORMAT)
-        steps = [step for step in read_log(run / METRICS) if step["step"] <= info.step]
-        yield Training(info, record, sum(bool(step.get("skipped")) for step in steps))
-        checkpoint = _start_of(run, record["config"])
-
-
-def _start_of(run: Path, config: dict[str, Any]) -> Path | None:
-    """The checkpoint that a run began with, by its weights: its path may hold others by now."""
-    if not config["init"] or not (run / OWNER_FILE).is_file():
-        return None
-    weights, init = OutputFolder(run).identity().get("init"), Path(config["init"])
-    # The path was written from another working folder, and the runs may have moved together.
-    for place in (init, *(parent / init for parent in run.parents), run.parent / init.name):
-        with suppress(UserError, OSError):
-            for checkpoint in _checkpoints_of(place):
-                if stored.read_info(checkpoint).fingerprint == weights:
-                    return checkpoint
-    return None
-
-
-def _checkpoints_of(place: Path) -> Iterator[Path]:
-    yield from stored.list_checkpoints(place)
-    yield stored.find_checkpoint(place)
+def _trainings(checkpoint: Path) -> Iterator[Training]:
+    for folder, record in stored.lineage(checkpoint):
+        info = stored.read_info(folder)
+        steps = read_log(folder.parent.parent / METRICS) if record else []
+        skipped = [step for step in steps if step["step"] <= info.step and step.get("skipped")]
+        yield Training(info, record, len(skipped))

@@ -9,6 +9,8 @@ from typing import Any
 from mmicl.io.errors import UserError, note
 from mmicl.io.files import Folder
 from mmicl.models.checkpoint import (
+    RUN_FORMAT,
+    RUN_INFO,
     CheckpointInfo,
     checkpoint_folder,
     find_checkpoint,
@@ -23,8 +25,6 @@ from mmicl.training.config import TrainConfig, load_training
 from mmicl.training.damage import checkpoint_damage, read_log
 
 KIND = "training run"
-RUN_INFO = "run.json"
-RUN_FORMAT = "mmicl-run"
 METRICS = "metrics.jsonl"
 # These may change when a run resumes: they decide how it is computed, not what.
 _FREE_SETTINGS = {

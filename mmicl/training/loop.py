@@ -15,7 +15,7 @@ from mmicl.io.errors import TrainingError, UserError, note
 from mmicl.io.files import cache_root, derive_seed
 from mmicl.io.progress import Progress
 from mmicl.models.backbone import Backbone
-from mmicl.models.checkpoint import checkpoint_folder, read_info
+from mmicl.models.checkpoint import RUN_INFO, checkpoint_folder, read_info
 from mmicl.models.emulation import fast_products
 from mmicl.models.features import FeatureStore
 from mmicl.models.hardware import choose_dtype, peak_memory
@@ -29,7 +29,7 @@ from mmicl.training.data.fitting import Fitting, Share, describe
 from mmicl.training.data.plan import BatchPlan
 from mmicl.training.engine import Engine
 from mmicl.training.extensions import Callback, Extensions, Step
-from mmicl.training.job import KIND, METRICS, RUN_INFO, Job
+from mmicl.training.job import KIND, METRICS, Job
 from mmicl.training.ranks import stopping
 from mmicl.training.ranks.world import World
 from mmicl.training.saving import OPTIMIZER, RunWriter, last_resumable

@@ -25,12 +25,14 @@ from mmicl.io.files import (
 from mmicl.io.images.sets import ImageSet
 from mmicl.io.version import __version__
 from mmicl.models import checkpoint as stored
+from mmicl.models.checkpoint import RUN_FORMAT, RUN_INFO
 from mmicl.models.hub import fetch_bases
 from mmicl.models.loading import LoadedModel
 from mmicl.models.weights import named_weights, tensor_fingerprint
 from mmicl.outputs.owning import new_folder
+from mmicl.predictors.loading import known_training_images
 from mmicl.training.damage import checkpoint_damage, read_log
-from mmicl.training.job import METRICS, RUN_FORMAT, RUN_INFO, Job
+from mmicl.training.job import METRICS, Job
 from mmicl.training.trackers import Tracker
 
 OPTIMIZER = "optimizer.safetensors"
@@ -166,7 +168,7 @@ def _training_images(job: Job) -> ImageSet:
         earlier.append(job.init)
     images = job.dataset.training_images()
     for folder in earlier:
-        images |= stored.read_training_images(folder)
+        images |= known_training_images(folder)
     return images
 
 

@@ -36,6 +36,7 @@ from mmicl_eval.running.runner import (
     Loader,
     draw_trials,
     prepare,
+    refuse_emptied_prompts,
     refuse_without_effect,
 )
 
@@ -62,6 +63,8 @@ class Audit(Checked):
     """The start of the results, for each model that has been asked."""
     cut_replies: Counter[str] = field(default_factory=Counter)
     """How many replies had not ended at their limit, by condition."""
+    shortened: set[str] = field(default_factory=set)
+    """The ids of the questions that lost demonstrations to fit a model."""
 
     @property
     def trial(self) -> Trial:
@@ -99,6 +102,9 @@ class Audit(Checked):
     def asker(self, load: Loader) -> Asker:
         """Load a model, and refuse it if the questions cannot be put to it."""
         asker, plans = prepare(self, load(), excused=self.without_effect())
+        if self.kind == "demos":
+            refuse_emptied_prompts(plans[0], needed=2)
+        self.shortened.update(b.id for b in plans[0].blanks if b.dropped_demonstrations)
         self.headers.append(self.header(self.kind, asker, plans))
         return asker
 

@@ -74,7 +74,7 @@ def run_audit(
 
 
 def _counts(audit: Audit, notes: Sequence[str]) -> dict[str, Any]:
-    """What the results say of cut replies, and of training images: left out, or asked about."""
+    """What the results say of cut prompts and replies, and of training images."""
     counts, notes = dict[str, Any](), list(notes)
     if left_out := audit.trial.setting.get(LEFT_OUT):
         counts[LEFT_OUT] = left_out
@@ -82,6 +82,9 @@ def _counts(audit: Audit, notes: Sequence[str]) -> dict[str, Any]:
     if asked := len(leaked.get(WITHOUT_TRAINING_IMAGES, ())):
         counts["on_training_images"] = asked
         notes.append(f"{asked:,} of the questions are on images that were trained on.")
+    if shortened := len(audit.shortened):
+        counts["truncated"] = shortened
+        notes.append(f"{shortened:,} prompts were too long, and lost demonstrations.")
     if cut := audit.cut_replies.total():
         counts["cut_replies"] = dict(audit.cut_replies)
         notes.append(views.cut_replies(cut))

@@ -292,7 +292,13 @@ class Published(Benchmark):
         pool = list(self._open(answered, images).values())
         if not pool or self._draws_from_queries:
             return pool
-        return apart_from_queries(pool, queries, images)
+        if not (apart := apart_from_queries(pool, queries, images)):
+            raise UserError(
+                f"Every demonstration from {self.demonstrations or self.data} repeats a query or "
+                "its image. Give others with demonstrations=PATH. To draw them from the other "
+                f"queries, set demonstrations={self.data}"
+            )
+        return apart
 
     def check_size(self, split: Split, size: int, where: object) -> dict[str, Any]:
         """Warn if the data is not a published set. Returns what the results say of that."""
@@ -368,7 +374,11 @@ class Published(Benchmark):
             raise UserError("A file in the official format has no answers in it. Give --data.")
         split, everything = self._evaluated()
         self.check_size(split, self.count_questions(everything), self.data)
-        rows = self._subset(self._eligible(everything), self.limit)
+        if self._left_out:
+            rows, _, left_out = self._queries(self._eligible(everything), ImageBank())
+            report_left_out(self.data, left_out, enough_remain=bool(rows))
+        else:
+            rows = self._subset(self._eligible(everything), self.limit)
         if max(self.shot_counts) and any(row.demonstrations is None for row in rows):
             rows, _ = self._divide(rows, everything, self._other_rows(split))
         samples = (

@@ -152,7 +152,20 @@ def prepare(
     asker = Asker(predictor, checked.benchmark, checked.images, checked.out)
     plans = [asker.plan(trial.questions) for trial in checked.trials]
     refuse_without_effect(checked.without_effect(asker, plans), excused)
+    for plan in plans:
+        refuse_emptied_prompts(plan, needed=1)
     return asker, plans
+
+
+def refuse_emptied_prompts(plan: Plan, needed: int) -> None:
+    """Refuse questions of which most are shortened to fewer demonstrations than are needed."""
+    shortened = [blank for blank in plan.blanks if blank.dropped_demonstrations]
+    emptied = sum(len(blank.demonstrations) < needed for blank in shortened)
+    if emptied > len(plan.blanks) / 2:
+        raise UserError(
+            f"{emptied:,} of {len(plan.blanks):,} prompts are too long for the model with even "
+            f"{needed} of their demonstrations. Raise model.max_tokens or model.max_images."
+        )
 
 
 def run(

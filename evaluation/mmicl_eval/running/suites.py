@@ -18,6 +18,7 @@ from mmicl.outputs.results import RESULTS, read_results, results_head
 from mmicl_eval.benchmarks import find_benchmark
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.benchmarks.leaks import WITHOUT_TRAINING_IMAGES
+from mmicl_eval.benchmarks.table import Table as OwnQuestions
 from mmicl_eval.reports import views
 from mmicl_eval.running import runner
 from mmicl_eval.running.runner import Loader
@@ -117,6 +118,7 @@ def run_suite(
             chosen[run] = runner.check(name, benchmark, out / Path(run).name, trained)
         else:
             note(f"Not run: {run}, as {benchmark.data} is absent.")
+    _check_lines(suite, chosen, changes)
     load = cache(load)
     excused = _check_with_model(chosen, load)
     shared = any(checked.benchmark.share[1] > 1 for checked in chosen.values())
@@ -151,6 +153,29 @@ def run_suite(
         folder.publish(views.REPORT, suite_page(results))
         folder.publish(RESULTS, to_json(results))
     return results
+
+
+def _check_lines(
+    suite: Suite, runs: Mapping[str, runner.Checked], changes: Mapping[str, Any]
+) -> None:
+    """Refuse a line on the user's own questions that names nothing, as the suite is written."""
+    for name, line in (pair for table in suite.tables.values() for pair in table.lines.items()):
+        if not (checked := runs.get(line.run)) or not isinstance(checked.benchmark, OwnQuestions):
+            continue
+        if {*changes, *changes.get("runs", {}).get(line.run, ())} - _LOADING - {"runs"}:
+            continue
+        abstaining = ["coverage", "accuracy_answered"] if checked.benchmark.abstain else []
+        known = {
+            "metric": ["accuracy", *abstaining],
+            "shots": [str(trial.setting["shots"]) for trial in checked.trials],
+            "category": {q.episode.query.category for q in checked.trials[0].questions},
+        }
+        for key, names in known.items():
+            if (value := getattr(line, key)) is not None and str(value) not in names:
+                raise UserError(
+                    f"The line '{name}' has {key}: {value}, which the run '{line.run}' lacks. "
+                    f"{suggest(str(value), names)}"
+                )
 
 
 def _check_with_model(runs: Mapping[str, runner.Checked], load: Loader) -> set[str]:

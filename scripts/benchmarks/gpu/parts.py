@@ -23,12 +23,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mmicl
 from mmicl.io.files import to_json, write_bytes
+from mmicl.models.checkpoint import RUN_INFO
 from mmicl.models.hardware import choose_device, peak_memory
 from mmicl.models.hub import fetch_base
 from mmicl.release.export import export
 from mmicl.shards.reader import Dataset
 from mmicl.training.damage import read_log
-from mmicl.training.job import METRICS, RUN_INFO, Job, prepare_job
+from mmicl.training.job import METRICS, Job, prepare_job
 from mmicl.training.loop import Trainer, train
 
 STEPS, STOP_AFTER = 5, 2
