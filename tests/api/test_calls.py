@@ -94,13 +94,16 @@ def test_ask():
 
 
 NOTEBOOK = """
-import asyncio, inspect, sys
+import asyncio, inspect, signal, sys
 import mmicl
 from test_calls import EXAMPLES, ByColour, guess
 
 before = inspect.signature(mmicl.serve)
 import mmicl.serve.guard as guard
 assert mmicl.serve.guard is guard and inspect.signature(mmicl.serve) == before
+
+# A shell starts its background jobs with SIGINT ignored. A notebook's kernel never has it so.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 async def cell():
     mmicl.serve(ByColour(guess), examples=EXAMPLES, port=int(sys.argv[1]))

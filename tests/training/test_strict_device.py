@@ -25,6 +25,7 @@ STOCK_WAITS = {
     "_ignore_bidirectional_mask_sdpa": 1,
     "_ignore_causal_mask_sdpa": 2,  # The second only for a padded prompt.
     "create_recurrent_attention_mask": 1,
+    "lazy_initialization": 1,  # Of a recurrent layer's cache.
     "pack_image_features": 3,  # One for each image.
     "_deepstack_process": 4,  # Two for each of the tiny Qwen3-VL's two levels,
     "backward": 6,  # and three for their gradients.
