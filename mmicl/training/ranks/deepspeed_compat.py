@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import deepspeed
 import torch
 from deepspeed.launcher import launch, runner
 from deepspeed.runtime.zero import stage_1_and_2
+from deepspeed.utils import groups
 
 
 def start_ranks(devices: Sequence[str], port: int, command: Sequence[str]) -> None:
@@ -26,6 +28,11 @@ def start_ranks(devices: Sequence[str], port: int, command: Sequence[str]) -> No
 def compile_no_extensions() -> None:
     """On a CPU, DeepSpeed would compile a shared-memory extension. Plain gloo needs no compiler."""
     deepspeed.ops.__compatible_ops__ = {}
+
+
+def limit_waiting(timeout: timedelta) -> None:
+    """The engine makes a group of its own, which would wait 30 minutes for a silent node."""
+    groups._WORLD_GROUP = torch.distributed.new_group(timeout=timeout)
 
 
 def partition(

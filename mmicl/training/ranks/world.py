@@ -60,6 +60,8 @@ class World:
             meeting.hold(job)
             meeting.choose_interface()
         deepspeed.init_distributed(verbose=False)
+        if several:
+            deepspeed_compat.limit_waiting(default_pg_timeout)
         hosts = None
         if several and device.type != "cpu":
             hosts = distributed.new_group(backend="gloo", timeout=default_pg_timeout)
