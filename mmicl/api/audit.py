@@ -6,7 +6,8 @@ from operator import or_
 from pathlib import Path
 from typing import Any
 
-from mmicl.api.arguments import (
+from mmicl.api.evaluate import as_benchmark
+from mmicl.api.shared.arguments import (
     PathLike,
     as_integer,
     as_paths,
@@ -15,10 +16,9 @@ from mmicl.api.arguments import (
     workflow,
     wrong_type,
 )
-from mmicl.api.evaluate import as_benchmark
-from mmicl.api.in_memory import Data
-from mmicl.api.models import Model, find_model, freeing_models
-from mmicl.api.results import Audit, AuditSummary, PidValidation
+from mmicl.api.shared.in_memory import Data
+from mmicl.api.shared.models import Model, find_model, freeing_models
+from mmicl.api.shared.results import Audit, AuditSummary, PidValidation
 from mmicl.io.config import suggest
 from mmicl.io.errors import UserError
 from mmicl.predictors.base import Predictor

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from mmicl.api.arguments import workflow
-from mmicl.api.results import Result
+from mmicl.api.shared.arguments import workflow
+from mmicl.api.shared.results import Result
 from mmicl.io.files import cache_root
 from mmicl.models.hardware import choose_device, has_native_bf16
 

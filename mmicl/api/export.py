@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
 
-from mmicl.api.arguments import (
+from mmicl.api.shared.arguments import (
     PathLike,
     as_choice,
     as_flag,
@@ -14,8 +14,8 @@ from mmicl.api.arguments import (
     workflow,
     wrong_type,
 )
-from mmicl.api.models import freeing_models
-from mmicl.api.results import Export
+from mmicl.api.shared.models import freeing_models
+from mmicl.api.shared.results import Export
 from mmicl.io.errors import UserError, note
 from mmicl.models.checkpoint import EXPORT_INFO
 from mmicl.models.config import ModelConfig

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from mmicl.api.arguments import (
+from mmicl.api.shared.arguments import (
     PathLike,
     as_choice,
     as_flag,
@@ -13,7 +13,7 @@ from mmicl.api.arguments import (
     as_text,
     workflow,
 )
-from mmicl.api.results import Stored
+from mmicl.api.shared.results import Stored
 from mmicl.shards.streaming import open_dataset
 from mmicl_data.exports import data as exports
 

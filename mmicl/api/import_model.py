@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmicl.api.arguments import PathLike, as_text, gather, workflow
-from mmicl.api.models import freeing_models
-from mmicl.api.results import Stored
+from mmicl.api.shared.arguments import PathLike, as_text, gather, workflow
+from mmicl.api.shared.models import freeing_models
+from mmicl.api.shared.results import Stored
 from mmicl.io.errors import note
 
 

@@ -5,9 +5,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mmicl.api.arguments import PathLike, as_flag, as_location, as_text, gather, words, workflow
-from mmicl.api.prompts import prompts_text, read_prompts
-from mmicl.api.results import Stored
+from mmicl.api.shared.arguments import (
+    PathLike,
+    as_flag,
+    as_location,
+    as_text,
+    gather,
+    words,
+    workflow,
+)
+from mmicl.api.shared.prompts import prompts_text, read_prompts
+from mmicl.api.shared.results import Stored
 from mmicl.io.errors import UserError, note
 from mmicl.outputs.owning import OutputFile, publish_file
 from mmicl.shards.reader import Dataset

@@ -78,7 +78,7 @@ def audit(
 ) -> None:
     """Test whether a model uses image, text and demonstrations."""
     from mmicl.api.audit import audit, audit_overview, validate_pid
-    from mmicl.api.results import Audit, AuditSummary, PidValidation
+    from mmicl.api.shared.results import Audit, AuditSummary, PidValidation
 
     if kind != "pid" and (validate or layer):
         raise UserError("--validate and --layer go with the audit pid.")

@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
 from mmicl.api.classify import Classifying
-from mmicl.api.prompts import PromptSettings
+from mmicl.api.shared.prompts import PromptSettings
 from mmicl.io.config import Section
 from mmicl.layouts import BUILT_IN as LAYOUTS
 from mmicl.layouts import Layout

@@ -22,7 +22,7 @@ from manual.settings_checks import (
     check_training,
 )
 from mmicl.api.classify import read_settings
-from mmicl.api.prompts import PromptSettings
+from mmicl.api.shared.prompts import PromptSettings
 from mmicl.cli.main import app
 from mmicl.io.config import parse_overrides, validate
 from mmicl_data.generators.rules.writing import RulesConfig

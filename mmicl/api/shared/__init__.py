@@ -1,0 +1,1 @@
+"""What the calls share: their arguments, models, examples and results."""
