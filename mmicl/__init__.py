@@ -49,8 +49,8 @@ if TYPE_CHECKING:
     from mmicl.api.generate import rules, scenes, tasks
     from mmicl.api.import_model import import_model
     from mmicl.api.inspect import inspect
-    from mmicl.api.load import load
     from mmicl.api.score import score
+    from mmicl.api.shared.load import load
     from mmicl.api.train import train
     from mmicl.recipes.running import report, run
     from mmicl.serve.starting import serve
@@ -58,6 +58,7 @@ else:  # Hidden from a type checker, which would take any name for valid.
     _OTHER_MODULES = {
         "audit_overview": "api.audit",
         "validate_pid": "api.audit",
+        "load": "api.shared.load",
         "rules": "api.generate",
         "scenes": "api.generate",
         "tasks": "api.generate",

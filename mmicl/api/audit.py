@@ -6,8 +6,7 @@ from operator import or_
 from pathlib import Path
 from typing import Any
 
-from mmicl.api.evaluate import as_benchmark
-from mmicl.api.shared.arguments import (
+from mmicl.api.arguments import (
     PathLike,
     as_integer,
     as_paths,
@@ -16,7 +15,8 @@ from mmicl.api.shared.arguments import (
     workflow,
     wrong_type,
 )
-from mmicl.api.shared.in_memory import Data
+from mmicl.api.evaluate import as_benchmark
+from mmicl.api.in_memory import Data
 from mmicl.api.shared.models import Model, find_model, freeing_models
 from mmicl.api.shared.results import Audit, AuditSummary, PidValidation
 from mmicl.io.config import suggest

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mmicl.api.shared.arguments import PathLike, as_location, as_text, gather, workflow
-from mmicl.api.shared.in_memory import Data, are_pairs, as_path
+from mmicl.api.arguments import PathLike, as_location, as_text, gather, workflow
+from mmicl.api.in_memory import Data, are_pairs, as_path
 from mmicl.api.shared.results import Build
 from mmicl_data.build.inputs import load_data_config
 from mmicl_data.build.pipeline import build as build_shards

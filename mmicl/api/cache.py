@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from mmicl.api.shared.arguments import PathLike, as_flag, as_number, as_text, workflow
+from mmicl.api.arguments import PathLike, as_flag, as_number, as_text, workflow
 from mmicl.api.shared.results import Result
 from mmicl.io.errors import UserError, note
 from mmicl.io.feature_cache import FeatureCache

@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-from mmicl.api.shared.arguments import PathLike, as_flag, as_text, gather, workflow, wrong_type
+from mmicl.api.arguments import PathLike, as_flag, as_text, gather, workflow, wrong_type
+from mmicl.api.in_memory import Data, are_pairs, as_table
 from mmicl.api.shared.examples import as_image, open_examples
-from mmicl.api.shared.in_memory import Data, are_pairs, as_table
 from mmicl.api.shared.models import Model, find_model, freeing_models
 from mmicl.api.shared.results import Stored
 from mmicl.classifier.batch import Outcome, label_all

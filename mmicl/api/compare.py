@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from mmicl.api.shared.arguments import PathLike, as_choice, as_text, workflow
+from mmicl.api.arguments import PathLike, as_choice, as_text, workflow
 from mmicl.api.shared.results import Result, data_frame
 from mmicl_eval.compare import comparing, tabulating
 

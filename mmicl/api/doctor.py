@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from mmicl.api.shared.arguments import workflow
+from mmicl.api.arguments import workflow
 from mmicl.api.shared.results import Result
 from mmicl.io.files import cache_root
 from mmicl.models.hardware import choose_device, has_native_bf16

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
 
-from mmicl.api.shared.arguments import (
+from mmicl.api.arguments import (
     PathLike,
     as_choice,
     as_flag,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from mmicl.api.shared.arguments import (
+from mmicl.api.arguments import (
     PathLike,
     as_choice,
     as_flag,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmicl.api.shared.arguments import PathLike, as_text, gather, workflow
+from mmicl.api.arguments import PathLike, as_text, gather, workflow
 from mmicl.api.shared.results import Stored
 from mmicl.io.config import validate
 from mmicl_data.generators.rules.writing import RulesConfig, write_rules

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mmicl.api.shared.arguments import (
+from mmicl.api.arguments import (
     PathLike,
     as_flag,
     as_location,

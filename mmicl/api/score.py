@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mmicl.api.arguments import PathLike, as_text, gather, workflow, wrong_type
 from mmicl.api.evaluate import as_benchmark
-from mmicl.api.shared.arguments import PathLike, as_text, gather, workflow, wrong_type
-from mmicl.api.shared.in_memory import Data
+from mmicl.api.in_memory import Data
 from mmicl.api.shared.models import images_unseen_by
 from mmicl.api.shared.results import Scored
 from mmicl.io.config import validate

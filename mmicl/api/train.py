@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mmicl.api import rank
-from mmicl.api.shared.arguments import PathLike, as_integer, as_text, as_words, words, workflow
+from mmicl.api.arguments import PathLike, as_integer, as_text, as_words, words, workflow
 from mmicl.api.shared.results import Training
 from mmicl.training.job import prepare_job
 from mmicl.training.ranks.launch import launch_or_raise

@@ -7,7 +7,7 @@ from typing import Self
 
 from pydantic import Field
 
-from mmicl.api.shared.arguments import Settings, words
+from mmicl.api.arguments import Settings, words
 from mmicl.io.config import Section, merge, validate
 from mmicl.io.errors import UserError
 from mmicl.layouts.source import Source

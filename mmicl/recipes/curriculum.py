@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from mmicl.api.shared.arguments import Settings
+from mmicl.api.arguments import Settings
 from mmicl.episodes.fewshot import Shots, Ways
 from mmicl.io.config import Section, merge, suggest
 from mmicl.io.errors import UserError

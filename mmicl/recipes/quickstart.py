@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from mmicl.api.shared.arguments import Settings, words
+from mmicl.api.arguments import Settings, words
 from mmicl.io.config import merge, parse_overrides, validate
 from mmicl.io.errors import UserError, note
 from mmicl.io.images.bank import ImageBank

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mmicl.api.shared.arguments import PathLike, Settings, as_text, gather, workflow
+from mmicl.api.arguments import PathLike, Settings, as_text, gather, workflow
 from mmicl.api.shared.results import RecipeRun
 from mmicl.io.config import resolve
 from mmicl.io.errors import UserError, note

@@ -9,7 +9,7 @@ from mmicl.api import audit as auditing
 from mmicl.api import build as building
 from mmicl.api import evaluate as evaluating
 from mmicl.api import train as training
-from mmicl.api.shared.arguments import Settings, gather, words
+from mmicl.api.arguments import Settings, gather, words
 from mmicl.api.shared.results import Scored
 from mmicl.io.config import validate
 from mmicl.io.errors import UserError, note

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from mmicl.api.shared.arguments import Settings, words
+from mmicl.api.arguments import Settings, words
 from mmicl.io.config import (
     YAML_SUFFIXES,
     Section,

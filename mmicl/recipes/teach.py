@@ -7,7 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from mmicl.api.shared.arguments import Settings, words
+from mmicl.api.arguments import Settings, words
 from mmicl.io.config import load_config, merge, parse_overrides, preset_names, resolve, validate
 from mmicl.io.errors import UserError
 from mmicl.recipes import steps, sufficiency, teach_report

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import Any
 
+from mmicl.api.arguments import as_flag, as_integer, as_text, gather, workflow, wrong_type
 from mmicl.api.classify import read_settings
-from mmicl.api.shared.arguments import as_flag, as_integer, as_text, gather, workflow, wrong_type
+from mmicl.api.in_memory import Data
 from mmicl.api.shared.examples import open_examples
-from mmicl.api.shared.in_memory import Data
 from mmicl.api.shared.models import Model, find_model, freeing_models
 from mmicl.classifier.core import Classifier
 from mmicl.classifier.examples import Examples

@@ -14,7 +14,7 @@ from PIL import Image
 import mmicl
 from fakes import Fake
 from helpers import built, image_bytes, save_image, save_json, save_lines, save_table, save_text
-from mmicl.api.shared.in_memory import as_path
+from mmicl.api.in_memory import as_path
 from mmicl.classifier.examples import Examples, read_examples
 from mmicl.classifier.queries import check_reader, read_queries
 from mmicl.io.config import parse_overrides, read_yaml

@@ -1,1 +1,1 @@
-"""What the calls share: their arguments, models, examples and results."""
+"""What the calls share: their models, examples, prompts and results."""

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmicl.api.shared.arguments import Settings
-from mmicl.api.shared.in_memory import are_pairs, as_path
+from mmicl.api.arguments import Settings
+from mmicl.api.in_memory import are_pairs, as_path
 from mmicl.classifier.examples import Pairs, read_examples
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from mmicl.api.shared.arguments import PathLike, as_text
+from mmicl.api.arguments import PathLike, as_text
 from mmicl.io.errors import UserError
 from mmicl.io.images.sets import ImageSet
 from mmicl.models.checkpoint import read_info

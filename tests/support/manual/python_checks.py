@@ -14,7 +14,7 @@ from manual.settings_checks import (
     check_recipe,
     check_training,
 )
-from mmicl.api.shared.arguments import words
+from mmicl.api.arguments import words
 
 NOT_INSTALLED = {"trl"}
 SETTINGS_CHECKS = {

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from mmicl.api.shared.arguments import PathLike, Settings, as_text, wrong_type
+from mmicl.api.arguments import PathLike, Settings, as_text, wrong_type
 from mmicl.io.errors import UserError
 from mmicl.io.images.decoding import encode_image, from_array, load_image
 from mmicl.io.tables import column_key, name_classes
