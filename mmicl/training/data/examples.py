@@ -87,8 +87,10 @@ class ExampleMaker:
         tokens = self.tokens
         if not tokens.fits(prompt):
             return False
+        if not tokens.context:
+            return True
         length = len(tokens.prompt_ids(prompt)) + len(tokens.target_ids(prompt.target)) - 1
-        return not tokens.context or length <= tokens.context
+        return length <= tokens.context
 
     def _check_answers(self, name: str, prompt: Prompt, ids: list[int]) -> None:
         limit = self.tokens.config.max_target_tokens
