@@ -10,6 +10,7 @@ import numpy as np
 from mmicl.episodes.formats import FLAT, Format
 from mmicl.episodes.prompt import Image, Prompt, Segment, declare, frame, truncate
 from mmicl.episodes.records import Episode
+from mmicl.episodes.replies import Decoding, Listener, plain
 from mmicl.io.errors import UserError
 from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.decoding import ImageInput, ImageLoader
@@ -84,6 +85,8 @@ class Predictor(ABC):
     """How long its replies may be by default, if that is more than usual: thinking takes room."""
     copies: int = 1
     """How many copies share its work. Callers hand it as many times the prompts at once."""
+    follows_schemas: bool = False
+    """Whether its replies can be constrained to a JSON Schema."""
 
     @abstractmethod
     def generate_prompts(
@@ -96,6 +99,38 @@ class Predictor(ABC):
         self, prompts: Sequence[Prompt], candidates: Sequence[Sequence[str]], images: ImageLoader
     ) -> list[list[float]]:
         """The log-probability of each of a prompt's candidates, as a whole answer."""
+
+    def check(self, decoding: Decoding) -> None:
+        """Refuse what this model cannot follow. `reply` does so too, but for its whole batch."""
+        if decoding.temperature:
+            raise UserError("This model only takes the likeliest tokens. Leave out temperature.")
+        if decoding.schema is not None:
+            raise UserError("This model's replies cannot be held to a schema. Leave it out.")
+
+    def reply(
+        self,
+        prompts: Sequence[Prompt],
+        images: ImageLoader,
+        decodings: Sequence[Decoding],
+        listener: Listener | None = None,
+    ) -> list[str]:
+        """Answer each prompt in its own way. The pieces that `listener` hears join to its reply.
+
+        A model that has only `generate_prompts` is heard once for each prompt, at the end.
+        """
+        by_limit: dict[int, list[int]] = {}
+        for row, decoding in enumerate(decodings):
+            self.check(decoding)
+            by_limit.setdefault(decoding.max_new_tokens, []).append(row)
+        replies = [""] * len(prompts)
+        for limit, rows in by_limit.items():
+            written = self.generate_prompts([prompts[row] for row in rows], images, limit)
+            for row, text in zip(rows, written, strict=True):
+                end = decodings[row].first_stop(text)
+                replies[row] = text if end is None else text[:end].rstrip()
+                if listener:
+                    listener(row, replies[row])
+        return replies
 
     def fits(self, prompt: Prompt) -> bool:
         """Whether a prompt is within the model's limits."""
@@ -123,10 +158,25 @@ class Predictor(ABC):
         """The pooled hidden states, if the model exposes them."""
         return None
 
-    def generate(self, prompts: Sequence[Parts], *, max_new_tokens: int = 32) -> list[str]:
-        """Answer prompts, each a list of strings and images. The `mic` format declares images."""
+    def generate(
+        self,
+        prompts: Sequence[Parts],
+        *,
+        max_new_tokens: int = 32,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        top_k: int | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        schema: Mapping[str, Any] | None = None,
+    ) -> list[str]:
+        """Answer prompts, each a list of strings and images. `Decoding` describes the settings."""
+        decoding = Decoding(max_new_tokens, temperature, top_p, top_k, seed, stop, schema)
+        decoding.refuse_without_effect()
+        self.check(decoding)
         bank = ImageBank()
-        return self.generate_prompts(self.interleave(prompts, bank), bank, max_new_tokens)
+        rendered = self.interleave(prompts, bank)
+        return [plain(reply) for reply in self.reply(rendered, bank, [decoding] * len(rendered))]
 
     def score(
         self, prompts: Sequence[Parts], candidates: Sequence[Sequence[str]]
@@ -175,3 +225,22 @@ class Predictor(ABC):
             if not self.fits(rendered[-1]):
                 raise UserError(f"Prompt {index} has more tokens or images than the model takes.")
         return rendered
+
+
+class ReplyingPredictor(Predictor):
+    """A model that takes a `Decoding` itself. It implements `check` and `reply`."""
+
+    @abstractmethod
+    def reply(
+        self,
+        prompts: Sequence[Prompt],
+        images: ImageLoader,
+        decodings: Sequence[Decoding],
+        listener: Listener | None = None,
+    ) -> list[str]: ...
+
+    def generate_prompts(
+        self, prompts: Sequence[Prompt], images: ImageLoader, max_new_tokens: int = 32
+    ) -> list[str]:
+        replies = self.reply(prompts, images, [Decoding(max_new_tokens)] * len(prompts))
+        return [plain(reply) for reply in replies]

@@ -23,6 +23,7 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
+from mmicl.episodes.replies import Decoding, Listener
 from mmicl.io.config import Section, validate
 from mmicl.io.errors import PATH_ERRORS, TrainingError, UserError, note
 from mmicl.io.images.bank import ImageBank
@@ -80,7 +81,7 @@ def _environments(device: str, ranks: int | None) -> list[dict[str, str]]:
 
 
 class _Copies:
-    """Shares out the four methods that run the model. All else is the first copy's."""
+    """Shares out the methods that run the model. All else is the first copy's."""
 
     def __init__(self, first: Predictor, others: Sequence["_Remote"]) -> None:
         self._first = first
@@ -95,6 +96,19 @@ class _Copies:
         self, prompts: Sequence[Any], images: ImageLoader, *limits: Any, **options: Any
     ) -> list[Any]:
         shares = self._share("generate_prompts", [prompts], images, *limits, **options)
+        return [reply for share in shares for reply in share]
+
+    def reply(
+        self,
+        prompts: Sequence[Any],
+        images: ImageLoader,
+        decodings: Sequence[Decoding],
+        listener: Listener | None = None,
+    ) -> list[str]:
+        if listener:  # It can hear only this process.
+            with self._lock:
+                return self._first.reply(prompts, images, decodings, listener)
+        shares = self._share("reply", [prompts, decodings], images)
         return [reply for share in shares for reply in share]
 
     def score_prompts(
@@ -133,13 +147,22 @@ class _Copies:
                     threads.submit(other.call, (method, share, more, options), send, self._first)
                     for other, share in zip(self._others, shares, strict=False)
                 ]
-                run = getattr(self._first, method)
-                first = run(*own, lambda digest: _decoded(send(digest)), *more, **options)
+                request = method, own, more, options
+                first = _run(self._first, request, lambda digest: _decoded(send(digest)))
                 return [first, *(call.result() for call in calls)]
             except KeyboardInterrupt:  # Otherwise the threads would be waited for.
                 for other in self._others:
                     other.close()
                 raise
+
+
+def _run(predictor: Predictor, request: Sequence[Any], images: ImageLoader) -> Any:
+    """Call a method with some rows of its columns. Only `reply` has a column after `images`."""
+    method, columns, more, options = request
+    before = 1 if method == "reply" else len(columns)
+    return getattr(predictor, method)(
+        *columns[:before], images, *columns[before:], *more, **options
+    )
 
 
 def _sender(images: ImageLoader) -> ImageSender:
@@ -216,14 +239,14 @@ def _serve(connection: Connection) -> None:
         predictor = load()
     outcome: tuple[Any, Exception | None]
     while True:
-        fingerprint, method, columns, more, options = connection.recv()
+        fingerprint, *request = connection.recv()
         try:
             predictor = predictor or load()
             if predictor.fingerprint != fingerprint:
                 raise UserError(
                     "The copies of the model differ, as on GPUs of two kinds. Set precision=fp32."
                 )
-            outcome = getattr(predictor, method)(*columns, images, *more, **options), None
+            outcome = _run(predictor, request, images), None
         except (UserError, TrainingError, *PATH_ERRORS) as error:
             outcome = None, error
         except Exception:
