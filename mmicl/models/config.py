@@ -12,7 +12,7 @@ from mmicl.outputs import migrations
 
 FP16_REFUSED = "fp16 is not supported: large T5 models overflow in it. Use bf16 or fp32."
 THINKING_TOKENS = 2048
-LossOn = Literal["last", "repeated", "all"]
+LossOn = Literal["last", "repeated", "later", "all"]
 Channels = Annotated[tuple[float, float, float], BeforeValidator(as_list)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(typed)]
 """Another library's settings, in which a number written as text is a number."""
