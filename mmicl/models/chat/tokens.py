@@ -108,7 +108,9 @@ class ChatTokenizer(PromptTokenizer):
         spans = [
             (ends[2 * number], ends[2 * number + 1])
             for number in reversed(range(len(answers)))
-            if loss_on == "all" or answers[number] in answers[:number]
+            if loss_on == "all"
+            or (loss_on == "later" and number > 0)
+            or answers[number] in answers[:number]
         ]
         for index, (first, last) in enumerate(encoded["offset_mapping"]):
             if not spans or last <= spans[-1][0]:
