@@ -5,20 +5,23 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from pydantic import Field
 
 from mmicl.episodes.formats import Format, Wording, family_wording
 from mmicl.episodes.prompt import Image, Prompt
-from mmicl.episodes.replies import CutReply
+from mmicl.episodes.replies import CutReply, Decoding, Listener, Reply, Usage
 from mmicl.io.config import Section
 from mmicl.io.errors import UserError, note
 from mmicl.io.files import fingerprint
 from mmicl.io.images.decoding import ImageLoader, encode_image
-from mmicl.predictors.base import Predictor
+from mmicl.predictors.base import ReplyingPredictor
+
+Read = TypeVar("Read")
 
 KEY_VARIABLE = "MMICL_API_KEY"
 UNSEEN = -100.0
@@ -30,6 +33,11 @@ _REFUSED = {
     "temperature": "its answers are sampled, and may differ between runs",
 }
 """The fields that reasoning models refuse, and what follows from leaving each out."""
+_SECONDS_BETWEEN_TICKS = 0.2
+
+
+class CannotScore(UserError):
+    """The server cannot weigh these candidates, though it may well write a reply."""
 
 
 class EndpointConfig(Section):
@@ -70,8 +78,56 @@ def chat_messages(prompt: Prompt, address: Callable[[str], str]) -> list[dict[st
     ]
 
 
-class EndpointPredictor(Predictor):
+def chat_settings(decoding: Decoding) -> dict[str, Any]:
+    """A decoding as a request's fields. Those at their defaults are left out."""
+    held_to = {"type": "json_schema", "json_schema": {"name": "answer", "schema": decoding.schema}}
+    fields = {
+        "max_tokens": decoding.max_new_tokens,
+        "temperature": decoding.temperature,
+        "top_p": None if decoding.top_p == 1 else decoding.top_p,
+        "top_k": decoding.top_k,
+        "seed": decoding.seed,
+        "stop": list(decoding.stop) or None,
+        "response_format": None if decoding.schema is None else held_to,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class _Completion:
+    """What we read of a server's reply. A server may leave out any part."""
+
+    text: str = ""
+    finish_reason: object = None
+    logprobs: Any = None
+    usage: Usage | None = None
+
+    @classmethod
+    def read(cls, record: Any) -> "_Completion":
+        choice = next(iter(record.get("choices") or ()), {})
+        content = (choice.get("message") or {}).get("content")
+        usage = record.get("usage") or {}
+        counts = usage.get("prompt_tokens"), usage.get("completion_tokens")
+        return cls(
+            content.strip() if isinstance(content, str) else "",
+            choice.get("finish_reason"),
+            choice.get("logprobs"),
+            Usage(*counts) if all(isinstance(count, int) for count in counts) else None,
+        )
+
+    @property
+    def ran_out(self) -> bool:
+        return self.finish_reason == "length"
+
+    @property
+    def reply(self) -> Reply:
+        is_cut = self.finish_reason in ("length", "content_filter")
+        return (CutReply if is_cut else Reply)(self.text, self.usage)
+
+
+class EndpointPredictor(ReplyingPredictor):
     scores_any_text = False
+    follows_schemas = True
 
     def __init__(self, url: str, config: EndpointConfig) -> None:
         self._url, self._config = url.rstrip("/"), config
@@ -89,52 +145,67 @@ class EndpointPredictor(Predictor):
         asking = [turns, own] if turns or own else []
         self.fingerprint = fingerprint([self._url, self._name, *asking])
 
+    def served_models(self) -> list[str]:
+        """The names that the server lists now. Some servers answer to any other name too."""
+        return self._server.models()
+
     def _only_model(self) -> str:
-        names = [entry.get("id") for entry in self._server.models()]
-        if len(names) != 1:
+        if len(names := self.served_models()) != 1:
             raise UserError(f"{self._url} serves {names[:10]}. Choose one with model.name=…")
-        return str(names[0])
+        return names[0]
 
     def fits(self, prompt: Prompt) -> bool:
         return len(prompt.images) <= self._config.max_images
 
-    def generate_prompts(
-        self, prompts: Sequence[Prompt], images: ImageLoader, max_new_tokens: int = 32
+    def check(self, decoding: Decoding) -> None:
+        """Only the server knows what it can follow."""
+
+    def reply(
+        self,
+        prompts: Sequence[Prompt],
+        images: ImageLoader,
+        decodings: Sequence[Decoding],
+        listener: Listener | None = None,
     ) -> list[str]:
-        choices = self._ask_all(prompts, images, {"max_tokens": max_new_tokens})
-        if any(_was_cut_off(choice) and not _text(choice) for choice in choices):
-            raise UserError(
-                f"{self._url} gave an empty reply: its {max_new_tokens} tokens ran out before the "
-                "answer. A model that reasons first needs more, such as max_new_tokens=4096."
-            )
-        replies = [_reply(choice) for choice in choices]
-        self._name_failures([not reply for reply in replies], "an empty reply")
-        return replies
+        """Each reply is heard whole, and has the server's counts of tokens if it gave them."""
+        completions = self._ask_all(prompts, images, [*map(chat_settings, decodings)], listener)
+        empty = []
+        for row, completion in completions.items():
+            if completion.ran_out and not completion.text:
+                raise UserError(
+                    f"{self._url} gave an empty reply: its {decodings[row].max_new_tokens} tokens "
+                    "ran out before the answer. A model that reasons first needs more, such as "
+                    "max_new_tokens=4096."
+                )
+            empty.append(not completion.text and not decodings[row].stop)
+        self._name_failures(empty, "an empty reply")
+        rows = range(len(prompts))
+        return [completions[row].reply if row in completions else CutReply() for row in rows]
 
     def score_prompts(
         self, prompts: Sequence[Prompt], candidates: Sequence[Sequence[str]], images: ImageLoader
     ) -> list[list[float]]:
         """Score by the first token's probabilities, which is all that such servers tell."""
         if not all(text.isalnum() and len(text) < 6 for row in candidates for text in row):
-            raise UserError("An endpoint scores only short words. Use answer_by=generation.")
-        options = {"max_tokens": 1, "logprobs": True, "top_logprobs": 20}
-        choices = self._ask_all(prompts, images, options)
-        scores = [self._scores(*pair) for pair in zip(choices, candidates, strict=True)]
+            raise CannotScore("An endpoint scores only short words. Use answer_by=generation.")
+        fields = chat_settings(Decoding(max_new_tokens=1)) | {"logprobs": True, "top_logprobs": 20}
+        completions = self._ask_all(prompts, images, [fields] * len(prompts))
+        scores = [self._scores(completions[row], own) for row, own in enumerate(candidates)]
         unseen = [set(row) == {UNSEEN} for row in scores]
         self._name_failures(unseen, "no candidate among the likeliest first tokens")
         return scores
 
-    def _scores(self, choice: Any, candidates: Sequence[str]) -> list[float]:
+    def _scores(self, completion: _Completion, candidates: Sequence[str]) -> list[float]:
         try:
-            top = choice["logprobs"]["content"][0]["top_logprobs"]
+            top = completion.logprobs["content"][0]["top_logprobs"]
             seen = [(entry["token"].strip().lower(), float(entry["logprob"])) for entry in top]
         except (KeyError, IndexError, TypeError):
             seen = []
         if not seen:
-            raise UserError(f"{self._url} gives no log-probabilities. Use answer_by=generation.")
+            raise CannotScore(f"{self._url} gives no log-probabilities. Use answer_by=generation.")
         matches = [[value for token, value in seen if token == text.lower()] for text in candidates]
-        if not any(matches) and not _text(choice):
-            raise UserError(
+        if not any(matches) and not completion.text:
+            raise CannotScore(
                 f"{self._url} gave an empty reply, with no candidate among its likeliest tokens. "
                 "A model that reasons first cannot be scored. Use answer_by=generation."
             )
@@ -149,38 +220,61 @@ class EndpointPredictor(Predictor):
             note(f"{message}. They count as unparsable.")
 
     def _ask_all(
-        self, prompts: Sequence[Prompt], images: ImageLoader, options: dict[str, Any]
-    ) -> list[Any]:
+        self,
+        prompts: Sequence[Prompt],
+        images: ImageLoader,
+        fields: Sequence[dict[str, Any]],
+        listener: Listener | None = None,
+    ) -> dict[int, _Completion]:
+        """By row. A row that the listener ends is not waited for, and is missing."""
+
         def address(digest: str) -> str:
             with self._lock:
                 image = images(digest)
             data = base64.b64encode(encode_image(image, lossless=True)[0]).decode("ascii")
             return f"data:image/png;base64,{data}"
 
-        def ask(prompt: Prompt) -> Any:
-            body = {"model": self._name, "messages": chat_messages(prompt, address)} | options
+        def ask(row: int) -> _Completion:
+            body = {"model": self._name, "messages": chat_messages(prompts[row], address)}
             for _ in range(self._config.retries + 1):
-                choice = self._complete(body | {"temperature": 0})
-                if _text(choice) or choice.get("logprobs") or _was_cut_off(choice):
+                completion = self._complete(body | fields[row])
+                may_be_empty = completion.logprobs or completion.ran_out or "stop" in fields[row]
+                if completion.text or may_be_empty:
                     break
-            return choice
+            return completion
 
-        pool = ThreadPoolExecutor(self._config.concurrency)
+        pool, completions = ThreadPoolExecutor(self._config.concurrency), {}
         try:
-            return list(pool.map(ask, prompts))
+            pending = {pool.submit(ask, row): row for row in range(len(prompts))}
+            while pending:
+                wait(pending, _SECONDS_BETWEEN_TICKS, FIRST_EXCEPTION)
+                for request, row in list(pending.items()):
+                    if request.done():
+                        completions[pending.pop(request)] = completion = request.result()
+                        if listener:
+                            listener(row, completion.text)
+                    elif listener and not listener(row, ""):
+                        request.cancel()
+                        del pending[request]
         finally:
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(wait=False, cancel_futures=True)
+        return completions
 
-    def _complete(self, body: dict[str, Any]) -> Any:
-        """Ask once, and again without each field that the server refuses by name."""
+    def _complete(self, body: dict[str, Any]) -> _Completion:
+        """Ask once, and again without each field that the server refuses by name.
+
+        A temperature that the user chose is never left out.
+        """
+        optional = {"max_tokens"} if body["temperature"] else _REFUSED.keys()
         while True:
-            sent = {key: value for key, value in body.items() if key not in self._refused}
+            left_out = self._refused & optional
+            sent = {key: value for key, value in body.items() if key not in left_out}
             if "max_tokens" not in sent:
                 sent["max_completion_tokens"] = body["max_tokens"]
             try:
                 return self._server.complete(sent)
             except _Refusal as refusal:
-                named = {key for key in _REFUSED if key in sent and key in str(refusal)}
+                named = {key for key in optional if key in sent and key in str(refusal)}
                 if not named:
                     raise
                 with self._lock:
@@ -220,20 +314,24 @@ class _Server:
             ),
         )
 
-    def models(self) -> list[dict[str, Any]]:
-        return self._listed(self._client.models.with_raw_response.list, "data", {})
+    def models(self) -> list[str]:
+        def names(record: Any) -> list[str]:
+            return [str(entry.get("id")) for entry in record.get("data") or ()]
 
-    def complete(self, body: dict[str, Any]) -> dict[str, Any]:
-        """The first choice of a chat completion. It is empty if the reply has none."""
+        return self._request(self._client.models.with_raw_response.list, {}, names)
+
+    def complete(self, body: dict[str, Any]) -> _Completion:
         create = self._client.chat.completions.with_raw_response.create
-        return next(iter(self._listed(create, "choices", body)), {})
+        # As `extra_body`, fields pass that the client does not know, such as top_k.
+        arguments = {"model": body["model"], "messages": [], "extra_body": body}
+        return self._request(create, arguments, _Completion.read)
 
-    def _listed(self, call: Any, key: str, body: dict[str, Any]) -> list[dict[str, Any]]:
-        """Make a request, and return the objects that its reply lists under `key`."""
+    def _request(self, call: Any, arguments: dict[str, Any], read: Callable[[Any], Read]) -> Read:
+        """Make a request, and `read` the JSON of its reply."""
         import openai
 
         try:
-            reply = call(**body, extra_headers=self._headers).http_response
+            reply = call(**arguments, extra_headers=self._headers).http_response
         except openai.APIStatusError as error:
             status, text = error.status_code, error.response.text
             cause = f"status {status}: {text.replace(self._key, '…') if self._key else text:.300}"
@@ -245,7 +343,7 @@ class _Server:
         except openai.APIConnectionError as error:
             raise self._failure(str(error.__cause__ or error)) from None
         try:
-            return [dict(item) for item in reply.json().get(key) or ()]
+            return read(reply.json())
         except (ValueError, TypeError, AttributeError, RecursionError):
             raise UserError(
                 f"{self._url} does not answer as a chat endpoint does: {reply.text[:100]!r}"
@@ -262,17 +360,3 @@ class _Server:
             with self._pace:
                 time.sleep(max(0, self._next_turn - time.monotonic()))
                 self._next_turn = time.monotonic() + 60 / self._config.requests_per_minute
-
-
-def _text(choice: Any) -> str:
-    content = (choice.get("message") or {}).get("content")
-    return content.strip() if isinstance(content, str) else ""
-
-
-def _was_cut_off(choice: Any) -> bool:
-    return bool(choice.get("finish_reason") == "length")
-
-
-def _reply(choice: Any) -> str:
-    is_whole = choice.get("finish_reason") not in ("length", "content_filter")
-    return _text(choice) if is_whole else CutReply(_text(choice))
