@@ -1,4 +1,4 @@
-"""Generating images with exact answers: scenes, tasks and rule tasks."""
+"""Generating images with exact answers: scenes, tasks, rule tasks and documents."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Any
 from mmicl.api.arguments import PathLike, as_text, gather, workflow
 from mmicl.api.shared.results import Stored
 from mmicl.io.config import validate
+from mmicl_data.generators.documents.writing import DocumentsConfig, write_documents
 from mmicl_data.generators.rules.writing import RulesConfig, write_rules
 from mmicl_data.generators.scenes import ScenesConfig, write_scenes
 from mmicl_data.generators.writing import TasksConfig, write_tasks
@@ -47,4 +48,12 @@ def rules(out: PathLike, *, overrides: Sequence[str] = (), **settings: Any) -> G
     """Generate tasks whose rule only the demonstrations reveal, as `mmicl rules` does."""
     folder = Path(as_text("out", out))
     write_rules(validate(RulesConfig, gather(overrides, settings)), folder)
+    return Generated(folder)
+
+
+@workflow
+def documents(out: PathLike, *, overrides: Sequence[str] = (), **settings: Any) -> Generated:
+    """Generate documents to read as the demonstrations do, as `mmicl documents` does."""
+    folder = Path(as_text("out", out))
+    write_documents(validate(DocumentsConfig, gather(overrides, settings)), folder)
     return Generated(folder)

@@ -80,6 +80,15 @@ def rules(
     rules(out, overrides=settings(overrides, seed=seed))
 
 
+def documents(
+    out: Annotated[Path, typer.Option()], overrides: Overrides = None, seed: Seed = None
+) -> None:
+    """Generate documents to read as the demonstrations do."""
+    from mmicl.api.generate import documents
+
+    documents(out, overrides=settings(overrides, seed=seed))
+
+
 class DataFormat(StrEnum):
     messages = "messages"
     sharegpt = "sharegpt"

@@ -1,0 +1,1 @@
+"""Generated documents, of which only the demonstrations tell what to read."""
