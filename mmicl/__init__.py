@@ -18,6 +18,7 @@ __all__ = [
     "classify",
     "compare",
     "doctor",
+    "documents",
     "evaluate",
     "export",
     "export_data",
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
     from mmicl.api.evaluate import evaluate
     from mmicl.api.export import export
     from mmicl.api.export_data import export_data
-    from mmicl.api.generate import rules, scenes, tasks
+    from mmicl.api.generate import documents, rules, scenes, tasks
     from mmicl.api.import_model import import_model
     from mmicl.api.inspect import inspect
     from mmicl.api.score import score
@@ -59,6 +60,7 @@ else:  # Hidden from a type checker, which would take any name for valid.
         "audit_overview": "api.audit",
         "validate_pid": "api.audit",
         "load": "api.shared.load",
+        "documents": "api.generate",
         "rules": "api.generate",
         "scenes": "api.generate",
         "tasks": "api.generate",

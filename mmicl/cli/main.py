@@ -20,6 +20,7 @@ JOBS: dict[str, dict[str, Any]] = {
         "scenes": data.scenes,
         "tasks": data.tasks,
         "rules": data.rules,
+        "documents": data.documents,
     },
     "Train": {"run": training.run, "train": training.train, "report": training.report},
     "Evaluate": {"eval": evaluation.evaluate, "score": scoring.score, "compare": scoring.compare},

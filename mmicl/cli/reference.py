@@ -19,6 +19,7 @@ from mmicl.recipes.base import Recipe
 from mmicl.recipes.kinds import KINDS
 from mmicl.training.config import TrainConfig
 from mmicl_data.build.config import DataConfig, SourceConfig
+from mmicl_data.generators.documents.writing import DocumentsConfig
 from mmicl_data.generators.rules.writing import RulesConfig
 from mmicl_data.generators.scenes import ScenesConfig
 from mmicl_data.generators.writing import TasksConfig
@@ -64,6 +65,7 @@ def _tables() -> dict[str, list[str]]:
         "mmicl scenes": _rows(ScenesConfig),
         "mmicl tasks": _rows(TasksConfig),
         "mmicl rules": _rows(RulesConfig),
+        "mmicl documents": _rows(DocumentsConfig),
     }
 
 

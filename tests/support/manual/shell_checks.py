@@ -25,6 +25,7 @@ from mmicl.api.classify import read_settings
 from mmicl.api.shared.prompts import PromptSettings
 from mmicl.cli.main import app
 from mmicl.io.config import parse_overrides, validate
+from mmicl_data.generators.documents.writing import DocumentsConfig
 from mmicl_data.generators.rules.writing import RulesConfig
 from mmicl_data.generators.scenes import ScenesConfig
 from mmicl_data.generators.writing import TasksConfig
@@ -35,6 +36,7 @@ SECTIONS = {
     "scenes": ScenesConfig,
     "tasks": TasksConfig,
     "rules": RulesConfig,
+    "documents": DocumentsConfig,
 }
 SHORT_FOR_SETTINGS = ("shots", "limit", "seed", "workers")
 
