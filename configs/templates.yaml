@@ -132,6 +132,13 @@ dialogue:
   - "You can see {image}. Help the user.\nUser: {question}\nAssistant:"
   - "Write the assistant's next turn.\nUser: {question}\nAssistant:"
   - "Keep to what {image} shows.\nUser: {question}\nAssistant:"
+# Open answers have one wording, which evaluation uses too. Rows without a question have "Answer:".
+long_text:
+  - "{question} Answer:"
+list:
+  - "{question} Answer:"
+fields:
+  - "{question} Answer:"
 # The question is the whole prompt.
 verbatim:
   - "{question}"

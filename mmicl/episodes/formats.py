@@ -7,8 +7,9 @@ from functools import cache
 
 from pydantic import field_validator
 
-from mmicl.episodes.kinds import Kind
-from mmicl.episodes.records import Episode, Sample, Template
+from mmicl.episodes.kinds import OPEN_TASKS, Kind
+from mmicl.episodes.records import Episode, Sample, Template, escape_mentions
+from mmicl.episodes.schemas import outline
 from mmicl.io.config import PRESETS, Section, read_yaml
 
 AS_WORDED = Template("{question}", after_image="")
@@ -60,6 +61,7 @@ class Format:
 
     def word(self, episode: Episode) -> Episode:
         """The episode in this format's wording. One with a user's template stays as it is."""
+        episode = _with_request(episode)
         if not self.rewords(episode):
             return episode
 
@@ -88,6 +90,8 @@ class Format:
         kind = episode.template.kind or "plain"
         if sample.options:
             return self.wording["choice"]
+        if kind in OPEN_TASKS.values():
+            return self.wording.get(kind, self.wording["plain"])
         if sample.question:
             return self.wording["short" if kind in ("choice", "caption", "label") else kind]
         return self.wording[kind if kind in ("caption", "label") else "plain"]
@@ -104,6 +108,25 @@ class Format:
             return say.format(answer=text, Answer=capital, letter=letters.get(answer, text))
 
         return tuple(map(said, answers))
+
+
+def _with_request(episode: Episode) -> Episode:
+    """With neither a demonstration nor a question, the prompt itself names what is wanted."""
+    query, kind = episode.query, episode.template.kind
+    is_told = episode.demonstrations or query.question or episode.instruction
+    if is_told or kind not in OPEN_TASKS.values():
+        return episode
+    keys = outline(episode.schema or {})
+    if kind == "long":
+        request = "Transcribe the text in this image. If it has none, describe it in detail."
+    elif kind == "list":
+        request = "List what this image shows, as a JSON list"
+        request += f" of objects with the keys {keys}." if keys else "."
+    else:
+        request = "Read this image, and answer with a JSON object"
+        request += f" with the keys {keys}." if keys else " of its fields."
+    question = request if query.links == "none" else escape_mentions(request)
+    return replace(episode, query=replace(query, question=question))
 
 
 def option_names(sample: Sample) -> list[str]:

@@ -6,7 +6,12 @@ from typing import Literal
 
 from mmicl.io.config import PRESETS, read_yaml
 
-Kind = Literal["choice", "yes_no", "statement", "short", "caption", "label", "plain"]
+Kind = Literal[
+    "choice", "yes_no", "statement", "short", "caption", "label", "plain", "long", "list", "fields"
+]
+
+OPEN_TASKS: Mapping[str, Kind] = {"long_text": "long", "list": "list", "fields": "fields"}
+"""Tasks whose demonstrations or question say what is wanted, so that no phrase is added."""
 
 KIND_OF_TASK: Mapping[str, Kind] = {
     "vqa": "short",
@@ -18,6 +23,7 @@ KIND_OF_TASK: Mapping[str, Kind] = {
     "caption": "caption",
     "classification": "label",
     "dialogue": "plain",
+    **OPEN_TASKS,
 }
 """Of the built-in templates. Those of other tasks keep their wording for every model."""
 

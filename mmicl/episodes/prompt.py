@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from mmicl.episodes.formats import FLAT, Format
-from mmicl.episodes.kinds import Kind
+from mmicl.episodes.kinds import OPEN_TASKS, Kind
 from mmicl.episodes.records import Episode, Sample, Speaker, Template
 from mmicl.io.errors import UserError
 
@@ -135,7 +135,9 @@ def suits(template: Template, sample: Sample) -> bool:
 
 def fallback_for(sample: Sample) -> Template:
     """Words a sample that a template does not suit, such as a text-only one among images."""
-    kind: Kind | None = "plain" if sample.question and not sample.options else None
+    kind: Kind | None = None
+    if not sample.options:
+        kind = OPEN_TASKS.get(sample.task, "plain" if sample.question else None)
     return Template(" ".join([*_fields_of(sample), "Answer:"]), kind=kind)
 
 

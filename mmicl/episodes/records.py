@@ -151,6 +151,8 @@ class Episode:
     instruction: str = ""
     fixed: bool = field(default=False, compare=False)
     """Whether the source names the demonstrations, so that the answer may need any of them."""
+    schema: dict[str, Any] | None = None
+    """The JSON Schema of its answer, where that is an object or a list."""
 
     def image_hashes(self) -> Iterator[str]:
         """The hash of every image of the demonstrations, and then of the query."""
@@ -161,7 +163,7 @@ class Episode:
 
     def to_dict(self) -> dict[str, Any]:
         template = self.template
-        optional = {"instruction": self.instruction, "fixed": self.fixed}
+        optional = {"instruction": self.instruction, "fixed": self.fixed, "schema": self.schema}
         return {
             "query": self.query.to_dict(),
             "demonstrations": [sample.to_dict() for sample in self.demonstrations],
@@ -187,4 +189,5 @@ class Episode:
             source=record["source"],
             instruction=record.get("instruction", ""),
             fixed=record.get("fixed", False),
+            schema=record.get("schema"),
         )

@@ -4,13 +4,30 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
-from mmicl.episodes.kinds import KIND_OF_TASK, Kind
-from mmicl.episodes.prompt import parse_template
-from mmicl.episodes.records import Template
+from mmicl.episodes.kinds import KIND_OF_TASK, OPEN_TASKS, Kind
+from mmicl.episodes.prompt import fallback_for, parse_template
+from mmicl.episodes.records import Sample, Template
 from mmicl.io.config import PRESETS, read_yaml
 from mmicl.io.errors import UserError
 
 Templates = Mapping[str, tuple[Template, ...]]
+
+ASK_PLAINLY = Template("{question} Answer:", kind="plain")
+_USUAL = {
+    "caption": Template("Describe it in one sentence. Caption:", kind="caption"),
+    "classification": Template("What is in {image}? Answer:", kind="label"),
+    "video_caption": Template("Describe the clip in one sentence. Caption:"),
+    "multiple_choice": Template("{question} {options} Answer:", kind="choice"),
+    "statement": Template("{question} Is this true? Answer yes or no. Answer:", kind="statement"),
+    "plain": ASK_PLAINLY,
+    "vqa": Template("{question} Answer in a word or phrase. Answer:", kind="short"),
+}
+
+
+def usual_template(sample: Sample) -> Template:
+    """The one wording in which a sample of its task is asked, outside training."""
+    task = "multiple_choice" if sample.options else sample.task
+    return fallback_for(sample) if task in OPEN_TASKS else _USUAL.get(task, _USUAL["vqa"])
 
 
 def _fields(text: str) -> set[str]:

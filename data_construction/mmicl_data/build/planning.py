@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mmicl.episodes.fewshot import TERSE, Classes, draw_episode, lower_ways, made_up_labels
+from mmicl.episodes.kinds import OPEN_TASKS
 from mmicl.episodes.prompt import fallback_for, suits
 from mmicl.episodes.records import ImageRef, Sample, Template
+from mmicl.episodes.schemas import Schema, schema_of
 from mmicl.episodes.selection import Guard, Selector
 from mmicl.episodes.templates import Templates
 from mmicl.io.errors import UserError
@@ -26,6 +28,7 @@ from mmicl_data.build.mixing import MixMethod, draw_queries, share_episodes
 
 MIN_POOL_PER_SHOT = 8
 TRIED_QUERIES = 200
+ROWS_FOR_SCHEMA = 10_000
 
 
 class Plan(NamedTuple):
@@ -37,6 +40,7 @@ class Plan(NamedTuple):
     labels: dict[str, str] | None = None
     fixed: bool = False
     """Whether the query names its demonstrations."""
+    schema: Schema | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class Planner:
         self._sources, self._catalog, self._findings = sources, catalog, findings
         self._guard, self._splits, self._fixed = guard, splits, fixed
         self._selector = cache(self._make_selector)
+        self._schema = cache(self._find_schema)
         self._classes = cache(self._find_classes)
 
     def rows(self, source: int, split: int) -> np.ndarray:
@@ -123,8 +128,24 @@ class Planner:
                     f"{len(drawn)} training rows share no image or group with it. " + advice
                 )
             shown = self._fixed.get(row, drawn)
-            plans.append(Plan(row, shown, rng.getrandbits(32), fixed=row in self._fixed))
+            is_fixed = row in self._fixed
+            schema = self._schema_among(shown) if is_fixed else self._schema(source, task)
+            plans.append(Plan(row, shown, rng.getrandbits(32), fixed=is_fixed, schema=schema))
         return plans
+
+    def _find_schema(self, source: int, task: int) -> Schema | None:
+        """That of the source's training rows, or of all its rows if none is for training."""
+        rows = self._catalog.rows
+        alike = (rows["source"] == source) & (rows["task"] == task) & (self._splits >= 0)
+        training = alike & (self._splits == 0)
+        chosen = np.flatnonzero(training if training.any() else alike)
+        return self._schema_among(chosen[:ROWS_FOR_SCHEMA].tolist())
+
+    def _schema_among(self, rows: list[int]) -> Schema | None:
+        catalog = self._catalog
+        if not rows or catalog.tasks[catalog.rows["task"][rows[0]]] not in OPEN_TASKS:
+            return None
+        return schema_of(catalog.sample(row).answers[0] for row in rows)
 
     def _make_selector(self, source: int, task: int) -> Selector:
         """Demonstrations are training rows in every split: held-out rows are only ever asked."""

@@ -63,9 +63,8 @@ class _Episodes:
     def _planned(self, plan: Plan, samples: dict[int, Sample]) -> Episode:
         query, shown = samples[plan.query], tuple(samples[row] for row in plan.demonstrations)
         template, source = pick_template(plan, query, self.templates), self.rows[plan.query][0]
-        return Episode(
-            query, shown, template, plan.labels, self.declarations, source, fixed=plan.fixed
-        )
+        episode = Episode(query, shown, template, plan.labels, self.declarations, source)
+        return replace(episode, fixed=plan.fixed, schema=plan.schema)
 
     def _ablated(self, episode: Episode) -> Episode:
         """An episode that its source gave whole, after the build's ablations."""

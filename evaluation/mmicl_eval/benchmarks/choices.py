@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from mmicl.episodes.records import Sample, Template
+from mmicl.episodes.templates import ASK_PLAINLY
 from mmicl.io.files import to_json
 from mmicl.io.tables import delimited_lines, text_encoding
 from mmicl.layouts.base import Rows
@@ -13,7 +14,7 @@ from mmicl.layouts.rows import Row
 from mmicl.layouts.splits import Split
 from mmicl_eval.benchmarks import submissions
 from mmicl_eval.benchmarks.official import Sizes
-from mmicl_eval.benchmarks.published import ASK_PLAINLY, Published
+from mmicl_eval.benchmarks.published import Published
 from mmicl_eval.benchmarks.submissions import ReplyFile
 from mmicl_eval.metrics import scores
 from mmicl_eval.metrics.questions import Item, Prediction, Question, Trial

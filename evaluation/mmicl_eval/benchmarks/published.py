@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from mmicl.episodes.prompt import parse_template, suits
 from mmicl.episodes.records import Episode, ImageRef, Sample, Template
 from mmicl.episodes.selection import SelectionConfig
+from mmicl.episodes.templates import usual_template
 from mmicl.io.config import as_list, suggest, validate
 from mmicl.io.errors import UserError, note
 from mmicl.io.files import derive_seed
@@ -37,15 +38,6 @@ GIVEN = "given demonstrations"
 """The name of the one trial of data whose rows all name their own demonstrations."""
 YES_NO = ("yes", "no")
 ASK_YES_OR_NO = Template("{question} Answer yes or no. Answer:", kind="yes_no")
-ASK_PLAINLY = Template("{question} Answer:", kind="plain")
-_WORDINGS = {
-    "caption": Template("Describe it in one sentence. Caption:", kind="caption"),
-    "classification": Template("What is in {image}? Answer:", kind="label"),
-    "video_caption": Template("Describe the clip in one sentence. Caption:"),
-    "multiple_choice": Template("{question} {options} Answer:", kind="choice"),
-    "statement": Template("{question} Is this true? Answer yes or no. Answer:", kind="statement"),
-    "vqa": Template("{question} Answer in a word or phrase. Answer:", kind="short"),
-}
 _MOST_UNASKED_SHOTS = 16
 _SET_ASIDE = 5
 """Of rows without a training split, one in so many is set aside for demonstrations."""
@@ -148,10 +140,8 @@ class Published(Benchmark):
         candidates = sample.options or self.candidates
         if not self.show_options:
             sample, *shown = (replace(each, options=()) for each in (sample, *shown))
-        task = "multiple_choice" if sample.options else sample.task
-        usual = self.wording or _WORDINGS.get(
-            task if self.show_options else "vqa", _WORDINGS["vqa"]
-        )
+        worded_as = sample if self.show_options else replace(sample, task="vqa")
+        usual = self.wording or usual_template(worded_as)
         template = Template(self.template) if self.template else usual
         episode = Episode(sample, tuple(shown), replace(template, after_image=self.after_image))
         return Question(episode, candidates, repeat=repeat)

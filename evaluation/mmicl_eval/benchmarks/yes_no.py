@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from mmicl.episodes.records import Template
+from mmicl.episodes.templates import ASK_PLAINLY
 from mmicl.io.errors import UserError, note
 from mmicl.io.files import to_json_lines
 from mmicl.io.tables import delimited_lines, text_encoding
@@ -16,7 +17,7 @@ from mmicl.layouts.rows import Row
 from mmicl.layouts.splits import Split
 from mmicl_eval.benchmarks import submissions
 from mmicl_eval.benchmarks.official import Sizes
-from mmicl_eval.benchmarks.published import ASK_PLAINLY, ASK_YES_OR_NO, YES_NO, Published
+from mmicl_eval.benchmarks.published import ASK_YES_OR_NO, YES_NO, Published
 from mmicl_eval.benchmarks.submissions import ReplyFile
 from mmicl_eval.metrics import scores
 from mmicl_eval.metrics.questions import Item, Prediction

@@ -11,6 +11,7 @@ from mmicl.layouts.labelling import MayBeClasses
 from mmicl.layouts.own_files import OwnFiles
 from mmicl.layouts.rows import MAX_IMAGES
 from mmicl.layouts.tables.answer_places import AnswerIs
+from mmicl.layouts.tables.answers import AnswerForm
 from mmicl.layouts.tables.columns import COLUMNS
 
 
@@ -25,6 +26,9 @@ class TableSettings(OwnFiles, MayBeClasses):
     answer_is: AnswerIs | None = None
     """Where a row has options and its answer is a number: the `option` itself, or its
     `place_from_0` or `place_from_1`. Default: the only one that fits the answers."""
+    answer_form: AnswerForm | None = None
+    """What every answer is: `text`, even if it looks like JSON; an `object`; or a `list`, so that
+    a list is one answer and not several right ones. Default: what most answers are."""
     unlabelled: bool = False
     """Read rows without answers too, as `mmicl classify` reads its queries."""
 

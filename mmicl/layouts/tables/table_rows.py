@@ -20,6 +20,7 @@ from mmicl.layouts.split_fields import names_split, split_in_other_fields, split
 from mmicl.layouts.splits import folder_split, most_held_out
 from mmicl.layouts.tables import cells as cell
 from mmicl.layouts.tables.answer_places import AnswerIs, is_number, only_reading, option_meant
+from mmicl.layouts.tables.answers import ROWS_SEEN, Answers
 from mmicl.layouts.tables.columns import (
     LABEL_NAMES,
     Meaning,
@@ -56,6 +57,7 @@ class Reading:
         self._named = lru_cache(RECENT_IMAGES)(self._image)
         self._lettered: bool | None = None
         self._answer_is = layout.answer_is
+        self._open_answers: Answers | None = None
         self._embedded: dict[str, str] = {}
         self._other_folders = cache(self._find_other_folders)
 
@@ -79,6 +81,8 @@ class Reading:
         layout, meaning = self._layout, self._meaning
         if layout.answer_is and "options" not in meaning.named and not meaning.letters:
             raise UserError(f"answer_is has no effect on {self._file}, which has no options.")
+        if layout.answer_form and (layout.classes or meaning.one_hot):
+            raise UserError(f"answer_form has no effect on {self._file}, which holds classes.")
         if layout.frames != DEFAULT_FRAMES and "video" not in meaning.named:
             raise UserError(f"frames has no effect on {self._file}, which has no column video.")
 
@@ -199,8 +203,26 @@ class Reading:
     def _answers(self, row: TableRow, cells: dict[str, Any]) -> tuple[str, ...]:
         if self._meaning.one_hot:
             return self._hot_classes(row)
-        answers = tuple(filter(None, cell.texts_of(cells.get("answer"))))
+        if self._layout.classes or "answer" not in cells:
+            return tuple(filter(None, cell.texts_of(cells.get("answer"))))
+        if self._open_answers is None:
+            self._open_answers = self._settle_answers(row)
+        answers = self._open_answers(cells["answer"])
         return () if answers == ("?",) and "options" in cells else answers
+
+    def _settle_answers(self, row: TableRow) -> Answers:
+        """Rows that name their demonstrations may each teach another order of keys."""
+        meaning, form = self._meaning, self._layout.answer_form
+        rows = chain([row], islice(self._ahead(), ROWS_SEEN - 1))
+        first = [dict.get(each.cells, meaning.named["answer"]) for each in rows]
+        if "options" in meaning.named and any(isinstance(answer, str) for answer in first):
+            form = form or "text"  # An option is text, whatever it looks like.
+        return Answers(form, first, order_keys=not self._names_demonstrations(row))
+
+    def _names_demonstrations(self, row: TableRow) -> bool:
+        rows = chain([row], islice(self._ahead(), ROWS_SEEN - 1))
+        key = self._meaning.named.get("demonstrations", "demonstrations")
+        return any(dict.get(each.cells, key) not in (None, "") for each in rows)
 
     def _hot_classes(self, row: TableRow) -> tuple[str, ...]:
         marks = {key: text_of(row.cells.get(key)).lower() for key in self._meaning.one_hot}
@@ -241,16 +263,18 @@ class Reading:
             texts = cell.words_as_markers(texts, numbers, is_list=not self._numbered)
             question, *rest = (cell.renumber(text, numbers, first) for text in texts)
             options, answers = tuple(rest[: len(options)]), tuple(rest[len(options) :])
+        open_task = self._open_answers and self._open_answers.task(asked=bool(question))
         if options:
             task = "multiple_choice"
-        elif question:
-            task = "vqa"
+        elif open_task:
+            task = open_task
         else:
-            task = self._unasked_task()
+            task = "vqa" if question else self._unasked_task()
         if "video" in cells and cell.is_filled(cells["video"]):
             clip = self._layout.image(cells["video"], self._folder)
             images += clip.frames(self._layout.frames)
-            task = {"vqa": "video_qa", "multiple_choice": task}.get(task, "video_caption")
+            if not options and not open_task:
+                task = "video_qa" if question else "video_caption"
         fixed = cells.get("demonstrations")
         # An empty cell leaves the choice to the build; an empty list asks for none.
         shown = fixed is not None and (isinstance(fixed, list) or cell.is_filled(fixed))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mmicl.episodes.kinds import OPEN_TASKS
 from mmicl.episodes.prompt import Prompt, render, render_answers, truncate
 from mmicl.episodes.records import Episode
 from mmicl.io.errors import UserError, shorten
@@ -77,10 +78,21 @@ class ExampleMaker:
             prompt=prompt,
             ids=tokens.prompt_ids(prompt),
             answers=[tokens.target_ids(text) for text in (prompt.target, *rivals)],
-            supervised=[] if self.rivals else tokens.answer_places(prompt, self.loss_on),
+            supervised=[] if self.rivals else tokens.answer_places(prompt, self._loss_on(episode)),
             keys=tokens.feature_keys(prompt),
             layouts=tokens.layouts(prompt),
         )
+
+    def _loss_on(self, episode: Episode) -> LossOn:
+        """An earlier answer carries loss only if what stands before it tells the answer's form.
+
+        A made-up label is told by its first use, and an open answer's form by any other answer.
+        """
+        if self.loss_on == "later" and episode.labels:
+            return "repeated"
+        if self.loss_on == "repeated" and episode.query.task in OPEN_TASKS:
+            return "later"
+        return self.loss_on
 
     def _fits(self, prompt: Prompt) -> bool:
         """The answer needs room in the context too."""
