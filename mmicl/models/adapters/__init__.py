@@ -1,0 +1,1 @@
+"""Stock peft adapters, taken as models."""
