@@ -91,9 +91,12 @@ class ModelConfig(Section):
     max_pixels: int | None = Field(None, ge=64, le=1 << 26)
     """For chat models: the most pixels that the model sees of an image, tiles included. Default:
     589,824 (768²) for Qwen's, and otherwise the model's own."""
-    tiling: bool | None = None
-    """For chat models: cut a large image into tiles. Default: off, except that LLaVA-OneVision
-    tiles a prompt's only image."""
+    tiling: bool | Literal["auto"] | None = None
+    """For chat models: cut every image into tiles, or none. `auto` cuts only tall and wide ones.
+    Default: a run's or an export's own, and else `auto`. A new training chooses from its images."""
+    blank_line: bool | None = None
+    """For chat models: a blank line stands before each image. Default: only in training a SmolVLM
+    without tiles, since llama.cpp writes one there."""
     image_size: int | None = Field(None, ge=8, le=4096)
     """Images are squashed to this many pixels a side, with no crop. Default: a BLIP model's own.
     A chat model's are not, except to 448 in the `mic` format, if their slots would vary."""
@@ -164,7 +167,7 @@ class ModelConfig(Section):
             )
 
     def refuse_chat_settings(self) -> None:
-        given = self.changed("quantization wording think max_pixels tiling")
+        given = self.changed("quantization wording think max_pixels tiling blank_line")
         if self.format == "chat":
             given.append("format=chat")
         for name in given:
