@@ -73,8 +73,10 @@ class TrainConfig(Section):
     """Weight groups: qformer, projection, attention_query, attention_key, attention_value,
     embeddings, lora, and self_attention_query, all that the original code trained of T5."""
     loss_on: LossOn = "last"
-    """Which answers carry loss: the query's alone, or in the `chat` format all of them, or also
-    those that repeat an earlier one. A made-up label cannot be known before it is first shown."""
+    """Which answers carry loss: the query's alone (`last`), or in the `chat` format also those that
+    repeat an earlier one (`repeated`), all but the first (`later`), or `all`. Nothing tells the
+    first answer's form. Nor can a made-up label be known before it is shown, so with those `later`
+    is `repeated`."""
     too_long: Literal["refuse", "skip"] = "refuse"
     """What to do about episodes that do not fit the model with their whole answer and the
     demonstrations that it needs. They are found before step 1. `skip` shows others instead."""
