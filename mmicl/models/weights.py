@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint, to_json, write_bytes
 from mmicl.io.processes import name_accelerator
+from mmicl.models.adapters.merging import merge_adapter
 from mmicl.models.installed_kernels import forbid_hub_kernels, import_bitsandbytes
 
 M = TypeVar("M", bound=nn.Module)
@@ -86,7 +87,7 @@ def load_pretrained(
         raise UserError(
             f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}."
         )
-    return model
+    return merge_adapter(model, folder, dtype)
 
 
 def _for_stored_quantization(folder: Path) -> dict[str, Any]:
