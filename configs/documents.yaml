@@ -8,7 +8,7 @@ kinds:
     titles: [Receipt, Sales Receipt, Cash Sale, Tax Invoice, Official Receipt, Bill, Guest Check]
     details: [date, time, number, clerk, counter, member, expiry]
     items: [1, 5]
-    shapes: [slip, slip, slip, slip, slip, slip, page]
+    shapes: [slip, slip, slip, page]
   invoice:
     share: 4
     titles: [Invoice, Tax Invoice, Cash Bill, Statement, Credit Note, Quotation, Delivery Order]

@@ -15,8 +15,8 @@ from mmicl.io.images.decoding import encode_image
 from mmicl_data.generators.documents.contents import Document, Line
 from mmicl_data.generators.documents.vocabulary import invent
 
-LONG_SIDE = 1024
-_SHORT_SIDES = {"slip": (370, 512), "page": (540, 740), "card": (420, 512)}
+_LONG_SIDE = 1024
+_SHORT_SIDES = {"slip": (370, 512), "page": (520, 700), "card": (420, 512)}
 """Slips and cards are at least twice as long as they are broad, and so take few tiles."""
 _TYPE_SIZE = 24
 _FONTS = (
@@ -54,9 +54,9 @@ def scan(document: Document) -> bytes:
     if document.shape == "card":
         middle = (len(blocks) + 1) // 2
         text = _side_by_side(printer.column(blocks[:middle]), printer.column(blocks[middle:]))
-        page = _on_paper(text, (LONG_SIDE, short), rng)
+        page = _on_paper(text, (_LONG_SIDE, short), rng)
     else:
-        page = _on_paper(printer.column(blocks), (short, LONG_SIDE), rng)
+        page = _on_paper(printer.column(blocks), (short, _LONG_SIDE), rng)
     return encode_image(_worn(page, rng), lossless=False)[0]
 
 
@@ -72,7 +72,7 @@ class _Printer:
     def column(self, blocks: Sequence[Sequence[Line]]) -> Image.Image:
         """The blocks below each other, on just the paper that they need."""
         lines = [line for block in blocks for line in (Line(), *block)][1:]
-        width = max(22 * _TYPE_SIZE * 3 // 4, *(sum(self._widths(line)) for line in lines))
+        width = max(4 * _TAB, *(sum(self._widths(line)) for line in lines))
         heights = [round(_TYPE_SIZE * self._leading * line.scale) for line in lines]
         image = Image.new("L", (width, sum(heights)), _PAPER)
         pen, top = ImageDraw.Draw(image), 0
@@ -142,7 +142,7 @@ def _worn(page: Image.Image, rng: random.Random) -> Image.Image:
         place = rng.randrange(page.width), rng.randrange(page.height)
         pen.circle(place, rng.choice((0.5, 0.5, 1)), fill=rng.randint(60, 200))
     ground = rng.choice((_PAPER, _PAPER, _PAPER, 200, 30))
-    page = page.rotate(rng.uniform(-1.2, 1.2), Image.Resampling.BICUBIC, fillcolor=ground)
+    page = page.rotate(rng.uniform(-1, 1), Image.Resampling.BICUBIC, fillcolor=ground)
     shade = _noise(page.size, 200, rng.choice((0, 0, 15, 40)), rng)
     page = ImageChops.subtract(page, shade)
     return page.filter(ImageFilter.GaussianBlur(rng.choice((0, 0, 0.4, 0.6))))

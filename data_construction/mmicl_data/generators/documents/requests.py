@@ -1,12 +1,13 @@
 """What an episode wants of its documents: which fields, in what order, by what keys and how."""
 
-import json
 import random
 import string
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from mmicl.episodes.fewshot import label_words
+from mmicl.episodes.schemas import canonical
 from mmicl_data.generators.documents.contents import AMOUNTS, Document
 from mmicl_data.generators.documents.vocabulary import vocabulary
 
@@ -17,12 +18,8 @@ def _joined(entry: str, separator: str) -> Callable[[Answer], str]:
     return lambda answer: separator.join(entry.format(*pair) for pair in answer.items())
 
 
-def _as_json(answer: Answer) -> str:
-    return json.dumps(answer, ensure_ascii=False)
-
-
 _FORMS = (
-    *[_as_json] * 8,
+    *[canonical] * 8,
     _joined("{0}={1}", "\n"),
     _joined("{0}: {1}", "\n"),
     _joined("{0}: {1}", " | "),
@@ -85,8 +82,16 @@ def _is_unique(field: str, document: Document) -> bool:
 
 
 def _meaningless_keys(count: int, split: str, rng: random.Random) -> list[str]:
-    made_up = rng.sample(label_words(split), count)
+    made_up = rng.sample(_meaningless_words(split), count)
     if split != "train":
         return made_up
     numbered = [f"field_{number + 1}" for number in range(count)]
     return rng.choice((made_up, made_up, numbered, rng.sample(string.ascii_lowercase, count)))
+
+
+@cache
+def _meaningless_words(split: str) -> list[str]:
+    """The split's made-up labels, but for those that are some field's key."""
+    fields = vocabulary().fields.values()
+    taken = {key for field in fields for key in (*field.keys, *field.held_out)}
+    return [word for word in label_words(split) if word not in taken]
