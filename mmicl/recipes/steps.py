@@ -17,6 +17,7 @@ from mmicl.outputs.owning import OutputFolder
 from mmicl.outputs.results import RESULTS
 from mmicl.shards.reader import Dataset
 from mmicl_data import inspection
+from mmicl_data.generators.documents.writing import DocumentsConfig, write_documents
 from mmicl_data.generators.rules.writing import RulesConfig, write_rules
 from mmicl_data.generators.scenes import ScenesConfig, write_scenes
 from mmicl_data.generators.writing import TasksConfig, write_tasks
@@ -99,6 +100,11 @@ def tasks(data: Path, out: Path, settings: Settings) -> Step:
 def rules(out: Path, settings: Settings) -> Step:
     config = validate(RulesConfig, gather(given := words(settings), {}), "rules")
     return Step(["rules", "--out", str(out), *given], partial(write_rules, config, out))
+
+
+def documents(out: Path, settings: Settings) -> Step:
+    config = validate(DocumentsConfig, gather(given := words(settings), {}), "documents")
+    return Step(["documents", "--out", str(out), *given], partial(write_documents, config, out))
 
 
 def _asking_words(settings: Settings) -> list[str]:
