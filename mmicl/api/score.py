@@ -23,6 +23,7 @@ from mmicl_eval.reports import views
 
 _SETTINGS_OF_ASKING = {
     *("answer_by", "max_new_tokens", "calibrate", "declarations", "template", "after_image"),
+    *("constrain", "conditions"),
     *("instruction", "selection", "block", "seeds", "training_images"),
     *("model", "device", "precision", "answers", "ranks", "rank"),
 }

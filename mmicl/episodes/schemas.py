@@ -17,8 +17,11 @@ Structured = dict[str, Any] | list[Any]
 MAX_NESTING = 8
 MAX_VALUES = 1000
 """In one answer."""
+ROWS_FOR_SCHEMA = 10_000
+"""A source's schema is that of its first rows."""
 MAX_SCHEMA_KEYS = 200
 """Objects with more keys among them are tables of names, and their schema takes any key."""
+_LENIENT = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)
 
 
 def canonical(value: Any) -> str:
@@ -62,6 +65,26 @@ def structured(text: str) -> Structured | None:
     try:
         value: Structured = parse_json(text, "it", numbers_as_text=True)
     except UserError:
+        return None
+    return value
+
+
+def json_type(task: str, answers: Sequence[str]) -> type | None:
+    """`dict` or `list`, if a sample's answers are such. Text such as `[1, 2]` is no list."""
+    wanted = list if task == "list" else dict
+    if not answers:
+        return wanted if task in ("list", "fields") else None
+    return wanted if all(type(structured(answer)) is wanted for answer in answers) else None
+
+
+def json_in(reply: str, wanted: type = dict) -> Structured | None:
+    """The object, or list, that starts at a reply's first bracket, whatever stands around it."""
+    if (start := reply.find("{" if wanted is dict else "[")) < 0:
+        return None
+    try:
+        value: Structured = _LENIENT.raw_decode(reply, start)[0]
+        canonical(value)  # It must be within an answer's limits.
+    except (ValueError, RecursionError, UserError):
         return None
     return value
 

@@ -12,7 +12,7 @@ from mmicl.episodes.fewshot import TERSE, Classes, draw_episode, lower_ways, mad
 from mmicl.episodes.kinds import OPEN_TASKS
 from mmicl.episodes.prompt import fallback_for, suits
 from mmicl.episodes.records import ImageRef, Sample, Template
-from mmicl.episodes.schemas import Schema, schema_of
+from mmicl.episodes.schemas import ROWS_FOR_SCHEMA, Schema, schema_of
 from mmicl.episodes.selection import Guard, Selector
 from mmicl.episodes.templates import Templates
 from mmicl.io.errors import UserError
@@ -28,7 +28,6 @@ from mmicl_data.build.mixing import MixMethod, draw_queries, share_episodes
 
 MIN_POOL_PER_SHOT = 8
 TRIED_QUERIES = 200
-ROWS_FOR_SCHEMA = 10_000
 
 
 class Plan(NamedTuple):

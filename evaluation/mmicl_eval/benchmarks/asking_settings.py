@@ -23,6 +23,9 @@ class AskingSettings(Section):
     max_new_tokens: int | None = Field(None, ge=1)
     """The longest reply. One that is cut there counts as no answer. Default: twice the room of
     the longest true answer, and at least 1,024, or 2,048 with `model.think`."""
+    constrain: bool = True
+    """Hold a reply to the schema of the JSON answers, where the model can be held. Its default
+    limit is then the room of the longest true answer."""
     letters: bool | None = None
     """Where a prompt lists options, call them A, B, C, and ask for the letter. Default: on in the
     `chat` format's own wording, and otherwise off."""

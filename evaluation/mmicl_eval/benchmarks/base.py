@@ -2,19 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PrivateAttr, field_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
 from mmicl.episodes.fewshot import Shots
+from mmicl.io.config import as_list
 from mmicl.io.errors import UserError, note
 from mmicl.io.files import to_json_lines
+from mmicl.io.hooks import HookName
 from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.sets import ImageSet
 from mmicl.layouts.rows import refusal
 from mmicl_eval.benchmarks.asking_settings import AskingSettings
 from mmicl_eval.benchmarks.submissions import ReplyFile
-from mmicl_eval.metrics import scores
+from mmicl_eval.metrics import open_answers, scores
 from mmicl_eval.metrics.questions import Item, Prediction, Trial
 
 RUNNING = {
@@ -29,6 +31,17 @@ RUNNING = {
     "unseen_by",
 }
 """Settings that say where or how a benchmark runs, not what it asks."""
+REPORTING = {"metric", "conditions"}
+"""Settings that add to the results or take from them. A folder's next run may change them."""
+Condition = Literal[
+    "no_demonstrations",
+    "other_demonstrations",
+    "shuffled_labels",
+    "shuffled_images",
+    "text_only",
+    "reordered",
+    "made_up_labels",
+]
 
 
 class Benchmark(AskingSettings, ABC):
@@ -61,6 +74,11 @@ class Benchmark(AskingSettings, ABC):
     unseen_by: str | None = None
     """A run whose training images are left out too, so that another model is asked the same
     questions as that run."""
+    metric: HookName | None = None
+    """Your own, as `module:function`. It takes the reply and the list of true answers, as text,
+    and gives a credit where 1 is right. Its mean is reported in percent, under its name."""
+    conditions: Annotated[list[Condition], BeforeValidator(as_list)] = []
+    """In the demonstration audit, ask only these, beside `standard` and `no_demonstrations`."""
     model: dict[str, Any] = {}
     """Changes to the model's settings, such as `model.max_tokens=1024`."""
     device: str = "auto"
@@ -97,6 +115,8 @@ class Benchmark(AskingSettings, ABC):
             reasons["seeds"] = "no demonstrations are drawn. Set --shots, or leave it out"
         if self.letters and not any(episode.query.options for episode in episodes):
             reasons["letters"] = "no prompt lists options. Leave it out"
+        if not self.constrain and not any(q.episode.schema for q in trials[0].questions):
+            reasons["constrain"] = "no answer is a JSON object or list. Leave it out"
         if self.answer_by == "generation" and self.scored_only:
             reasons["answer_by"] = "this benchmark's rule needs probabilities. Leave it out"
         return reasons
@@ -107,9 +127,7 @@ class Benchmark(AskingSettings, ABC):
 
     def score(self, items: Sequence[Item]) -> scores.Scores:
         """Published accuracies use VQA's normal form, which loses signs. The user's own do not."""
-        return (
-            scores.accuracy(items) if self.origin else scores.accuracy(items, scores.states_truth)
-        )
+        return scores.accuracy(items) if self.origin else open_answers.score(items)
 
     def submission(self, items: Sequence[Item]) -> dict[str, bytes]:
         """Files in the benchmark's official format, by name."""

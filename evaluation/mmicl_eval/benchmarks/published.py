@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from mmicl.episodes.prompt import parse_template, suits
 from mmicl.episodes.records import Episode, ImageRef, Sample, Template
+from mmicl.episodes.schemas import ROWS_FOR_SCHEMA, Schema, json_type, schema_of
 from mmicl.episodes.selection import SelectionConfig
 from mmicl.episodes.templates import usual_template
 from mmicl.io.config import as_list, suggest, validate
@@ -175,10 +176,14 @@ class Published(Benchmark):
             self.selection if draws else None, queries, pool, fixed, images, self.block
         )
         labels = self.labels([*everything, *others])
+        usual_schema = self._schema(split, everything, others)
 
         def question(query: Sample, shown: Sequence[Sample], draw: str, repeat: int) -> Question:
             asked = self.question(query, shown, repeat)
-            episode = replace(asked.episode, fixed=query.id in fixed)
+            schema = usual_schema
+            if usual_schema and given.get(query.id):
+                schema = schema_of(sample.answers[0] for sample in shown)
+            episode = replace(asked.episode, fixed=query.id in fixed, schema=schema)
             is_label = query.task == "classification" and not asked.candidates
             candidates = labels if is_label else asked.candidates
             return replace(asked, episode=episode, candidates=candidates, draw=draw)
@@ -197,6 +202,24 @@ class Published(Benchmark):
             )
             for shots in (counts if draws else [0])
         ]
+
+    def _schema(self, split: Split, asked: list[Row], others: list[Row]) -> Schema | None:
+        """That of JSON answers: of the training rows or demonstrations, or else of those asked."""
+        own = [row for row in asked if row.answers]
+        if self.origin or not (own or others):
+            return None
+        form = _json_type((own or others)[0])
+        if form is None or any(_json_type(row) is not form for row in own):
+            return None
+        others = [row for row in others or self._other_rows(split) if row.answers]
+        for row in (row for row in others if _json_type(row) is not form):
+            if not row.turns and self.layout.get("answer_form") != "text":  # Chats hold any answer.
+                raise UserError(
+                    f"{row.where}: its answer is not of the same form as the JSON of "
+                    f"{(own or others)[0].where}. To read every answer as text, set answer_form=text."
+                )
+        alike = [row for row in others if _json_type(row) is form] or own
+        return schema_of(row.answers[0] for row in alike[:ROWS_FOR_SCHEMA])
 
     def without_effect(self, trials: Sequence[Trial]) -> dict[str, str]:
         reasons, questions = super().without_effect(trials), trials[-1].questions
@@ -445,6 +468,10 @@ class Published(Benchmark):
                 yield row.id, row.sample(ImageRef(images.add(p)) for p in row.pictures)
             except UserError as error:
                 self.problem(f"{row.where}: {error}")
+
+
+def _json_type(row: Row) -> type | None:
+    return None if row.options else json_type(row.task, row.answers)
 
 
 def _apart_from(asked: Sequence[Row], rows: Sequence[Row]) -> list[Row]:

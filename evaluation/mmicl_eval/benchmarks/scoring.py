@@ -17,9 +17,10 @@ from mmicl.outputs.receipts import check_unaltered
 from mmicl.predictors.base import probabilities
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.metrics.choosing import lettered_options
+from mmicl_eval.metrics.own_metric import with_own_metric
 from mmicl_eval.metrics.questions import DONT_KNOW, FORMAT, VERSION, Item, Prediction, as_items
-from mmicl_eval.metrics.scores import ratio
-from mmicl_eval.metrics.statistics import count_draws, estimate
+from mmicl_eval.metrics.scores import Scores, ratio
+from mmicl_eval.metrics.statistics import count_draws, estimate, mean_percent
 
 MAX_CATEGORIES = 100
 
@@ -37,6 +38,8 @@ def summarise(
     if not (items := [item for item in asked if all(p.truths for p in item)]):  # A hidden split.
         return {"n": len(asked), "metrics": {}, "intervals": {}, "baselines": {}} | counts
     scores, groups = benchmark.score(items), groups_of(items)
+    if benchmark.metric:
+        scores = with_own_metric(scores, items, benchmark.metric)
     abstained = np.array([any(p.abstains for p in item) for item in items])
     offered = benchmark.abstain or any(DONT_KNOW in p.candidates for p in predictions)
     unparsable = np.array([answer is None for answer in scores.answers])
@@ -51,6 +54,7 @@ def summarise(
 
     shares = {**scores.shares, "coverage": True, "accuracy_answered": ~abstained}
     summary = estimate(measure, groups, shares) | counts
+    summary |= _of_open_answers(scores, groups)
     if draws := count_draws(groups):
         summary["draws"] = draws
     summary["unparsable"] = round(100 * float(unparsable.mean()), 6)
@@ -77,6 +81,27 @@ def summarise(
         ]
     if offered and all(len(item) == 1 and item[0].scores for item in items):
         summary["coverage_curve"] = _coverage_curve(items)
+    return summary
+
+
+def cost_of(predictions: Sequence[Prediction]) -> dict[str, float]:
+    """What an answer took on average, as far as the model tells."""
+    amounts: dict[str, list[Any]] = {
+        "images": [len(p.images) for p in predictions],
+        "prompt_tokens": [p.prompt_tokens for p in predictions],
+        "reply_tokens": [p.reply_tokens for p in predictions],
+    }
+    items = len(as_items(predictions))
+    return {name: round(sum(each) / items, 2) for name, each in amounts.items() if None not in each}
+
+
+def _of_open_answers(scores: Scores, groups: np.ndarray) -> dict[str, Any]:
+    summary: dict[str, Any] = {"rule": scores.rule} if scores.rule else {}
+    for name, (credits, counts) in scores.by_field.items():
+        rows = counts > 0
+        value, interval = mean_percent(credits[rows], groups[rows], counts[rows])
+        figures = {"metrics": {scores.headline: value}, "intervals": {scores.headline: interval}}
+        summary.setdefault("by_field", {})[name] = {"n": int(counts.sum())} | figures
     return summary
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from mmicl.episodes.prompt import Prompt, render, render_answers
 from mmicl.episodes.records import Episode
 from mmicl.episodes.replies import unwrapped
+from mmicl.episodes.schemas import Structured, canonical, json_in, json_type
 from mmicl.io.files import to_json_lines
 from mmicl.predictors.base import probabilities
 from mmicl_eval.metrics.choosing import LETTERS, find_choice, lettered_options
@@ -70,7 +71,11 @@ class Prediction:
     options: list[str] = field(default_factory=list)
     """The texts that the candidates, or else the truths, stand for, if they are letters."""
     cut: bool = False
-    """Whether the reply reached its limit of tokens. It then gives no answer."""
+    """Whether the reply reached its limit of tokens. It then gives no answer, unless as JSON."""
+    task: str = ""
+    prompt_tokens: int | None = None
+    reply_tokens: int | None = None
+    """These two are known of a written reply, if the model counts them."""
 
     @classmethod
     def blank(
@@ -88,6 +93,7 @@ class Prediction:
             candidates=render_answers(episode, question.candidates),
             labels=list(question.candidates) if episode.labels else [],
             options=render_answers(episode, options),
+            task=query.task,
             part=question.part,
             repeat=question.repeat,
             draw=question.draw,
@@ -108,10 +114,27 @@ class Prediction:
         return "" if self.cut else unwrapped(without_reasoning(self.reply or ""))
 
     @cached_property
+    def json_type(self) -> type | None:
+        return None if self.candidates else json_type(self.task, self.truths)
+
+    @cached_property
+    def parsed(self) -> Structured | None:
+        """The reply's JSON. One that was held to a schema has some even if it was cut."""
+        reply = self.reply or ""
+        if not self.json_type:
+            return None
+        is_bare = reply.lstrip().startswith(("{", "["))
+        return json_in(reply if is_bare else without_reasoning(reply), self.json_type)
+
+    @cached_property
     def answer(self) -> str | None:
         """What was said, or the candidate that it names, or the best scored. A tie is none."""
+        if self.parsed is not None:
+            return canonical(self.parsed)
         if self.cut:
             return None
+        if self.task == "long_text" and self.scores is None:  # Quotes and fences may be its own.
+            return without_reasoning(self.reply or "").strip() or None
         if self.scores is None and self.worded:
             said = find_choice(
                 (self.reply or "").strip(), self.worded, self.options or self.candidates

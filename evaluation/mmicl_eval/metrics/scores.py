@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -34,6 +34,22 @@ class Scores:
     """Each item's expected credit for a guess."""
     chance: Metrics = field(default_factory=dict)
     shares: Shares = field(default_factory=lambda: {"accuracy": True})
+    counts: np.ndarray | None = None
+    """How much each item counts in the headline, if not all alike: its number of fields."""
+    whole: np.ndarray | None = None
+    """Of open answers, whose credit is a matter of degree: whether each is wholly right."""
+    rule: str = ""
+    """Names the headline's rule, where the answers' kind chose it."""
+    by_field: Mapping[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    """Of JSON answers: each item's credit for that field, and how often it has the field."""
+
+    @property
+    def right(self) -> np.ndarray:
+        return self.values >= 0.5 if self.whole is None else self.whole
+
+    @property
+    def headline(self) -> str:
+        return next(iter(self.measure(np.ones(len(self.values)))))
 
 
 def ratio(part: float, whole: float) -> float:
@@ -71,7 +87,8 @@ def states_truth(prediction: Prediction) -> bool:
     """The rule for a user's own questions: the final answer counts, with its signs and symbols."""
     if prediction.candidates or prediction.answer is None:
         return prediction.answer in prediction.truths
-    readings = [prediction.answer, *filter(None, map(unwrapped, final_answers(prediction.answer)))]
+    readings = [prediction.answer, prediction.said]
+    readings += filter(None, map(unwrapped, final_answers(prediction.answer)))
     if _YES_OR_NO_AND_WHY.match(prediction.answer):
         readings += filter(None, [find_choice(prediction.answer, ("yes", "no"))])
     truths = {

@@ -31,7 +31,7 @@ def answer_rows(benchmark: Benchmark, path: Path) -> Iterator[dict[str, Any]]:
                 "question": part.question,
                 "label": labels.get(truth, truth),
                 "prediction": labels.get(answer, answer),
-                "correct": None if score is None else score >= 0.5,
+                "correct": bool(scores.right[number]) if scores else None,
                 "score": score,
                 "reply": part.reply,
                 "prompt": part.prompt,

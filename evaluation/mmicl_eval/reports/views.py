@@ -73,8 +73,9 @@ def metrics_text(scored: Results) -> list[str]:
     return lines
 
 
-def cut_replies(count: int) -> str:
-    return f"{count:,} replies had not ended at max_new_tokens, and count as no answer."
+def cut_replies(count: int, *, of_json: bool = False) -> str:
+    outcome = "count only if they are JSON" if of_json else "count as no answer"
+    return f"{count:,} replies had not ended at max_new_tokens, and {outcome}."
 
 
 def _without_text(scored: Results) -> list[str]:
@@ -89,6 +90,11 @@ def trial_text(trial: Results) -> str:
     lines = [f"{trial.get('name', 'Scored')}: {trial['n']:,} questions", *metrics_text(trial)]
     if "nearest_neighbour" in trial:
         lines.append(f"  {'nearest neighbour':<24}{figure(*trial['nearest_neighbour'])}")
+    if "by_field" in trial:
+        lines.append("  By field:")
+    for name, field in trial.get("by_field", {}).items():
+        (value,), (interval,) = field["metrics"].values(), field["intervals"].values()
+        lines.append(f"    {one_line(name):<21} {figure(value, interval)}")
     lines += _without_text(trial)
     if count := trial.get(LEFT_OUT):
         lines.append(f"  {count:,} rows were left out: the model was trained on their images.")
@@ -99,7 +105,7 @@ def trial_text(trial: Results) -> str:
     if count := trial.get("only_reasoning"):
         lines.append(f"  {count:,} replies hold only reasoning, and no answer.")
     if count := trial.get("cut_replies"):
-        lines.append(f"  {cut_replies(count)}")
+        lines.append(f"  {cut_replies(count, of_json='valid_json' in trial['metrics'])}")
     if warning := few_draws(trial.get("draws", 0)):
         lines.append(f"  {warning}")
     if trial["truncated"]:

@@ -1,6 +1,7 @@
 """Asking a model. Answers are saved as they come, under a fingerprint of all that decides them."""
 
 import copy
+import json
 import math
 import uuid
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ from PIL import Image
 from mmicl.episodes.formats import FLAT
 from mmicl.episodes.prompt import Prompt, render, render_answers
 from mmicl.episodes.records import Episode, ImageRef
-from mmicl.episodes.replies import CutReply
+from mmicl.episodes.replies import CutReply, Decoding, usage_of
+from mmicl.episodes.schemas import Schema
 from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint
 from mmicl.io.images.bank import ImageBank
@@ -39,6 +41,7 @@ class Request:
     prompt: Prompt
     candidates: tuple[str, ...]
     key: str
+    schema: Schema | None = None
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,9 @@ class Asker:
             "answer_by": answer_by,
             "letters": any(a.part.episode.query.options != a.episode.query.options for a in asked),
             "max_new_tokens": limits[-1] if written else None,
+            "constrain": any(map(self._schema, written)),
         }
+        self._check_schemas(written)
         requests = [self._requests(each, limits) for each in asked]
         return Plan([each.blank for each in asked], requests, limits, settings)
 
@@ -150,7 +155,23 @@ class Asker:
         if self._settings.max_new_tokens:
             return (self._settings.max_new_tokens,)
         answers = (text for each in written for text in (*each.blank.truths, *each.candidates))
-        return reply_limits(answers, self.predictor.least_new_tokens)
+        limits = reply_limits(answers, self.predictor.least_new_tokens)
+        # JSON that is held to a schema has no preamble, so one that outgrows every answer loops.
+        return limits[:1] if written and all(map(self._schema, written)) else limits
+
+    def _schema(self, asked: AskedQuestion) -> Schema | None:
+        """What a reply is held to. That would leave it no way to abstain."""
+        settings = self._settings
+        is_held = settings.constrain and self.predictor.follows_schemas and not settings.abstain
+        return asked.episode.schema if is_held and not self._is_scored(asked.blank) else None
+
+    def _check_schemas(self, written: Sequence[AskedQuestion]) -> None:
+        distinct = {json.dumps(self._schema(each)): each for each in written if self._schema(each)}
+        for each in distinct.values():
+            try:
+                self.predictor.check(Decoding(schema=self._schema(each)))
+            except UserError as error:
+                raise UserError(f"'{each.blank.id}': {error} Set constrain=false.") from None
 
     def _requests(self, asked: AskedQuestion, limits: tuple[int, ...]) -> list[Request]:
         """The question itself and, to calibrate it, the same without content."""
@@ -160,9 +181,14 @@ class Asker:
             if not candidates:
                 raise UserError("calibrate=true needs candidates and answer_by=scoring.")
             prompts.append(self._content_free(asked))
-        wanted = candidates or {"limit": limits[-1], "stops_at_loops": len(limits) > 1}
+        writing: dict[str, Any] = {"limit": limits[-1], "stops_at_loops": len(limits) > 1}
+        if schema := self._schema(asked):
+            writing["schema"] = json.dumps(schema)  # The order of its keys counts.
+        wanted = candidates or writing
         return [
-            Request(Prompt(p.segments), candidates, fingerprint([spell(p.segments), wanted]))
+            Request(
+                Prompt(p.segments), candidates, fingerprint([spell(p.segments), wanted]), schema
+            )
             for p in prompts
         ]
 
@@ -184,7 +210,7 @@ class Asker:
     def _filled(self, blank: Prediction, requests: list[Request]) -> Prediction:
         answer, *baseline = (self._saved[request.key] for request in requests)
         if isinstance(answer, dict):
-            return replace(blank, reply=answer["reply"], cut=answer["cut"])
+            return replace(blank, **answer)
         offsets = baseline[0] if baseline else [0.0] * len(answer)
         return replace(blank, scores=[x - y for x, y in zip(answer, offsets, strict=True)])
 
@@ -209,9 +235,12 @@ class Asker:
                 answers[request.key] = [max(float(score), -1e30) for score in row]
         if written := [request for request in requests if not request.candidates]:
             prompts = [request.prompt for request in written]
-            replies = write_replies(self.predictor, prompts, self._images, limits)
+            schemas = [request.schema for request in written]
+            replies = write_replies(self.predictor, prompts, self._images, limits, schemas)
             for request, reply in zip(written, replies, strict=True):
                 answers[request.key] = {"reply": str(reply), "cut": isinstance(reply, CutReply)}
+                if usage := usage_of(reply):
+                    answers[request.key] |= usage._asdict()
         return answers
 
     def _read_saved(self) -> None:

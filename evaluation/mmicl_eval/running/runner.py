@@ -1,7 +1,7 @@
 """One evaluation: questions, predictions, `results.json` and `report.html`."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +13,7 @@ from mmicl.episodes.views import prompt_view
 from mmicl.io.errors import UserError, note
 from mmicl.io.files import fingerprint, to_json
 from mmicl.io.images.bank import ImageBank
+from mmicl.io.images.decoding import thumbnail_uri
 from mmicl.io.images.sets import ImageSet
 from mmicl.io.version import __version__
 from mmicl.outputs.identity import spell
@@ -20,9 +21,11 @@ from mmicl.outputs.owning import OutputFolder
 from mmicl.outputs.receipts import Receipt
 from mmicl.outputs.results import RESULTS, read_results, results_head
 from mmicl.predictors.base import Predictor
-from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.benchmarks.base import REPORTING, Benchmark
 from mmicl_eval.benchmarks.leaks import leaked_questions, without_trained
-from mmicl_eval.benchmarks.scoring import groups_of, summarise
+from mmicl_eval.benchmarks.scoring import cost_of, groups_of, summarise
+from mmicl_eval.metrics import open_answers
+from mmicl_eval.metrics.own_metric import with_own_metric
 from mmicl_eval.metrics.questions import Prediction, Trial, as_items, prediction_lines
 from mmicl_eval.metrics.statistics import mean_percent
 from mmicl_eval.reports import views
@@ -34,7 +37,9 @@ REUSABLE = ("answers", "states")
 """What a folder keeps by prompt, so that a corrected command can take it over."""
 RIGHT_EXAMPLES, WRONG_EXAMPLES = 4, 40
 NO_IMAGES = ImageSet()
-_SCORING = 2
+READABLE_PIXELS = 900
+"""The longer side of an image that a report shows beside an open answer."""
+_SCORING = 3
 """Raise it when a change moves any result. Stored ones are then worked out from their answers."""
 Loader = Callable[[], Predictor]
 
@@ -56,15 +61,18 @@ class Checked:
         """What its folder must agree with: the settings, and the questions by content."""
         asked = fingerprint([spell(q) for trial in self.trials for q in trial.questions])
         own = {"benchmark": self.name, "questions": asked}
-        return self.benchmark.settings(defaults=False) | own
+        settings = self.benchmark.settings(defaults=False)
+        return {name: value for name, value in settings.items() if name not in REPORTING} | own
 
     def work(self, weights: Sequence[str], *more: object) -> str:
         """A digest of all that decides the results, if there is one of each model's weights."""
-        if not weights or not all(weights):
+        if not weights or not all(weights) or self.benchmark.metric:  # Its code may have changed.
             return ""
-        how = self.benchmark.model_dump(include={"model", "device", "precision"})
+        how = self.benchmark.model_dump(include={"model", "device", "precision", "conditions"})
         files = [p.read_bytes() for _, p in self.benchmark if isinstance(p, Path) and p.is_file()]
-        return fingerprint([weights, self.identity, how, files, more, _SCORING])
+        return fingerprint(
+            [weights, self.identity, how, files, more, self.benchmark.rule, _SCORING]
+        )
 
     def finished(self, work: str) -> dict[str, Any] | None:
         """The saved results of that work, if all its files are whole. No model need be loaded."""
@@ -76,19 +84,22 @@ class Checked:
         if damage or RESULTS not in receipt.files:
             return None
         saved = read_results(self.out)
-        return saved if (saved.get("work"), saved["rule"]) == (work, self.benchmark.rule) else None
+        return saved if saved.get("work") == work else None
 
     def without_effect(
         self, asker: Asker | None = None, plans: Sequence[Plan] = ()
     ) -> dict[str, str]:
         """The changed settings that change nothing, and why. Some depend on the model's `asker`."""
-        reasons = self.benchmark.without_effect(self.trials)
+        reasons = self.benchmark.without_effect(self.trials) | self.not_its_settings()
         if asker and asker.predictor.format.turns:
             reasons["after_image"] = "the chat format has no such text. Set model.format=mic"
         if plans and not any(plan.settings["max_new_tokens"] for plan in plans):
             reasons["max_new_tokens"] = "every answer is scored. Set answer_by=generation"
         changed = self.benchmark.changed_settings()
         return {name: reason for name, reason in reasons.items() if name in changed}
+
+    def not_its_settings(self) -> dict[str, str]:
+        return {"conditions": "it is a setting of mmicl audit demos. Leave it out"}
 
     def header(self, kind: str, asker: Asker, plans: Sequence[Plan]) -> dict[str, Any]:
         """What every `results.json` starts with. Its settings are those that really ran."""
@@ -128,7 +139,18 @@ def check(name: str, benchmark: Benchmark, out: Path, trained: ImageSet = NO_IMA
     OutputFolder(out).check_owner(KIND)
     images = ImageBank()
     trials = draw_trials(benchmark, images, trained)
+    if benchmark.metric:
+        _try_own_metric(benchmark, trials[0])
     return Checked(name, benchmark, trials, images, out, trained)
+
+
+def _try_own_metric(benchmark: Benchmark, trial: Trial) -> None:
+    """On true answers as replies, so that a fault in it shows before a model is asked."""
+    blanks = [*map(Prediction.blank, benchmark.asked(trial.questions))]
+    if not all(blank.truths for blank in blanks):
+        raise UserError("metric has no effect: these questions have no true answers. Leave it out.")
+    items = [[replace(blank, reply=blank.truths[0])] for blank in blanks[:1]]
+    with_own_metric(open_answers.score(items), items, benchmark.metric or "")
 
 
 def evaluate(
@@ -194,11 +216,13 @@ def run(
             _save(checked, predictions, trial.name)
             leaked = leaked_questions(trial, checked.images, checked.trained)
             summary = {"name": trial.name, **trial.setting}
-            summary |= summarise(benchmark, predictions, leaked)
+            summary |= summarise(benchmark, predictions, leaked) | {"cost": cost_of(predictions)}
             if benchmark.text_is_labels:
                 summary |= _class_facts(trial, predictions, predictor, checked.images)
             scored.append(summary)
         results = checked.header(KIND, asker, plans) | {
+            "rule": scored[-1].get("rule", benchmark.rule),
+            "metric": next(iter(scored[-1]["metrics"]), None),
             "metrics": scored[-1]["metrics"],
             "intervals": scored[-1]["intervals"],
             "trials": scored,
@@ -256,9 +280,9 @@ def _examples(
         return []
     items, asked = as_items(predictions), benchmark.all_parts(trial.questions)
     parts = {id(p): part for p, part in zip(predictions, asked, strict=True)}
-    right, examples = benchmark.score(items).values >= 0.5, []
+    scores, examples = benchmark.score(items), []
     for wanted, count in ((True, RIGHT_EXAMPLES), (False, WRONG_EXAMPLES)):
-        rows = np.flatnonzero(right == wanted)
+        rows = np.flatnonzero(scores.right == wanted)
         for row in rows[:: max(1, len(rows) // count)][:count]:
             shown = next((p for p in items[row] if p.answer not in p.truths), items[row][0])
             prompt = asker.as_asked(parts[id(shown)]).prompt
@@ -272,4 +296,8 @@ def _examples(
                     "prompt": prompt_view(prompt, images),
                 }
             )
+            if scores.whole is not None:
+                own = shown.images[len(shown.images) - shown.query_images :]
+                large = [thumbnail_uri(images(digest), READABLE_PIXELS) for digest in own]
+                examples[-1] |= open_answers.differences(shown) | {"images": large}
     return examples

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from mmicl.episodes.prompt import Prompt
-from mmicl.episodes.replies import CutReply
+from mmicl.episodes.replies import CutReply, Decoding, Reply, usage_of
+from mmicl.episodes.schemas import Schema
 from mmicl.io.images.decoding import ImageLoader
 from mmicl.predictors.base import Predictor
 from mmicl_eval.metrics.replies import goes_on_to_next_question
@@ -26,15 +27,20 @@ def reply_limits(answers: Iterable[str], least: int = 0) -> tuple[int, ...]:
 
 
 def write_replies(
-    predictor: Predictor, prompts: Sequence[Prompt], images: ImageLoader, limits: Sequence[int]
+    predictor: Predictor,
+    prompts: Sequence[Prompt],
+    images: ImageLoader,
+    limits: Sequence[int],
+    schemas: Sequence[Schema | None] = (),
 ) -> list[str]:
     """Each prompt's reply. One that is cut is asked for again, under the next limit."""
     replies, waiting = [""] * len(prompts), list(range(len(prompts)))
     for limit in limits:
-        written = predictor.generate_prompts([prompts[row] for row in waiting], images, limit)
+        decodings = [Decoding(limit, schema=schemas[row] if schemas else None) for row in waiting]
+        written = predictor.reply([prompts[row] for row in waiting], images, decodings)
         for row, reply in zip(waiting, written, strict=True):
             has_answered = isinstance(reply, CutReply) and goes_on_to_next_question(reply)
-            replies[row] = str(reply) if has_answered else reply
+            replies[row] = Reply(reply, usage_of(reply)) if has_answered else reply
         if not (waiting := [row for row in waiting if _needs_room(replies[row])]):
             break
     return replies
