@@ -57,6 +57,8 @@ class Decoding:
     """Texts that end the reply, and are left out of it."""
     schema: Mapping[str, Any] | None = None
     """A JSON Schema that the reply must follow."""
+    logprobs: int | None = None
+    """Record each token's log-probability, and those of so many of the likeliest in its place."""
 
     def __post_init__(self) -> None:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -67,6 +69,8 @@ class Decoding:
             self._require("top_k", "a whole number above 0", Integral, lambda k: k > 0)
         if self.seed is not None:
             self._require("seed", "a whole number", Integral)
+        if self.logprobs is not None:
+            self._require("logprobs", "a whole number, 0 or more", Integral, lambda n: n >= 0)
         if self.schema is not None:
             self._require("schema", "a JSON Schema, as an object", Mapping)
         listed = isinstance(stop, list | tuple) and len(stop) <= MOST_STOPS
@@ -99,14 +103,26 @@ class Usage(NamedTuple):
     reply_tokens: int
 
 
+class TokenChoice(NamedTuple):
+    """A token of a reply. Log-probabilities are the model's own; a token that is forced has 0."""
+
+    text: str
+    logprob: float
+    likeliest: list[tuple[str, float]]
+
+
 class Reply(str):
-    """A reply with its counts of tokens, where they are known. Any `str` is a reply too."""
+    """A reply with what else is known of it. Any `str` is a reply too."""
 
-    usage: Usage | None = None
+    usage: Usage | None
+    logprobs: list[TokenChoice] | None
+    """Where they were asked for."""
 
-    def __new__(cls, text: str = "", usage: Usage | None = None) -> "Reply":
+    def __new__(
+        cls, text: str = "", usage: Usage | None = None, logprobs: list[TokenChoice] | None = None
+    ) -> "Reply":
         reply = super().__new__(cls, text)
-        reply.usage = usage
+        reply.usage, reply.logprobs = usage, logprobs
         return reply
 
 

@@ -12,7 +12,6 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from mmicl.episodes.replies import CutReply
 from mmicl.io.config import suggest
 from mmicl.io.errors import UserError
 from mmicl.models.config import ModelConfig
@@ -20,6 +19,8 @@ from mmicl.models.hardware import send
 from mmicl.models.hub import Base
 from mmicl.models.running import language
 from mmicl.models.running.decoder import Decoder, Past, Tokens
+from mmicl.models.running.loop import Batch, InStep
+from mmicl.models.running.pool import Pool
 from mmicl.models.tokens import ImageLayout, PromptTokenizer
 from mmicl.models.weights import named_weights
 
@@ -279,15 +280,12 @@ class Backbone(nn.Module, ABC):
         """Log-probabilities, [prompts, most answers], or else minus another loss."""
         return self.read(inputs, answers).scores(loss)
 
-    def generate(self, inputs: Inputs, max_new_tokens: int) -> list[str]:
-        prompts = self.embed(inputs)
-        if self.is_causal:
-            steps = self.decoder.steps(prompts, inputs.past)
-        else:
-            steps = language.steps(self.language_model, self._vectors(prompts))
-        rows = language.greedy(steps, len(prompts), self.tokens.stop_ids, max_new_tokens)
-        kinds = (str if row[-1] in self.tokens.stop_ids else CutReply for row in rows)
-        return [kind(self.tokens.decode(row)) for kind, row in zip(kinds, rows, strict=True)]
+    def batch(self) -> Batch:
+        """An empty batch for the decoding loop."""
+        if not self.is_causal:
+            return InStep(lambda rows, _: language.steps(self.language_model, self._vectors(rows)))
+        decoder = self.decoder
+        return Pool(decoder) if decoder.packs else InStep(decoder.steps)
 
     def _vectors(self, prompts: Sequence[Tokens]) -> Sequence[Tensor]:
         device = self.language_model.get_input_embeddings().weight.device

@@ -1,7 +1,8 @@
 """The `Predictor` for every family that can train: cached features, and batches by length."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from mmicl.episodes.prompt import Prompt
+from mmicl.episodes.replies import Decoding, Listener
 from mmicl.io.errors import note
 from mmicl.io.files import cache_root, fingerprint
 from mmicl.io.images.decoding import ImageLoader
@@ -24,8 +26,11 @@ from mmicl.models.hub import fetch_folder
 from mmicl.models.loading import build_model, load_model
 from mmicl.models.lora import merge_lora
 from mmicl.models.running.decoder import Past
+from mmicl.models.running.loop import Arrival, write
+from mmicl.models.running.writer import Vocabulary, Writer
 from mmicl.outputs.identity import of_model
-from mmicl.predictors.base import Predictor, Representations
+from mmicl.predictors.base import Representations
+from mmicl.predictors.local import LocalPredictor
 from mmicl.predictors.prefixes import Spelling, group
 
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
@@ -47,15 +52,16 @@ def cached(encoder: FrozenEncoder) -> FeatureStore:
     return FeatureStore(encoder, cache_root() / "features")
 
 
-class BackbonePredictor(Predictor):
+class BackbonePredictor(LocalPredictor):
     def __init__(self, backbone: Backbone, device: torch.device, dtype: torch.dtype) -> None:
         self.parameters = weights.count(backbone)
         if not backbone.config.quantization:
             merge_lora(backbone)
         self.features = cached(backbone.freeze([], device, dtype))
         self.backbone = weights.cast(backbone, device, dtype).eval()
-        self.format, think = backbone.config.prompt_format, backbone.config.think
-        self.scores_any_text, self.least_new_tokens = not think, THINKING_TOKENS * think
+        self.format, self.thinks = backbone.config.prompt_format, bool(backbone.config.think)
+        self.scores_any_text = not self.thinks
+        self.least_new_tokens = THINKING_TOKENS if self.thinks else 0
         self._budget = BATCH_TOKENS.get(device.type, BATCH_TOKENS["cuda"])
         self._packs = backbone.packs
         self._shares = backbone.is_causal and backbone.decoder.shares
@@ -91,14 +97,36 @@ class BackbonePredictor(Predictor):
     def prompt_text(self, prompt: Prompt) -> str:
         return self.backbone.tokens.text(prompt)
 
+    @property
+    def vocabulary(self) -> Vocabulary:
+        own = self.backbone.tokens
+        return Vocabulary(own.tokenizer, own.stop_ids, own.decode, own.slot_id, own.context)
+
+    def answer_ids(self, answer: str) -> list[int]:
+        return self.backbone.tokens.answer_ids(answer)
+
     @torch.no_grad()
-    def generate_prompts(
-        self, prompts: Sequence[Prompt], images: ImageLoader, max_new_tokens: int = 32
+    def reply(
+        self,
+        prompts: Sequence[Prompt],
+        images: ImageLoader,
+        decodings: Sequence[Decoding],
+        listener: Listener | None = None,
     ) -> list[str]:
-        answers: dict[int, str] = {}
-        for rows, inputs in self._batches(prompts, images, [[max_new_tokens]] * len(prompts)):
-            answers.update(zip(rows, self.backbone.generate(inputs, max_new_tokens), strict=True))
-        return [answers[row] for row in range(len(prompts))]
+        batch, writers = self.backbone.batch(), dict[int, Writer]()
+        # Only rows that decode in step need room for their replies while they are read.
+        lengths = [[1 if batch.ragged else each.max_new_tokens] for each in decodings]
+
+        def arrivals() -> Generator[Arrival, None, None]:
+            for rows, inputs in self._batches(prompts, images, lengths):
+                for row, ids in zip(rows, inputs.prompts, strict=True):
+                    writers[row] = self.writer(row, ids, decodings[row], listener)
+                own = {row: writers[row] for row in rows}
+                yield Arrival(own, self.backbone.embed(inputs), inputs.past)
+
+        with closing(arrivals()) as coming:
+            write(batch, coming)
+        return [writers[row].result() for row in range(len(prompts))]
 
     @torch.no_grad()
     def score_prompts(

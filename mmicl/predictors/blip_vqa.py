@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,19 +12,20 @@ from PIL import Image
 from torch import Tensor
 
 from mmicl.episodes.prompt import Prompt
-from mmicl.episodes.replies import CutReply
+from mmicl.episodes.replies import Decoding, Listener
 from mmicl.io.files import fingerprint
 from mmicl.io.images.decoding import ImageLoader
 from mmicl.models import weights
 from mmicl.models.backbone import FrozenEncoder, FrozenStage
 from mmicl.models.hub import Base
+from mmicl.models.running.writer import Vocabulary
 from mmicl.predictors.backbone import cached
-from mmicl.predictors.base import Predictor
+from mmicl.predictors.local import LocalPredictor
 
 _DECLARATION = re.compile(r"image \d+ is \. ?")
 
 
-class BlipVqaPredictor(Predictor):
+class BlipVqaPredictor(LocalPredictor):
     def __init__(self, base: Base, device: torch.device, dtype: torch.dtype) -> None:
         model = weights.load_pretrained(transformers.BlipForQuestionAnswering, base.folder, dtype)
         self._model = model.to(device).eval()
@@ -75,19 +77,35 @@ class BlipVqaPredictor(Predictor):
         shared = states.expand(len(answers), -1, -1)
         return self._model.text_decoder(answers, encoder_hidden_states=shared).logits.float()
 
+    @property
+    def vocabulary(self) -> Vocabulary:
+        def decode(ids: list[int]) -> str:
+            return str(self._tokenizer.decode(ids, skip_special_tokens=True)).strip()
+
+        return Vocabulary(self._tokenizer, {self._model.config.text_config.sep_token_id}, decode)
+
+    def answer_ids(self, answer: str) -> list[int]:
+        return self._ids(answer)[1:]
+
     @torch.no_grad()
-    def generate_prompts(
-        self, prompts: Sequence[Prompt], images: ImageLoader, max_new_tokens: int = 32
+    def reply(
+        self,
+        prompts: Sequence[Prompt],
+        images: ImageLoader,
+        decodings: Sequence[Decoding],
+        listener: Listener | None = None,
     ) -> list[str]:
-        replies, config = [], self._model.config.text_config
-        limit = min(max_new_tokens, config.max_position_embeddings)
-        for prompt in prompts:
-            states, ids = self._read(prompt, images), [config.bos_token_id]
-            while len(ids) <= limit and ids[-1] != config.sep_token_id:
-                logits = self._logits(torch.tensor([ids], device=states.device), states)
-                ids.append(int(logits[0, -1].argmax()))
-            reply = self._tokenizer.decode(ids[1:], skip_special_tokens=True).strip()
-            replies.append(reply if ids[-1] == config.sep_token_id else CutReply(reply))
+        replies: list[str] = []
+        config = self._model.config.text_config
+        for row, (prompt, decoding) in enumerate(zip(prompts, decodings, strict=True)):
+            limit = min(decoding.max_new_tokens, config.max_position_embeddings)
+            bounded, states = replace(decoding, max_new_tokens=limit), self._read(prompt, images)
+            writer = self.writer(row, self._ids(prompt.words), bounded, listener)
+            while writer.reply is None:  # Its answers are a word or two, so it has no cache.
+                ids = torch.tensor([[config.bos_token_id, *writer.ids]], device=states.device)
+                logits, writer.fed = self._logits(ids, states)[:, -1], len(writer.ids)
+                writer.advance(logits, logits.argmax(-1).tolist())
+            replies.append(writer.reply)
         return replies
 
     @torch.no_grad()

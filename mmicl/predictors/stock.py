@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from mmicl.episodes.prompt import Prompt
-from mmicl.episodes.replies import CutReply
+from mmicl.episodes.replies import Decoding, Listener
 from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint
 from mmicl.io.images.decoding import ImageLoader
@@ -18,11 +19,12 @@ from mmicl.models.chat.template import ChatTemplate
 from mmicl.models.checkpoint import exported_config, read_export
 from mmicl.models.config import THINKING_TOKENS, ModelConfig
 from mmicl.models.hub import fetch_base, fetch_folder
+from mmicl.models.running.writer import Vocabulary, Writer
 from mmicl.outputs.identity import of_model
-from mmicl.predictors.base import Predictor
+from mmicl.predictors.local import LocalPredictor
 
 
-class StockPredictor(Predictor):
+class StockPredictor(LocalPredictor):
     """Counting a prompt's tokens takes its pixels here, so `max_tokens` has no default."""
 
     def __init__(
@@ -46,7 +48,7 @@ class StockPredictor(Predictor):
         model = load_stock(processor, dtype, trust_remote_code=remote_code)
         self._model, self.parameters = model.to(device).eval(), weights.count(model)
         self.format, self._sizes = processor.config.prompt_format, dict[str, tuple[int, int]]()
-        self.scores_any_text = not config.think
+        self.thinks, self.scores_any_text = bool(config.think), not config.think
         self.least_new_tokens = THINKING_TOKENS if config.think else 0
         self.config = processor.config.model_copy(update={"max_tokens": self._max_tokens})
         settings = of_model(processor.config) | {"max_tokens": self._max_tokens}
@@ -78,24 +80,56 @@ class StockPredictor(Predictor):
         inputs = self._template.stock_inputs(prompt, shown, answer)
         return inputs.to(self._model.device, self._model.dtype)
 
+    @property
+    def vocabulary(self) -> Vocabulary:
+        processor, template = self._processor, self._template
+        tokenizer, slot_id = processor.stock.tokenizer, processor.slot_id
+        return Vocabulary(tokenizer, template.stop_ids, template.reply, slot_id, processor.context)
+
+    def answer_ids(self, answer: str) -> list[int]:
+        return self._template.answer_ids(answer)
+
     @torch.no_grad()
-    def generate_prompts(
-        self, prompts: Sequence[Prompt], images: ImageLoader, max_new_tokens: int = 32
+    def reply(
+        self,
+        prompts: Sequence[Prompt],
+        images: ImageLoader,
+        decodings: Sequence[Decoding],
+        listener: Listener | None = None,
     ) -> list[str]:
-        replies = []
-        for prompt in prompts:
+        replies: list[str] = []
+        for row, (prompt, decoding) in enumerate(zip(prompts, decodings, strict=True)):
             inputs = self._inputs(prompt, images)
-            with weights.quietly():
-                ids = self._model.generate(
-                    **inputs,
-                    max_new_tokens=max_new_tokens,
-                    do_sample=False,
-                    eos_token_id=list(self._template.stop_ids),
-                )
-            written = ids[0, inputs["input_ids"].shape[1] :].tolist()
-            reply = self._template.reply(written)
-            replies.append(reply if written[-1] in self._template.stop_ids else CutReply(reply))
+            writer = self.writer(row, inputs["input_ids"][0].tolist(), decoding, listener)
+            writer.tell()
+            if writer.reply is None:
+                self._write(inputs, writer)
+            replies.append(writer.result())
         return replies
+
+    def _write(self, inputs: Any, writer: Writer) -> None:
+        """Only the model's own `generate` knows its cache. The writer picks each token for it."""
+
+        def pick(_ids: Tensor, logits: Tensor) -> Tensor:
+            writer.advance(logits, logits.argmax(-1).tolist())
+            only = torch.full_like(logits, -torch.inf)
+            only[0, writer.ids[writer.fed]] = 0
+            writer.fed += 1
+            return only
+
+        def has_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            return ids.new_full((1,), writer.reply is not None, dtype=torch.bool)
+
+        with weights.quietly():
+            self._model.generate(
+                **inputs,
+                max_new_tokens=writer.limit,
+                do_sample=False,
+                num_beams=1,
+                eos_token_id=list(self._template.stop_ids),
+                logits_processor=[pick],
+                stopping_criteria=[has_ended],
+            )
 
     @torch.no_grad()
     def score_prompts(

@@ -1,15 +1,21 @@
 """Packed rows and shared prefixes give what the stock model gives for each sequence alone."""
 
+import json
+import random
+
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 
+from mmicl.episodes.replies import Decoding
 from mmicl.models.running import attention_kernels as kernels
-from mmicl.models.running import language
+from mmicl.models.running import drafts, pool
 from mmicl.models.running.attention import PackedRows
 from mmicl.models.running.decoder import Decoder, Tokens
+from mmicl.models.running.loop import Arrival, write
 from mmicl.models.running.segments import NONE
+from mmicl.models.running.writer import Vocabulary, Writer
 from strict_device import flash_stand_in
 from tiny_models import TEXT
 
@@ -62,21 +68,53 @@ def test_packed_scores_and_gradients_are_those_of_each_alone(model, kernel, rows
 
 @pytest.mark.parametrize("shared", [0, 7])
 @torch.no_grad()
-def test_scores_and_replies_after_a_prefix_are_those_of_each_alone(model, kernel, shared):
+def test_scores_after_a_prefix_are_those_of_each_alone(model, kernel, shared):
     start = torch.randint(50, (7,))
     prompts = [torch.cat([start, torch.randint(50, (length,))]) for length in (5, 1, 3)]
     expected = [float(alone(model, prompt, answer)) for prompt in prompts for answer in ANSWERS]
-    options = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
-    whole = [model.generate(p[None], **options)[0, len(p) :].tolist() for p in prompts]
-    stop = whole[1][1]  # So that one reply ends before the others.
-    replies = [reply[: [*reply, stop].index(stop) + 1] for reply in whole]
-
     decoder, tokens = decoder_of(model), as_tokens(prompts)
     past = decoder.start(tokens[0].before(shared)) if shared else None
     rests = [each.after(shared) for each in tokens]
     scores = decoder.read(rests, [ANSWERS] * 3, [[0, 1, 2]], past).log_probabilities
     assert scores.flatten().tolist() == pytest.approx(expected, abs=1e-4)
-    assert language.greedy(decoder.steps(rests, past), 3, {stop}, 6) == replies
+
+
+@torch.no_grad()
+def test_rows_that_join_move_and_draft_reply_as_each_alone(model, kernel, monkeypatch):
+    starts = [torch.randint(50, (length,)) for length in (7, 0, 5, 3)]
+    groups = [[torch.cat([s, torch.randint(50, (n,))]) for n in (5, 1, 3)] for s in starts]
+    prompts = [prompt for group in groups for prompt in group]
+    limits = [4 + 3 * (row % 5) for row in range(len(prompts))]
+    options = {"do_sample": False, "eos_token_id": None}
+    whole = [
+        model.generate(prompt[None], max_new_tokens=limit, **options)[0].tolist()
+        for prompt, limit in zip(prompts, limits, strict=True)
+    ]
+    stop, rng = whole[1][-4], random.Random(0)
+    replies = [ids[len(prompt) :] for ids, prompt in zip(whole, prompts, strict=True)]
+    replies = [reply[: [*reply, stop].index(stop) + 1] for reply in replies]
+
+    def partly_right(text):
+        rest = next(ids[len(text) :] for ids in whole if ids[: len(text)] == text.tolist())
+        return [token if rng.random() < 0.7 else 0 for token in rest[: rng.randrange(6)]]
+
+    monkeypatch.setattr(drafts, "draft", partly_right)
+    monkeypatch.setattr(pool, "ROOM", 2)
+    monkeypatch.setitem(pool.MOST_ROWS, "cpu", 6)
+    decoder, vocabulary = decoder_of(model), Vocabulary(None, {stop}, json.dumps)
+    writers = [
+        Writer(p.tolist(), Decoding(n), vocabulary) for p, n in zip(prompts, limits, strict=True)
+    ]
+
+    def arrivals():
+        for number, (start, group) in enumerate(zip(starts, groups, strict=True)):
+            tokens, rows = as_tokens(group), range(3 * number, 3 * number + 3)
+            past = decoder.start(tokens[0].before(len(start))) if len(start) else None
+            rests = [each.after(len(start)) for each in tokens]
+            yield Arrival({row: writers[row] for row in rows}, rests, past)
+
+    write(pool.Pool(decoder), arrivals())
+    assert [writer.ids for writer in writers] == replies
 
 
 def check_two_way(window, prefix, device, dtype, tolerance):

@@ -283,6 +283,58 @@ class OneByOne(Kernel):
             yield own, mask, segment.causal and mask is None and segment.size > 1
 
 
+class FewQueries(OneByOne):
+    """For decoding on a CPU, where reading the keys is most of the work. There is one row.
+
+    The heads that share keys go in as the queries of one head, so that the keys are read once.
+    """
+
+    def __init__(
+        self, segments: Sequence[Segment], queries: int, keys: int, window: int | None, like: Tensor
+    ) -> None:
+        super().__init__(segments, queries, keys, window, like)
+        self._folded_masks: list[Tensor | None] = []
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+        reads = [read for read, _ in self._results(query, key, value, options)]
+        return _unfolded(reads, query)
+
+    def attend_for_merging(
+        self, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> tuple[Tensor, Tensor]:
+        reads, weights = zip(*self._results(query, key, value, options), strict=True)
+        return _unfolded(reads, query), _unfolded(weights, query)
+
+    @staticmethod
+    def attend_to_all(
+        query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> tuple[Tensor, Tensor]:
+        read, weight = _on_cpu((_folded(query, key), key, value), None, False, options)
+        return _unfolded([read], query), _unfolded([weight], query)
+
+    def _results(
+        self, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        groups = query.shape[1] // key.shape[1]
+        if not self._folded_masks:
+            masks = (m if m is None else m.repeat_interleave(groups, 0) for m in self._masks)
+            self._folded_masks = list(masks)
+        queries = torch.split(_folded(query, key), [s.size * groups for s in self._segments], 2)
+        for own, keys, mask in zip(queries, self._keys, self._folded_masks, strict=True):
+            yield _on_cpu((own, key[:, :, keys], value[:, :, keys]), mask, False, options)
+
+
+def _folded(query: Tensor, key: Tensor) -> Tensor:
+    """[1, heads of keys, tokens × heads that share them, size]"""
+    return torch.unflatten(query, 1, (key.shape[1], -1)).transpose(2, 3).flatten(2, 3)
+
+
+def _unfolded(parts: Sequence[Tensor], query: Tensor) -> Tensor:
+    """[1, tokens, heads, …]"""
+    joined = parts[0] if len(parts) == 1 else torch.cat(list(parts), 2)
+    return torch.unflatten(joined, 2, (query.shape[2], -1)).transpose(1, 2).flatten(2, 3)
+
+
 def _on_cpu(
     parts: Sequence[Tensor], mask: Tensor | None, causal: bool, options: Options
 ) -> tuple[Tensor, Tensor]:

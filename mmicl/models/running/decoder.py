@@ -138,24 +138,37 @@ class Decoder:
         tokens = [target[:3] for target in targets]
         return Reading(answers, tokens, output.logits[0], chosen, output.get("hidden_states"))
 
-    def steps(self, prompts: Sequence[Tokens], past: Past | None = None) -> Steps:
-        """The steps of decoding, for `greedy`.
+    def read_in_a_row(self, prompts: Sequence[Tokens], past: Past | None) -> tuple[Tensor, Any]:
+        """The logits after each prompt, and a cache with the prefix and the prompts end to end."""
+        cache, parts = self._cache(past, 1), [(part, n, 0) for n, part in enumerate(prompts)]
+        ends = [(0, end - 1) for end in itertools.accumulate(len(part.ids) for part in prompts)]
+        return self._pass([parts], ends, past, cache)[1].logits[0], cache
 
-        After a prefix, the prompts share one row, so that its keys and values are held once. If
-        the model cannot pack, they must then be of one length.
-        """
-        live, shared = list(range(len(prompts))), bool(past and self.packs)
-        cache, fed = self._cache(past, 1 if shared else len(prompts)), list(prompts)
-        seen = tokens = None
+    def step(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        cache: Any,
+        layout: attention.Layout,
+        wanted: Sequence[int],
+    ) -> Tensor:
+        """One pass of decoding over a row of tokens. Returns the logits after the `wanted` ones."""
+        arguments = self.arguments(ids[None], ()) | layout.arguments(self.like)
+        arguments |= {"position_ids": _by_axis(positions[None]), "cache": cache, "use_cache": True}
+        sources = send(torch.tensor([[0] * len(wanted), wanted]), ids.device)
+        logits: Tensor = run_head_at(self.model, arguments, sources)[1].logits[0]
+        return logits
+
+    def steps(self, prompts: Sequence[Tokens], past: Past | None = None) -> Steps:
+        """Decoding where the model cannot pack. After a prefix, the prompts are of one length."""
+        live, cache = list(range(len(prompts))), self._cache(past, len(prompts))
+        fed, seen, tokens = list(prompts), None, None
         for skipped in itertools.count():
-            parts = [(part, n, 0) for part, n in zip(fed, live, strict=True)]
-            rows, ends = [[part] for part in parts], [(row, -1) for row in range(len(parts))]
-            if shared:
-                lengths = itertools.accumulate(len(part.ids) for part in fed)
-                rows, ends = [parts], [(0, length - 1) for length in lengths]
+            rows = [[(part, n, 0)] for part, n in zip(fed, live, strict=True)]
+            ends = [(row, -1) for row in range(len(rows))]
             _, output, seen = self._pass(rows, ends, past, cache, seen, side="left", ids=tokens)
             tokens, kept = yield output.logits[0]
-            if len(kept) < len(live) and not shared:
+            if len(kept) < len(live):
                 cache.reorder_cache(send(torch.tensor(kept), tokens.device))
                 seen = seen[kept]
             live = [live[place] for place in kept]
@@ -164,13 +177,18 @@ class Decoder:
     def _cache(self, past: Past | None, rows: int) -> Any:
         if past is None:  # A cache that knows the sliding window would trim packed rows wrongly.
             return DynamicCache(config=None if self.packs else self.model.config)
-        cache = copy.deepcopy(past.cache)
+        if self.packs:  # Its layers replace their tensors, where a recurrent one writes in its own.
+            cache = copy.copy(past.cache)
+            cache.layers = [copy.copy(layer) for layer in cache.layers]
+        else:
+            cache = copy.deepcopy(past.cache)
         if rows > 1:
-            cache.reorder_cache(torch.zeros(rows, dtype=torch.long, device=self._like.device))
+            cache.reorder_cache(torch.zeros(rows, dtype=torch.long, device=self.like.device))
         return cache
 
     @property
-    def _like(self) -> Tensor:
+    def like(self) -> Tensor:
+        """A tensor of the model's type, on its device."""
         weight: Tensor = self.model.get_input_embeddings().weight
         return weight
 
@@ -192,7 +210,7 @@ class Decoder:
         device, and take the place of the parts' own. Returns the states at the sources, the
         model's output, and the marks of the cache's tokens and these.
         """
-        device = self._like.device
+        device = self.like.device
 
         def joined(of: Callable[[Part], Tensor], padding: int) -> Tensor:
             return stack([torch.cat([*map(of, row)]) for row in rows], padding, side)
@@ -210,7 +228,7 @@ class Decoder:
             packed = attention.PackedRows(
                 keys.numpy(), marks.shape[1], prefix, causal_in_full=self.causal_in_full
             )
-            arguments |= packed.arguments(self._like)
+            arguments |= packed.arguments(self.like)
         else:  # Padding to the right needs no mask: no real token looks there.
             real = (keys[..., 0] != NONE) | (side == "right")
             mask = torch.nn.functional.pad(real.long(), (prefix, 0), value=1)
@@ -218,7 +236,7 @@ class Decoder:
             needed = cache is None or not real.all()
             arguments["attention_mask"] = send(mask, device) if needed else None
         arguments |= {
-            "position_ids": positions if positions.dim() == 2 else positions.permute(2, 0, 1),
+            "position_ids": _by_axis(positions),
             "cache": cache,
             "use_cache": cache is not None,
             "output_hidden_states": states,
@@ -237,3 +255,8 @@ class Decoder:
             reach = torch.where(is_slot, ends, reach)
         owner = torch.tensor([prompt, answer]).expand(len(places), -1)
         return torch.cat([owner, torch.stack([places, reach], 1)], 1)
+
+
+def _by_axis(positions: Tensor) -> Tensor:
+    """[rows, tokens] or [rows, tokens, axes], as a model takes them."""
+    return positions if positions.dim() == 2 else positions.permute(2, 0, 1)

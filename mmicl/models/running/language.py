@@ -1,6 +1,6 @@
 """What scoring needs for any language model, and scoring and generating with T5."""
 
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,6 @@ Steps = Generator[Tensor, tuple[Tensor, list[int]], None]
 still go on, and their places among the logits."""
 TokenLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From the logits, the label and the prompt of each answer token, to its loss."""
-TOKENS_PER_WAIT = 8
 _PADDING = -1
 
 
@@ -108,34 +107,6 @@ def _answers_in_a_row(
     owner = stack([torch.tensor(row) for row in owners], _PADDING)
     visible = (owner.unsqueeze(2) == owner.unsqueeze(1)).tril()
     return send(fed, device), send(visible, device), send((owner != _PADDING).nonzero().T, device)
-
-
-def greedy(
-    steps: Steps, size: int, stop_ids: Collection[int], max_new_tokens: int
-) -> list[list[int]]:
-    """Greedy decoding, whatever the model's saved settings say. Finished prompts drop out.
-
-    On a GPU, the tokens stay there for some steps, since the host must wait to look at them.
-    """
-    replies: list[list[int]] = [[] for _ in range(size)]
-    live = list(range(size))
-    unread = []
-    logits = next(steps)
-    every = 1 if logits.is_cpu else TOKENS_PER_WAIT
-    for count in range(1, max_new_tokens + 1):
-        tokens = logits.argmax(-1)
-        unread.append(tokens)
-        kept = list(range(len(live)))
-        if count % every == 0 or count == max_new_tokens:
-            for prompt, written in zip(live, torch.stack(unread, 1).tolist(), strict=True):
-                end = next((n for n, token in enumerate(written) if token in stop_ids), every)
-                replies[prompt] += written[: end + 1]
-            kept = [place for place in kept if replies[live[place]][-1] not in stop_ids]
-            live, unread = [live[place] for place in kept], []
-        if not live or count == max_new_tokens:
-            break
-        logits = steps.send((keep_rows(tokens, kept), kept))
-    return replies
 
 
 def keep_rows(rows: Tensor, kept: Sequence[int]) -> Tensor:
