@@ -3,7 +3,8 @@
 import datetime
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -21,6 +22,7 @@ ROWS_FOR_SCHEMA = 10_000
 """A source's schema is that of its first rows."""
 MAX_SCHEMA_KEYS = 200
 """Objects with more keys among them are tables of names, and their schema takes any key."""
+_FEWEST_TO_TELL = 4
 _LENIENT = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)
 
 
@@ -126,7 +128,8 @@ def _schema(values: Sequence[Any]) -> Schema:
 
 
 def _properties(objects: Sequence[dict[str, Any]]) -> Schema:
-    if not 0 < len({key for each in objects for key in each}) <= MAX_SCHEMA_KEYS:
+    uses = Counter(key for each in objects for key in each).values()
+    if not 0 < len(uses) <= MAX_SCHEMA_KEYS or _are_names(uses, len(objects)):
         return {}
     order: list[str] = []
     for keys in sorted(dict.fromkeys(map(tuple, objects)), key=len, reverse=True):
@@ -137,6 +140,12 @@ def _properties(objects: Sequence[dict[str, Any]]) -> Schema:
         "required": [key for key, values in held.items() if len(values) == len(objects)],
         "additionalProperties": False,
     }
+
+
+def _are_names(uses: Collection[int], objects: int) -> bool:
+    """Whether keys are data, as in `{"Espresso": 2.5}`: none is in all, and most are in one."""
+    once = sum(count == 1 for count in uses)
+    return objects >= _FEWEST_TO_TELL and max(uses) < objects and once > len(uses) / 2
 
 
 def _type_of(value: Any) -> str:

@@ -165,6 +165,19 @@ def swap_demonstration_images(questions: Sequence[Question], rng: random.Random)
     return _each_context(swapped)(questions, rng)
 
 
+def swap_demonstrations(questions: Sequence[Question], rng: random.Random) -> list[Question]:
+    """As many of those that other questions were shown: random ones, in place of retrieved."""
+    pool = list(dict.fromkeys(s for question in questions for s in question.episode.demonstrations))
+
+    def swapped(episode: Episode) -> tuple[Sample, ...]:
+        own = episode.demonstrations
+        drawn = rng.sample(pool, min(len(pool), _TRIES + 2 * len(own)))
+        others = [sample for sample in drawn if sample not in own and _apart(sample, episode.query)]
+        return (*others, *own)[: len(own)]
+
+    return [replace(_with(q, demonstrations=swapped(q.episode)), draw="") for q in questions]
+
+
 def can_rename(questions: Sequence[Question]) -> bool:
     """Whether the answers are a few labels that the demonstrations could reveal under new names."""
     return all(

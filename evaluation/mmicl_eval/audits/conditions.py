@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mmicl.episodes.kinds import OPEN_TASKS
 from mmicl.io.errors import UserError
 from mmicl.io.files import derive_seed
 from mmicl.io.images.bank import ImageBank
@@ -40,6 +41,7 @@ from mmicl_eval.running.runner import (
     refuse_without_effect,
 )
 
+Counts = np.ndarray | float
 MIN_GROUPS = 10
 ALPHA = 0.05
 USUAL_SHOTS = 4
@@ -50,6 +52,11 @@ USUAL_SHOTS = 4
 class Outcome:
     items: Sequence[Item]
     scores: Scores
+
+    @property
+    def counts(self) -> np.ndarray:
+        """How much each item counts in the main metric."""
+        return np.ones(len(self.items)) if self.scores.counts is None else self.scores.counts
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,17 @@ class Audit(Checked):
     @property
     def trial(self) -> Trial:
         return self.trials[0]
+
+    @property
+    def has_open_answers(self) -> bool:
+        """Whether they are objects, lists or long text, whose credit is a matter of degree."""
+        return all(
+            q.episode.schema or q.episode.query.task in OPEN_TASKS for q in self.trial.questions
+        )
+
+    def not_its_settings(self) -> dict[str, str]:
+        own = {} if self.kind == "demos" else super().not_its_settings()
+        return own | {"metric": "an audit uses the main metric. Leave it out"}
 
     @classmethod
     def prepare(
@@ -134,20 +152,25 @@ class Audit(Checked):
         return outcomes
 
     def without_training_images(
-        self, values: Mapping[str, np.ndarray], items: Sequence[Item], among: np.ndarray
+        self, values: Mapping[str, np.ndarray], standard: Outcome, among: np.ndarray
     ) -> dict[str, Any]:
         """Where some questions are on training images, the figures of the others `among` them."""
         leaked = leaked_questions(self.trial, self.images, self.trained)
         if not (omitted := leaked.get(WITHOUT_TRAINING_IMAGES)):
             return {}
+        items = standard.items
         kept = among & np.array([(item[0].repeat, item[0].id) not in omitted for item in items])
         columns = {name: column[kept] for name, column in values.items() if kept.any()}
-        return {WITHOUT_TRAINING_IMAGES: figures(columns, groups_of(items)[kept])}
+        return {
+            WITHOUT_TRAINING_IMAGES: figures(columns, groups_of(items)[kept], standard.counts[kept])
+        }
 
 
-def figures(values: Mapping[str, np.ndarray], groups: np.ndarray) -> dict[str, Any]:
+def figures(
+    values: Mapping[str, np.ndarray], groups: np.ndarray, counts: Counts = 1.0
+) -> dict[str, Any]:
     """Each condition's mean credit, in percent, with its interval."""
-    means = {name: mean_percent(column, groups) for name, column in values.items()}
+    means = {name: mean_percent(column, groups, counts) for name, column in values.items()}
     return {
         "n": len(groups),
         "metrics": {name: pair[0] for name, pair in means.items()},
@@ -156,6 +179,9 @@ def figures(values: Mapping[str, np.ndarray], groups: np.ndarray) -> dict[str, A
 
 
 def paired(
-    values: Mapping[str, np.ndarray], groups: np.ndarray, pairs: Sequence[tuple[str, str]]
+    values: Mapping[str, np.ndarray],
+    groups: np.ndarray,
+    pairs: Sequence[tuple[str, str]],
+    counts: Counts = 1.0,
 ) -> dict[str, dict[str, Any]]:
-    return {f"{a} - {b}": asdict(gain(values[a], values[b], groups)) for a, b in pairs}
+    return {f"{a} - {b}": asdict(gain(values[a], values[b], groups, counts)) for a, b in pairs}

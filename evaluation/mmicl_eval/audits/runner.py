@@ -87,7 +87,7 @@ def _counts(audit: Audit, notes: Sequence[str]) -> dict[str, Any]:
         notes.append(f"{shortened:,} prompts were too long, and lost demonstrations.")
     if cut := audit.cut_replies.total():
         counts["cut_replies"] = dict(audit.cut_replies)
-        notes.append(views.cut_replies(cut))
+        notes.append(views.cut_replies(cut, of_json=bool(audit.trial.questions[0].episode.schema)))
     return counts | {"notes": notes}
 
 

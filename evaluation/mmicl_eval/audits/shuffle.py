@@ -1,5 +1,6 @@
 """The shuffle audit: what a model scores with another sample's image, question, or both."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from mmicl.io.errors import UserError
 from mmicl.io.files import to_json_lines, write_bytes
 from mmicl.outputs.owning import OutputFolder
 from mmicl_eval.audits import changes, power
-from mmicl_eval.audits.conditions import ALPHA, MIN_GROUPS, Audit, Outcome, figures, paired
+from mmicl_eval.audits.conditions import ALPHA, MIN_GROUPS, Audit, Counts, Outcome, figures, paired
 from mmicl_eval.benchmarks.scoring import MAX_CATEGORIES, groups_of
 from mmicl_eval.metrics.questions import Question
 from mmicl_eval.metrics.statistics import count_draws
@@ -39,12 +40,20 @@ Values = dict[str, np.ndarray]
 
 def shuffled_conditions(audit: Audit) -> dict[str, list[Question]]:
     text = changes.shuffle_labels if audit.benchmark.text_is_labels else changes.swap_questions
+    if _has_one_request(audit):
+        text = changes.swap_demonstrations
     return {
         "standard": audit.trial.questions,
         "image_only": audit.changed(text, purpose="text"),
         "text_only": audit.changed(changes.swap_images, purpose="image"),
         "random": audit.changed(changes.swap_images, text, purpose="both"),
     }
+
+
+def _has_one_request(audit: Audit) -> bool:
+    """Whether every image is to be read alike, so that only the demonstrations' text differs."""
+    texts = {question.episode.query.question for question in audit.trial.questions}
+    return audit.has_open_answers and len(texts) == 1
 
 
 class _Panel:
@@ -88,7 +97,8 @@ def run(audit: Audit, models: Mapping[str, Loader]) -> dict[str, Any]:
 
     def judged(values: Values, among: np.ndarray, alpha: float) -> dict[str, Any]:
         columns = values if chances is None else values | {"chance": chances}
-        return judge({key: column[among] for key, column in columns.items()}, groups[among], alpha)
+        chosen = {key: column[among] for key, column in columns.items()}
+        return judge(chosen, groups[among], alpha, standard.counts[among])
 
     def verdicts() -> tuple[Values, dict[str, Any]]:
         asked = next(iter(outcomes.values()))
@@ -113,16 +123,16 @@ def run(audit: Audit, models: Mapping[str, Loader]) -> dict[str, Any]:
         values, results = verdicts()
     results["power"] = power.of_scores(plan, results["gains"], groups[pictured], alpha / _TESTS)
     shown = {name: values[name] for name in CONDITIONS}
-    results |= audit.without_training_images(shown, standard.items, pictured)
+    results |= audit.without_training_images(shown, standard, pictured)
     if not pictured.all():
         apart = {key: values[key][~pictured] for key in ("standard", "image_only")}
-        results["without_image"] = figures(apart, groups[~pictured])
+        results["without_image"] = figures(apart, groups[~pictured], standard.counts[~pictured])
     needed = pictured & (values["standard"] >= 0.5)
     needed &= np.max([values[key] for key in CONDITIONS[1:]], axis=0) < 0.5
     ids = {item[0].id for item, kept in zip(standard.items, needed, strict=True) if kept}
     results["needs_both"] = _export(audit, ids)
     results["notes"] = _notes(audit, [query.question for query in queries], standard)
-    return results
+    return results | {"metric": standard.scores.headline}
 
 
 def _vote(outcomes: Sequence[Outcome]) -> np.ndarray:
@@ -136,7 +146,7 @@ def _vote(outcomes: Sequence[Outcome]) -> np.ndarray:
     return np.array(values)
 
 
-def judge(values: Values, groups: np.ndarray, alpha: float) -> dict[str, Any]:
+def judge(values: Values, groups: np.ndarray, alpha: float, counts: Counts = 1.0) -> dict[str, Any]:
     """The figures and the verdict for some items. `alpha` is its chance of a false effect."""
     pairs = [("text_only", "random"), ("image_only", "random"), ("standard", "random")]
     pairs += [("standard", "text_only"), ("standard", "image_only")]
@@ -144,7 +154,7 @@ def judge(values: Values, groups: np.ndarray, alpha: float) -> dict[str, Any]:
         pairs += [("text_only", MATCHED), ("image_only", MATCHED)]
     if "chance" in values:
         pairs.append(("random", "chance"))
-    gains = paired(values, groups, pairs)
+    gains = paired(values, groups, pairs, counts)
     clear = {name for name, gain in gains.items() if gain["p"] < alpha / _TESTS}
     text, image = (
         all(f"{name} - {other}" in clear for other in ("random", MATCHED) if other in values)
@@ -157,7 +167,7 @@ def judge(values: Values, groups: np.ndarray, alpha: float) -> dict[str, Any]:
         "options": "random - chance" in clear,
         "both": {"standard - text_only", "standard - image_only", "standard - random"} <= clear,
     }
-    means = figures({name: values[name] for name in CONDITIONS}, groups)
+    means = figures({name: values[name] for name in CONDITIONS}, groups, counts)
     chance = round(100 * float(values["chance"].mean()), 6) if "chance" in values else None
     verdict = next((name for name, holds in rules.items() if holds), "undetermined")
     return means | {"chance": chance, "gains": gains, "verdict": verdict}
@@ -167,6 +177,10 @@ def _notes(audit: Audit, texts: list[str], standard: Outcome) -> list[str]:
     notes = [*filter(None, [few_draws(count_draws(groups_of(standard.items)))])]
     if audit.benchmark.text_is_labels:
         notes.append("The only text is the demonstrations' labels, so swapping it shuffles them.")
+    elif _has_one_request(audit):
+        notes.append(
+            "All the samples ask the same, so swapping the text swaps the demonstrations, if any."
+        )
     elif (distinct := len(set(texts))) < _FEW_QUESTIONS * len(texts):
         notes.append(
             f"The {len(texts)} samples share {distinct} distinct questions, so swapping the "
@@ -190,7 +204,8 @@ def _export(audit: Audit, ids: set[str]) -> int:
             data, extension = audit.images.stored(image.hash)
             record[f"image_{place}"] = name = f"images/{image.hash}.{extension}"
             write_bytes(audit.out / NEEDS_BOTH / name, data, durable=False)
-        record |= {"question": text(query.question), "answer": [*map(text, query.answers)]}
+        answers = [json.loads(a) if query.task == "list" else text(a) for a in query.answers]
+        record |= {"question": text(query.question), "answer": answers}
         record |= {"options": [*map(text, candidates)], "category": query.category}
         lines[query.id] = record | {"group": query.group}
     OutputFolder(audit.out).publish(f"{NEEDS_BOTH}/questions.jsonl", to_json_lines(lines.values()))

@@ -11,6 +11,7 @@ from mmicl_eval.benchmarks import choices, fewshot, generated, matching, open_an
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.benchmarks.class_questions import ClassQuestions
 from mmicl_eval.benchmarks.in_context.many_icl import ManyIcl
+from mmicl_eval.benchmarks.in_context.other_keys import OtherKeys
 from mmicl_eval.benchmarks.in_context.rules import Rules
 from mmicl_eval.benchmarks.in_context.smmile import Smmile
 from mmicl_eval.benchmarks.in_context.true_micl import TrueMicl
@@ -24,6 +25,7 @@ BUILT_IN: dict[str, type[Benchmark]] = {
     "fewshot": fewshot.FewShot,
     "class_questions": ClassQuestions,
     "table": table.Table,
+    "other_keys": OtherKeys,
     "mme": yes_no.Mme,
     "winoground": matching.Winoground,
     "winoground_mmicl": matching.WinogroundMmicl,

@@ -84,7 +84,7 @@ class Benchmark(AskingSettings, ABC):
     device: str = "auto"
     """Such as `cpu` or `cuda:1`. `auto` takes a GPU if there is one."""
     precision: str = "auto"
-    """`fp32`, `bf16`, or `auto`: bf16 on a GPU that has it."""
+    """`fp32`, `bf16`, `int8` on a CPU, or `auto`: bf16 where the hardware has it."""
 
     _left_out: ImageSet = PrivateAttr(ImageSet())
 

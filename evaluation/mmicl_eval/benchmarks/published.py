@@ -208,7 +208,7 @@ class Published(Benchmark):
         own = [row for row in asked if row.answers]
         if self.origin or not (own or others):
             return None
-        form = _json_type((own or others)[0])
+        form = _json_type(first := (own or others)[0])
         if form is None or any(_json_type(row) is not form for row in own):
             return None
         others = [row for row in others or self._other_rows(split) if row.answers]
@@ -216,7 +216,7 @@ class Published(Benchmark):
             if not row.turns and self.layout.get("answer_form") != "text":  # Chats hold any answer.
                 raise UserError(
                     f"{row.where}: its answer is not of the same form as the JSON of "
-                    f"{(own or others)[0].where}. To read every answer as text, set answer_form=text."
+                    f"{first.where}. To read every answer as text, set answer_form=text."
                 )
         alike = [row for row in others if _json_type(row) is form] or own
         return schema_of(row.answers[0] for row in alike[:ROWS_FOR_SCHEMA])

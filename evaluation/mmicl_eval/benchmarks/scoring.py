@@ -37,9 +37,7 @@ def summarise(
         counts["cut_replies"] = cut
     if not (items := [item for item in asked if all(p.truths for p in item)]):  # A hidden split.
         return {"n": len(asked), "metrics": {}, "intervals": {}, "baselines": {}} | counts
-    scores, groups = benchmark.score(items), groups_of(items)
-    if benchmark.metric:
-        scores = with_own_metric(scores, items, benchmark.metric)
+    scores, groups = scores_of(benchmark, items), groups_of(items)
     abstained = np.array([any(p.abstains for p in item) for item in items])
     offered = benchmark.abstain or any(DONT_KNOW in p.candidates for p in predictions)
     unparsable = np.array([answer is None for answer in scores.answers])
@@ -82,6 +80,12 @@ def summarise(
     if offered and all(len(item) == 1 and item[0].scores for item in items):
         summary["coverage_curve"] = _coverage_curve(items)
     return summary
+
+
+def scores_of(benchmark: Benchmark, items: Sequence[Item]) -> Scores:
+    """By the benchmark's rule, and by the user's own function if the settings name one."""
+    scores = benchmark.score(items)
+    return with_own_metric(scores, items, benchmark.metric) if benchmark.metric else scores
 
 
 def cost_of(predictions: Sequence[Prediction]) -> dict[str, float]:

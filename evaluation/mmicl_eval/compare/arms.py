@@ -71,8 +71,9 @@ def _credits(arms: Mapping[str, Sequence[Path]], task: _Task) -> dict[str, _Cred
         groups = groups_of(*seeds).reshape(len(seeds[0]), -1)
         groups = np.pad(groups, ((0, 0), (0, 1 + len(seeds) - groups.shape[1])), constant_values="")
         groups = np.where(groups == "", "", np.char.add(f"{task.run} ", groups))
+        counts = np.ones(len(groups)) if scores[0].counts is None else scores[0].counts
         values = np.stack([seed.values for seed in scores])
-        by_arm[arm] = _Credit(values, groups, np.ones(len(groups)), chance)
+        by_arm[arm] = _Credit(values, groups, counts / counts.mean(), chance)
     return by_arm
 
 

@@ -100,6 +100,7 @@ class _Run:
         change = difference(
             before.measure, after.measure, groups, after.shares, asked, alike=not gains.any()
         )
+        gains = gains * (1 if after.counts is None else after.counts[asked])
         p = min(1.0, 2 * min(p_value(sign * gains, groups[asked]) for sign in (1, -1)))
         tested = _mean_credit(before, asked) & _mean_credit(after, asked)
         return {
@@ -116,7 +117,8 @@ class _Run:
 def _mean_credit(scores: Scores, asked: np.ndarray) -> set[str]:
     """The metrics that are the mean of the items' credits, under uneven weights too."""
     weights = asked * np.sqrt(np.arange(1, len(asked) + 1))
-    mean = 100 * np.average(scores.values, weights=weights)
+    counts = 1 if scores.counts is None else scores.counts
+    mean = 100 * np.average(scores.values, weights=weights * counts)
     return {name for name, value in scores.measure(weights).items() if abs(value - mean) < 1e-9}
 
 

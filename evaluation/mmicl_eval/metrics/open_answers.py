@@ -54,7 +54,7 @@ class Marked:
 
     @property
     def counted(self) -> list[Field]:
-        """An item too many in a list is wrong. A key that the truth lacks is not one of its fields."""
+        """An item too many in a list is wrong. A key that the truth lacks is no field."""
         return [field for field in self.fields if field.place != "extra_key"]
 
     def credit(self, *, strictly: bool = False) -> float:

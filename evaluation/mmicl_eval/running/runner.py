@@ -23,9 +23,8 @@ from mmicl.outputs.results import RESULTS, read_results, results_head
 from mmicl.predictors.base import Predictor
 from mmicl_eval.benchmarks.base import REPORTING, Benchmark
 from mmicl_eval.benchmarks.leaks import leaked_questions, without_trained
-from mmicl_eval.benchmarks.scoring import cost_of, groups_of, summarise
+from mmicl_eval.benchmarks.scoring import cost_of, groups_of, scores_of, summarise
 from mmicl_eval.metrics import open_answers
-from mmicl_eval.metrics.own_metric import with_own_metric
 from mmicl_eval.metrics.questions import Prediction, Trial, as_items, prediction_lines
 from mmicl_eval.metrics.statistics import mean_percent
 from mmicl_eval.reports import views
@@ -98,6 +97,16 @@ class Checked:
         changed = self.benchmark.changed_settings()
         return {name: reason for name, reason in reasons.items() if name in changed}
 
+    def metric_names(self) -> list[str]:
+        """Found by scoring true answers as replies, which also tries the user's own function."""
+        blanks = [*map(Prediction.blank, self.benchmark.asked(self.trials[0].questions))]
+        items = as_items(replace(b, reply=b.truths[0]) for b in blanks if b.truths)
+        if not items:
+            return []
+        if self.benchmark.scored_only:
+            items = [[replace(p, scores=[0.0] * len(p.candidates)) for p in item] for item in items]
+        return list(scores_of(self.benchmark, items).measure(np.ones(len(items))))
+
     def not_its_settings(self) -> dict[str, str]:
         return {"conditions": "it is a setting of mmicl audit demos. Leave it out"}
 
@@ -139,18 +148,10 @@ def check(name: str, benchmark: Benchmark, out: Path, trained: ImageSet = NO_IMA
     OutputFolder(out).check_owner(KIND)
     images = ImageBank()
     trials = draw_trials(benchmark, images, trained)
-    if benchmark.metric:
-        _try_own_metric(benchmark, trials[0])
-    return Checked(name, benchmark, trials, images, out, trained)
-
-
-def _try_own_metric(benchmark: Benchmark, trial: Trial) -> None:
-    """On true answers as replies, so that a fault in it shows before a model is asked."""
-    blanks = [*map(Prediction.blank, benchmark.asked(trial.questions))]
-    if not all(blank.truths for blank in blanks):
+    checked = Checked(name, benchmark, trials, images, out, trained)
+    if benchmark.metric and not checked.metric_names():
         raise UserError("metric has no effect: these questions have no true answers. Leave it out.")
-    items = [[replace(blank, reply=blank.truths[0])] for blank in blanks[:1]]
-    with_own_metric(open_answers.score(items), items, benchmark.metric or "")
+    return checked
 
 
 def evaluate(

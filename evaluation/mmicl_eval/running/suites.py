@@ -166,7 +166,7 @@ def _check_lines(
             continue
         abstaining = ["coverage", "accuracy_answered"] if checked.benchmark.abstain else []
         known = {
-            "metric": ["accuracy", *abstaining],
+            "metric": [*(checked.metric_names() or ["accuracy"]), *abstaining],
             "shots": [str(trial.setting["shots"]) for trial in checked.trials],
             "category": {q.episode.query.category for q in checked.trials[0].questions},
         }

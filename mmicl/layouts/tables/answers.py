@@ -77,13 +77,17 @@ class Answers:
             return [text_of(cell)] if is_filled(cell) else []
         if self._given == "list" and isinstance(cell, list):
             return [cell]
-        values = [*filter(lambda value: value != "", map(self._value, _alternatives(cell)))]
-        if isinstance(cell, list) and not self._given and any(type(v) is dict for v in values):
+        items = [cell] if isinstance(cell, dict) else items_of(cell)
+        values = [*map(self._value, items)]
+        objects = (
+            type(item) is type(value) is dict for item, value in zip(items, values, strict=True)
+        )
+        if isinstance(cell, list) and not self._given and any(objects):
             raise UserError(
                 "its answer is a list of objects. If the list is the answer, set answer_form=list; "
                 "if any one of them is right, answer_form=object"
             )
-        return values
+        return [value for value in values if value != ""]
 
     def _is_written_json(self, text: str) -> bool:
         if self._given == "list":
@@ -119,10 +123,6 @@ class Answers:
             return value
         merge_keys(order, value)
         return {key: self._ordered(value[key], (*path, key)) for key in order if key in value}
-
-
-def _alternatives(cell: dict[str, Any] | list[Any]) -> list[Any]:
-    return [cell] if isinstance(cell, dict) else items_of(cell)
 
 
 def _form_of(value: Any) -> AnswerForm:
