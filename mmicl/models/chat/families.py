@@ -42,6 +42,10 @@ class Family:
     """Of an image that the model can take."""
     max_pixels: int | None = None
     """The default budget, for a model that takes images of any size."""
+    has_tiles = False
+    """Whether it squashes an image into a square, unless it is set to cut it into tiles."""
+    blank_line = False
+    """Whether llama.cpp writes a blank line before an image that is not cut into tiles."""
 
     def two_way(self, stock: Any) -> bool:
         """Whether an image's slots see one another in both directions."""
@@ -58,6 +62,10 @@ class Family:
                 "Set the processor's own arguments with model.processor.KEY=…"
             )
         return {}
+
+    def tiled_settings(self, processor: Any, stock: Any, along: int) -> dict[str, Any]:
+        """The settings, beside `tiling`, that give an image so many tiles along its longer side."""
+        raise NotImplementedError
 
     def in_company(self, pixels: Pixels) -> Pixels:
         """The first of two images, for a family with a `lone_form`."""
@@ -108,7 +116,11 @@ def _refuse_tiling(config: ModelConfig) -> None:
 
 
 class SmolVlm(Family):
-    wording = "smolvlm"
+    wording, has_tiles, blank_line = "smolvlm", True, True
+
+    def tiled_settings(self, processor: Any, stock: Any, along: int) -> dict[str, Any]:
+        side = processor.image_processor.max_image_size["longest_edge"]
+        return {"max_pixels": (along * side) ** 2}
 
     def fit_images(self, processor: Any, stock: Any, config: ModelConfig) -> dict[str, Any]:
         images = processor.image_processor
@@ -124,7 +136,13 @@ class SmolVlm(Family):
 
 
 class Gemma(Family):
-    wording, stacked = "gemma", True
+    wording, stacked, has_tiles = "gemma", True, True
+
+    def tiled_settings(self, processor: Any, stock: Any, along: int) -> dict[str, Any]:
+        return {
+            "max_pixels": (along + 1) * stock.vision_config.image_size**2,
+            "processor": {"pan_and_scan_min_crop_size": 1},  # Or else a thin image stays whole.
+        }
 
     def two_way(self, stock: Any) -> bool:
         return True
@@ -170,7 +188,10 @@ class Mistral(Family):
 
 
 class InternVl(Family):
-    stacked = True
+    stacked, has_tiles = True, True
+
+    def tiled_settings(self, processor: Any, stock: Any, along: int) -> dict[str, Any]:
+        return {"max_pixels": (along + 1) * processor.image_processor.size["height"] ** 2}
 
     def fit_images(self, processor: Any, stock: Any, config: ModelConfig) -> dict[str, Any]:
         images = processor.image_processor

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -30,6 +30,10 @@ MAX_IMAGES = 4096
 _SAFE_SIDE, _SAFE_RATIO = 32, 8
 """Every model takes an image with sides this long, one at most so many times the other."""
 _REFUSALS = (ValueError, ArithmeticError, IndexError, RuntimeError)
+_TALL, _WIDE, _THIN = 1.4, 2, 4
+"""The longer side over the shorter. A page is tall; a camera's 3:2 or 16:9 is not yet wide."""
+_SMALL_SIDE = 768
+_MOST_ALONG = 4
 ANSWER_ROOM = 128
 """By default a prompt leaves this much of the context free."""
 
@@ -60,14 +64,24 @@ class Processor:
             images.do_image_splitting = False
         self.model_changes: dict[str, Any] = {}
         """What these image settings need of the stock model's config."""
+        if config.tiling == "auto" and (fixed := config.changed("image_size processor")):
+            raise UserError(f"model.tiling=auto has no effect beside model.{fixed[0]}. Remove one.")
+        self.follows_shape = config.tiling == "auto" and self.family.has_tiles
+        """Whether a tall or wide image is left to a second processor, which is set to cut tiles."""
         if not config.squashes:
-            self.model_changes = self.family.fit_images(self.stock, self.stock_config, config)
+            whole = (
+                config.model_copy(update={"tiling": None}) if config.tiling == "auto" else config
+            )
+            self.model_changes = self.family.fit_images(self.stock, self.stock_config, whole)
+        if config.blank_line is not None:
+            self._set_blank_line(config.blank_line)
         for key, value in config.processor.items():
             if not hasattr(images, key):
                 raise UserError(f"model.processor: this model's image processor has no '{key}'.")
             set_image_argument(self.stock, key, typed(value))
         self._arguments = image_arguments(self.stock)
         self._usable_size = lru_cache(maxsize=4096)(self._find_usable_size)
+        self._tiling_processor = cache(self._load_tiling_processor)
 
     def _with_defaults(self, config: ModelConfig) -> ModelConfig:
         max_tokens = self.context and self.context - ANSWER_ROOM
@@ -81,6 +95,38 @@ class Processor:
         budget = None if config.image_size else self.family.max_pixels
         return config.model_copy(update=own).with_defaults(max_pixels=budget)
 
+    def _set_blank_line(self, wanted: bool) -> None:
+        """It goes into the chat template, so that every engine that reads an export writes it.
+
+        It takes the place of white space before the image, which would join it in one token.
+        """
+        image = self.stock.image_token
+        changes = [(image, f"\\n\\n{image}"), (f" {image}", image), (f"\\n{image}", image)]
+        start = "".join(f"{{% filter replace('{old}', '{new}') %}}" for old, new in changes)
+        end, template = "{% endfilter %}" * len(changes), self.stock.chat_template
+        if template.startswith(start):
+            template = template.removeprefix(start).removesuffix(end)
+        self.stock.chat_template = start + template + end if wanted else template
+
+    def tiled_settings(self, along: int) -> dict[str, Any]:
+        """The fixed settings that give an image so many tiles along its longer side."""
+        return {"tiling": True} | self.family.tiled_settings(self.stock, self.stock_config, along)
+
+    def tiles_along(self, size: tuple[int, int]) -> int:
+        """How many tiles an image's shape asks for along its longer side, within the budget."""
+        width, height = size
+        ratio = max(size) / min(size)
+        elongated = ratio >= (_TALL if height > width else _WIDE) and max(size) > _SMALL_SIDE
+        if not self.follows_shape or not (elongated or ratio >= _THIN):
+            return 1
+        along, budget = min(max(int(ratio), 2), _MOST_ALONG), self.config.max_pixels
+        while budget and along > 1 and self.tiled_settings(along)["max_pixels"] > budget:
+            along -= 1
+        return along
+
+    def _load_tiling_processor(self, along: int) -> "Processor":
+        return Processor(self.base, self.config.model_copy(update=self.tiled_settings(along)))
+
     @property
     def context(self) -> int | None:
         """The most tokens that the model can hold, if it says."""
@@ -90,6 +136,8 @@ class Processor:
     def fingerprint(self) -> str:
         """Covers all that decides an image's pixels."""
         settings = [self.stock.image_processor.to_json_string(), self.config.image_size]
+        if self.follows_shape and self.config.max_pixels:  # It limits the tiles of long images.
+            settings.append(self.config.max_pixels)
         return fingerprint([self.base.revision, settings, transformers.__version__])
 
     def squash(self, image: Image.Image) -> Image.Image:
@@ -99,11 +147,17 @@ class Processor:
         return image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
 
     def pixels(self, image: Image.Image, alone: bool = False) -> Pixels:
-        """What the image processor makes of an image that is its prompt's only one, or is not."""
+        """What the image processor makes of an image. Some have a larger form, which `alone` takes.
+
+        That is the form of a prompt's only image in a family with a `lone_form`, and of a tall or
+        wide image where tiles follow the shape.
+        """
         return self.process(image, alone)[0]
 
     def process(self, image: Image.Image, alone: bool = False) -> tuple[Pixels, str]:
         """`pixels`, and the text that takes the place of the image's marker."""
+        if alone and (along := self.tiles_along(image.size)) > 1:
+            return self._tiling_processor(along).process(image)
         try:
             return self._process(self.squash(image), alone)
         except _REFUSALS as error:

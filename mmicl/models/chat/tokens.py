@@ -41,14 +41,17 @@ class ChatTokenizer(PromptTokenizer):
         self._sizes: dict[str, tuple[int, int]] = {}
         self._layout = lru_cache(maxsize=4096)(self._lay_out)
         self._collapsed = lru_cache(maxsize=256)(self._tokenize)
-        shapes = [self._lay_out(size, alone=True) for size in _TRIED_SIZES]
-        self.varies = len({(s.text, s.runs, s.grid) for s in shapes}) > 1 or self._lone_form
+        self.varies = processor.follows_shape or self._lone_form or self._sizes_differ()
         """Whether images differ in their tokens."""
         if self.varies and processor.config.squashes:
             processor.config = processor.config.with_defaults(image_size=SQUASHED_SIDE)
         self.config = processor.config
         self.varies &= self._lone_form or not self.config.image_size
         self.slots = self.usual_layout.slots
+
+    def _sizes_differ(self) -> bool:
+        shapes = [self._lay_out(size, alone=False) for size in _TRIED_SIZES]
+        return len({(shape.text, shape.runs, shape.grid) for shape in shapes}) > 1
 
     def use(self, template: ChatTemplate) -> None:
         """Write prompts with another template from now on."""
@@ -71,13 +74,11 @@ class ChatTokenizer(PromptTokenizer):
             self._sizes.update(zip(new, mapper(lambda h: images(h).size, new), strict=True))
 
     def feature_keys(self, prompt: Prompt) -> list[str]:
-        ending = ALONE if self._is_alone(prompt) else ""
-        return [digest + ending for digest in prompt.images]
+        forms = zip(prompt.images, self._forms(prompt), strict=True)
+        return [digest + ALONE if larger else digest for digest, (_, larger) in forms]
 
     def layouts(self, prompt: Prompt) -> list[ImageLayout]:
-        """An image that was never measured counts as one of the usual size."""
-        sizes, alone = self._sizes, self._is_alone(prompt)
-        return [self._layout(sizes.get(digest, USUAL_SIZE), alone) for digest in prompt.images]
+        return [self._layout(size, larger) for size, larger in self._forms(prompt)]
 
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         layouts = tuple(self.layouts(prompt))
@@ -140,8 +141,16 @@ class ChatTokenizer(PromptTokenizer):
     def name_of(self, token: int) -> str:
         return self._slot if token == self.slot_id else ""
 
-    def _is_alone(self, prompt: Prompt) -> bool:
-        return self._lone_form and len(prompt.images) == 1
+    def _forms(self, prompt: Prompt) -> list[tuple[tuple[int, int], bool]]:
+        """Each image's size, and whether it takes its larger form.
+
+        An image that was never measured counts as one of the usual size.
+        """
+        sizes = [self._sizes.get(digest, USUAL_SIZE) for digest in prompt.images]
+        if self.processor.follows_shape:  # Images that stay whole all have one layout.
+            along = self.processor.tiles_along
+            return [(size, True) if along(size) > 1 else (USUAL_SIZE, False) for size in sizes]
+        return [(size, self._lone_form and len(sizes) == 1) for size in sizes]
 
     def _lay_out(self, size: tuple[int, int], alone: bool) -> ImageLayout:
         pixels, text = self.processor.process(Pillow.new("RGB", size, "grey"), alone)
