@@ -10,6 +10,7 @@ import torch
 from mmicl.io.errors import UserError
 from mmicl.models import weights
 from mmicl.models.backbone import Backbone
+from mmicl.models.checkpoint import find_checkpoint
 from mmicl.models.emulation import is_emulated
 from mmicl.models.hardware import choose_device, choose_dtype
 from mmicl.models.loading import build_skeleton
@@ -20,6 +21,7 @@ from mmicl.training.config import TrainConfig
 from mmicl.training.costs import Costs
 from mmicl.training.data.examples import ExampleMaker
 from mmicl.training.data.fitting import SIZE, Fitting, Verdict
+from mmicl.training.data.layout import model_for
 from mmicl.training.data.plan import BatchPlan
 
 _SAMPLED = 512
@@ -33,14 +35,15 @@ _SHARE_OF_MATMUL = 0.5
 
 def describe_job(config: TrainConfig, ranks: int, gpu_gb: float | None = None) -> dict[str, Any]:
     """For this machine's device, or else for GPUs of `gpu_gb`."""
-    backbone = build_skeleton(config.model)
-    config.check_model(backbone.config)
-    groups, costs = backbone.choose_trainable(config.trainable), Costs.of(backbone)
-    device, rate = _device(config, ranks, gpu_gb)
     try:
         dataset: Dataset | None = open_dataset(config.data)
     except UserError:  # The data may not be built yet.
         dataset = None
+    init = config.init and find_checkpoint(config.init)
+    backbone = build_skeleton(model_for(config, dataset, init) if dataset else config.model)
+    config.check_model(backbone.config)
+    groups, costs = backbone.choose_trainable(config.trainable), Costs.of(backbone)
+    device, rate = _device(config, ranks, gpu_gb)
     steps = config.total_steps(dataset.count("train")) if dataset else config.steps
     if dataset and steps:
         usual, longest = _sample(config, dataset, backbone, steps)

@@ -26,6 +26,7 @@ from mmicl.training.costs import Costs
 from mmicl.training.data.batches import Batches, Fetched
 from mmicl.training.data.examples import ExampleMaker
 from mmicl.training.data.fitting import Fitting, Share, describe
+from mmicl.training.data.layout import model_for
 from mmicl.training.data.plan import BatchPlan
 from mmicl.training.engine import Engine
 from mmicl.training.extensions import Callback, Extensions, Step
@@ -62,7 +63,7 @@ class Trainer:
         stack.enter_context(fast_products(world.device, dtype))
         resumed = last_resumable(config.out)
         self.start = read_info(resumed).step if resumed else 0
-        model = self._load(resumed or job.init, dtype)
+        model = self._load(resumed, dtype)
         backbone = model.backbone
         groups = backbone.choose_trainable(config.trainable)
         costs = Costs.of(backbone)
@@ -86,11 +87,13 @@ class Trainer:
             self.engine.restore(model.own_weights, load_file(resumed / OPTIMIZER), batches)
             self._note(f"Resuming after step {self.start}.")
 
-    def _load(self, checkpoint: Path | None, dtype: torch.dtype) -> LoadedModel:
+    def _load(self, resumed: Path | None, dtype: torch.dtype) -> LoadedModel:
         config = self.job.config
         loaded_as = None if config.zero_stage == 3 else dtype
-        settings = config.model if self.job.init else config.model.seeded(config.seed)
-        if checkpoint:
+        settings = model_for(config, self.job.dataset, self.job.init, resumed)
+        if not self.job.init:
+            settings = settings.seeded(config.seed)
+        if checkpoint := resumed or self.job.init:
             model = load_model(checkpoint, loaded_as, settings, config.seed)
         else:
             model = build_model(settings, loaded_as, seed=config.seed)
