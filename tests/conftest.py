@@ -111,7 +111,7 @@ def world():
 @pytest.fixture
 def in_process(world, monkeypatch):
     """Workflows train in this process, which spares each training the launcher and its imports."""
-    from mmicl.api.monitoring import train_with_benchmark
+    from mmicl.api.rank.monitoring import train_with_benchmark
     from mmicl.training.job import prepare_job
 
     def run(config, overrides, ranks):

@@ -22,6 +22,7 @@ from mmicl.api.shared.results import Audit, AuditSummary, PidValidation
 from mmicl.io.config import suggest
 from mmicl.io.errors import UserError
 from mmicl.predictors.base import Predictor
+from mmicl.ways.way import Way
 from mmicl_eval.audits import runner
 from mmicl_eval.benchmarks import find_benchmark
 
@@ -52,9 +53,13 @@ def audit(
     given: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if not given:
         raise wrong_type("model", model, "a model, or a list of one or more")
-    loaders, weights, trained = zip(*(find_model(each, values) for each in given), strict=True)
+    chosen_models = (find_model(each, values) for each in given)
+    loaders, weights, trained, ways = zip(*chosen_models, strict=True)
     models, training_images = dict(zip(_names(given), loaders, strict=True)), reduce(or_, trained)
-    with as_benchmark(benchmark, data, values) as chosen:
+    way = _shared_way(ways)
+    if way and kind == "demos":
+        values = _demonstrations_of(way, benchmark) | values
+    with as_benchmark(benchmark, data, values, way) as chosen:
         results = runner.run_audit(
             kind, benchmark, chosen, models, folder, layer, weights, training_images
         )
@@ -75,6 +80,25 @@ def validate_pid(out: PathLike = "runs/pid-validation", *, seed: int = 0) -> Pid
     """Decompose rules whose answer is known, as `mmicl audit pid --validate` does."""
     folder = Path(as_text("out", out))
     return PidValidation(folder, runner.run_validation(folder, as_integer("seed", seed)))
+
+
+def _shared_way(ways: Sequence[Way | None]) -> Way | None:
+    if len({way and way.fingerprint for way in ways}) > 1:
+        raise UserError(
+            "Models that vote are asked the same questions, and these answer in different ways. "
+            "Audit each alone."
+        )
+    return ways[0]
+
+
+def _demonstrations_of(way: Way, benchmark: str) -> dict[str, Any]:
+    """A way that shows too few to audit is shown the audit's usual number of its examples."""
+    if way.method == "classifier":
+        raise UserError(
+            "The classifier is fitted to its examples, and its prompt has no demonstrations to "
+            "change. Audit a way that shows some."
+        )
+    return {"shots": [way.shots]} if benchmark == "table" and way.shots > 1 else {}
 
 
 def _names(models: Sequence[Any]) -> list[str]:

@@ -54,7 +54,7 @@ class Classifying(ClassifierConfig):
     device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`, for the model and the encoder."""
     precision: str = "auto"
-    """Of the model: `fp32` or `bf16`."""
+    """Of the model: `fp32`, `bf16`, `int8` on a CPU, or `auto`: bf16 where the hardware has it."""
     ranks: int | None = Field(None, ge=1)
     """Copies of the model that share its votes. Default: one for each visible GPU."""
 

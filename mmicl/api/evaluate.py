@@ -11,11 +11,14 @@ from mmicl.api.in_memory import Data, as_path
 from mmicl.api.shared.models import Model, find_model, freeing_models
 from mmicl.api.shared.results import Evaluation, SuiteEvaluation
 from mmicl.io.config import YAML_SUFFIXES, load_config, preset_names, validate
+from mmicl.io.errors import UserError, note
 from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.sets import ImageSet
 from mmicl.outputs.results import read_results
+from mmicl.ways.way import Way
 from mmicl_eval.benchmarks import find_benchmark
 from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.benchmarks.table import Table
 from mmicl_eval.running import runner, suites
 
 
@@ -33,15 +36,16 @@ def evaluate(
     """Evaluate a model on a benchmark or a suite, or carry on with it, as `mmicl eval` does."""
     name = as_text("benchmark", benchmark, "the name of a benchmark, or a suite's name or file")
     folder, values = Path(as_text("out", out)), _launcher_ranks() | gather(overrides, settings)
-    load, weights, training_images = find_model(model, values)
+    load, weights, training_images, way = find_model(model, values)
     if _is_suite(name):
+        _use_only_the_model(way, name)
         root = Path(as_text("data", data, "the path of the folder that holds the suite's data"))
         suite = load_config(suites.Suite, name, "suites")
         results = suites.run_suite(suite, root, values, load, folder, weights, training_images)
         return SuiteEvaluation(
             folder, results, _runs(suite.benchmarks(root, values), results, folder)
         )
-    with as_benchmark(name, data, values) as chosen:
+    with as_benchmark(name, data, values, way) as chosen:
         return Evaluation(
             folder, runner.evaluate(name, chosen, load, folder, weights, training_images), chosen
         )
@@ -81,12 +85,25 @@ def _runs(
 
 
 @contextmanager
-def as_benchmark(name: str, data: Data, values: Settings) -> Iterator[Benchmark]:
+def as_benchmark(
+    name: str, data: Data, values: Settings, way: Way | None = None
+) -> Iterator[Benchmark]:
     """A benchmark with these settings, whose data is on disk for the length of the block."""
     checked = validate(find_benchmark(name), values | {"data": ""})
+    if way and isinstance(checked, Table):
+        checked = checked.answered_in(way, values)
+    else:
+        _use_only_the_model(way, name)
     reader = {"images": getattr(checked, "images", None)} | getattr(checked, "layout", {})
     with as_path("data", data, reader) as path:
         yield checked.model_copy(update={"data": path})
+
+
+def _use_only_the_model(way: Way | None, name: str) -> None:
+    if way and way.method != "model":
+        raise UserError(f"The way {way.method} answers only the benchmark table, and not {name}.")
+    if way:
+        note(f"{name} has its own wording and demonstrations, so only the way's model is used.")
 
 
 def _launcher_ranks() -> dict[str, str]:

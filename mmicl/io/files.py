@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -77,6 +78,14 @@ def write_bytes(path: Path, data: bytes, *, durable: bool = True) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give a file that never changes a second name. Either name can go, and the other stays."""
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:  # Another disk, or one without links.
+        shutil.copyfile(source, target)
 
 
 def append_bytes(path: Path, data: bytes) -> None:

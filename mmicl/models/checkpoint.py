@@ -31,6 +31,9 @@ EXPORT_INFO = "mmicl-export.json"
 EXPORT_FORMAT = "mmicl-export"
 RECIPE_INFO = "recipe.json"
 RECIPE_FORMAT = "mmicl-recipe"
+WAY_INFO = "way.json"
+WAY_MODEL = "model"
+"""The folder in which a way of answering holds its trained weights."""
 
 
 class CheckpointInfo(BaseModel):
@@ -157,6 +160,8 @@ def _read(kind: type[Info], path: Path, format_name: str) -> Info:
 
 def is_ours(path: Path) -> bool:
     """Whether a path names a checkpoint, a run or a recipe's output, finished or not."""
+    if (path / WAY_INFO).is_file():
+        path = _last_stage(path)
     signs = (path / INFO, path / RECIPE_INFO, path / CHECKPOINTS, path / OWNER_FILE)
     best = path.name == BEST and (_last_stage(path.parent) / CHECKPOINTS).exists()
     return best or (any(sign.exists() for sign in signs) and not (path / EXPORT_INFO).exists())
@@ -168,9 +173,16 @@ def read_recipe(out: Path) -> dict[str, Any]:
     return Folder(out).read_record(RECIPE_INFO, RECIPE_FORMAT)
 
 
-def _last_stage(path: Path) -> Path:
-    """The run that a recipe's output stands for. Any other path stays."""
+def recipe_product(path: Path) -> Path:
+    """The run or the way of answering that a recipe's output stands for. Any other path stays."""
     return path / read_recipe(path)["model"] if (path / RECIPE_INFO).is_file() else path
+
+
+def _last_stage(path: Path) -> Path:
+    """The run that a recipe's output or a way of answering stands for. Any other path stays."""
+    path = recipe_product(path)
+    holds_weights = (path / WAY_INFO).is_file() and (path / WAY_MODEL).is_dir()
+    return path / WAY_MODEL if holds_weights else path
 
 
 def find_checkpoint(path: Path) -> Path:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -35,10 +36,28 @@ class NumberedSamples:
     """An image's pixel hash, from its content hash."""
 
 
+@dataclass(frozen=True)
+class _Embedded:
+    """The members' vectors, made beforehand. A later query's is made when it is asked for."""
+
+    members: MeanVectors
+    embed: Callable[[list[str]], np.ndarray]
+    keys: Callable[[int], Iterable[str]]
+
+    def __getitem__(self, samples: np.ndarray, /) -> np.ndarray:
+        if all(row in self.members.items for row in samples.tolist()):
+            return self.members[samples]
+        keys, places = _distinct(samples, self.keys)
+        return MeanVectors(self.embed(keys) if keys else self.members.vectors, places)[samples]
+
+
 def make_selector(
     config: SelectionConfig, samples: NumberedSamples, pool: np.ndarray, guard: Guard
 ) -> Selector:
-    """`pool` numbers the samples that may be demonstrations."""
+    """`pool` numbers the samples that may be demonstrations.
+
+    The selector also takes queries that are no members, and keeps nothing of them.
+    """
     if config.is_own:
         return OwnSelector(config.method, pool, guard, samples.sample, samples.images)
     if config.method == "random":
@@ -58,11 +77,21 @@ def make_selector(
             f"selection={config.method} compares images, and these rows have none. "
             "Set selection=random for them."
         )
-    images = MeanVectors(Embedder(config.image_encoder).images(hashes, samples.images), shown)
+    embed = partial(Embedder(config.image_encoder).images, images=samples.images)
+    images = _Embedded(
+        MeanVectors(embed(hashes), shown),
+        embed,
+        lambda row: [image.hash for image in samples.sample(row).images],
+    )
     texts = None
     if config.method == "mmices":
-        questions, asked = _distinct(samples.members, lambda row: [samples.sample(row).question])
-        texts = MeanVectors(Embedder(config.text_encoder).texts(questions), asked)
+
+        def question_of(row: int) -> list[str]:
+            return [samples.sample(row).question]
+
+        questions, asked = _distinct(samples.members, question_of)
+        embed_texts = Embedder(config.text_encoder).texts
+        texts = _Embedded(MeanVectors(embed_texts(questions), asked), embed_texts, question_of)
     return SimilarSelector(pool, guard, images, texts, config.shortlist, shown)
 
 

@@ -3,18 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from mmicl.episodes.formats import FLAT, Format
-from mmicl.episodes.prompt import Image, Prompt, Segment, declare, frame, truncate
+from mmicl.episodes.prompt import Image, Prompt, Segment, declare, frame, render_answers, truncate
 from mmicl.episodes.records import Episode
 from mmicl.episodes.replies import Decoding, Listener, plain
 from mmicl.io.errors import UserError
 from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.decoding import ImageInput, ImageLoader
 from mmicl.io.images.sets import ImageSet
+
+if TYPE_CHECKING:
+    from mmicl.ways.way import Way
 
 Parts = Sequence[str | ImageInput]
 Label = TypeVar("Label")
@@ -87,6 +90,8 @@ class Predictor(ABC):
     """How many copies share its work. Callers hand it as many times the prompts at once."""
     follows_schemas: bool = False
     """Whether its replies can be constrained to a JSON Schema."""
+    way: "Way | None" = None
+    """The way of answering that it was loaded from. `generate` and `score` then answer in it."""
 
     @abstractmethod
     def generate_prompts(
@@ -162,7 +167,8 @@ class Predictor(ABC):
         self,
         prompts: Sequence[Parts],
         *,
-        max_new_tokens: int = 32,
+        examples: str | Path | Sequence[tuple[Parts | ImageInput, Any]] | None = None,
+        max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_p: float = 1.0,
         top_k: int | None = None,
@@ -170,13 +176,25 @@ class Predictor(ABC):
         stop: str | Sequence[str] = (),
         schema: Mapping[str, Any] | None = None,
     ) -> list[str]:
-        """Answer prompts, each a list of strings and images. `Decoding` describes the settings."""
-        decoding = Decoding(max_new_tokens, temperature, top_p, top_k, seed, stop, schema)
+        """Answer prompts, each a list of strings and images. `Decoding` describes the settings.
+
+        `examples` are (prompt, answer) pairs to show first, or a table or folder to choose from.
+        """
+        from mmicl.ways import asking, parts
+
+        way = self.way if examples is None else parts.way_with(examples, self.way)
+        settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p}
+        settings |= {"top_k": top_k, "seed": seed, "stop": stop, "schema": schema}
+        decoding = asking.decoding_of(self, way, **settings)
         decoding.refuse_without_effect()
         self.check(decoding)
         bank = ImageBank()
-        rendered = self.interleave(prompts, bank)
-        return [plain(reply) for reply in self.reply(rendered, bank, [decoding] * len(rendered))]
+        if way:
+            posed = asking.pose_all(self, way, parts.samples_of(prompts, bank), bank, decoding)
+            replies = asking.answer_all(self, posed, bank, decoding)
+        else:
+            replies = self.reply(self.interleave(prompts, bank), bank, [decoding] * len(prompts))
+        return [plain(reply) for reply in replies]
 
     def score(
         self, prompts: Sequence[Parts], candidates: Sequence[Sequence[str]]
@@ -185,7 +203,17 @@ class Predictor(ABC):
         if len(candidates) != len(prompts) or not all(map(_are_texts, candidates)):
             raise UserError("Give one list of candidate answers for each prompt, all strings.")
         bank = ImageBank()
-        return self.score_prompts(self.interleave(prompts, bank), candidates, bank)
+        if not self.way:
+            return self.score_prompts(self.interleave(prompts, bank), candidates, bank)
+        from mmicl.ways.parts import samples_of
+
+        episodes = self.way.episodes(samples_of(prompts, bank), bank)
+        fitted = [self.fitted(episode, bank) for episode in episodes]
+        said = [
+            render_answers(episode, row, self.format)
+            for (episode, _), row in zip(fitted, candidates, strict=True)
+        ]
+        return self.score_prompts([prompt for _, prompt in fitted], said, bank)
 
     def classify(
         self, images: Sequence[ImageInput], examples: Sequence[tuple[ImageInput, Label]]

@@ -1,6 +1,7 @@
 """Finding the kind of model that a name stands for, and loading it."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from mmicl.io.images.sets import ImageSet
 from mmicl.models.checkpoint import (
     INFO,
     TRAINING_IMAGES,
+    WAY_INFO,
     find_checkpoint,
     is_ours,
     lineage,
@@ -22,11 +24,13 @@ from mmicl.models.config import ModelConfig
 from mmicl.models.hub import SETTINGS, fetch_base, fetch_folder
 from mmicl.predictors.base import Predictor
 from mmicl.shards.streaming import open_dataset
+from mmicl.ways.folder import EXAMPLES, find_way, read_way
+from mmicl.ways.way import Way
 
 if TYPE_CHECKING:
     import torch
 
-_PRECISIONS = {"torch.float32": "fp32", "torch.bfloat16": "bf16"}
+_PRECISIONS = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.int8": "int8"}
 
 
 class Trust(Section):
@@ -57,6 +61,19 @@ def locate(name: str) -> Path | None:
         return None
     has_record = (fetch_folder(name, patterns=SETTINGS) / INFO).is_file()
     return fetch_folder(name) if has_record else None
+
+
+def locate_way(name: str) -> Way | None:
+    """The way of answering that a folder or a hub repository holds, if any. It needs no torch."""
+    if is_endpoint(name) or _is_preset(name):
+        return None
+    if way := find_way(name):
+        return way
+    if check_local(name) or not (fetch_folder(name, patterns=SETTINGS) / WAY_INFO).is_file():
+        return None
+    folder = fetch_folder(name, patterns=[*SETTINGS, f"{EXAMPLES}/*"])
+    way = read_way(folder)
+    return replace(way, model=name) if Path(way.model) == folder else way
 
 
 def _is_preset(name: str) -> bool:
@@ -156,6 +173,8 @@ def _of_its_kind(
 
     base = None if checkpoint or config.assemble else fetch_base(str(config.pretrained))
     if base and base.read().get("model_type") == "blip":
+        if str(hardware[1]) == "torch.int8":
+            raise UserError("A BLIP VQA model cannot run in int8. Leave out precision.")
         config.refuse_changes(
             "BLIP VQA", " ".join(ModelConfig.model_fields.keys() - {"pretrained"})
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from helpers import last_of_each
-from mmicl.api.monitoring import train_with_benchmark
+from mmicl.api.rank.monitoring import train_with_benchmark
 from mmicl.models.checkpoint import find_checkpoint
 from mmicl.models.loading import read_weights
 from mmicl.training.job import prepare_job

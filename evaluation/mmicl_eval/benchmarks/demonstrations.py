@@ -15,6 +15,7 @@ from mmicl.io.errors import UserError
 from mmicl.io.files import derive_seed
 from mmicl.io.images.bank import ImageBank
 from mmicl.models.retrieval import NumberedSamples, make_selector
+from mmicl.ways.choosing import content_keys, guarded_keys
 
 
 class Chooser:
@@ -49,7 +50,7 @@ class Chooser:
 
     def _keys(self, sample: Sample) -> set[str]:
         """What a demonstration may not share with its query."""
-        return {*_content(sample, self._images), *filter(None, [sample.group])}
+        return guarded_keys(sample, self._images)
 
     def _make_selector(self, config: SelectionConfig, keys: Sequence[set[str]]) -> Selector:
         samples, starts = self._samples, np.cumsum([0, *map(len, keys)])
@@ -118,11 +119,5 @@ def apart_from_queries(
     pool: Sequence[Sample], queries: Sequence[Sample], images: ImageBank
 ) -> list[Sample]:
     """The samples that are no query under another name, and have no query's image."""
-    asked = {key for query in queries for key in _content(query, images)}
-    return [sample for sample in pool if asked.isdisjoint(_content(sample, images))]
-
-
-def _content(sample: Sample, images: ImageBank) -> list[str]:
-    """A sample is known by its images' pixels, or without any by its text."""
-    pixels = [images.pixel_hash(image.hash) for image in sample.images]
-    return pixels or [repr((sample.question, sample.options))]
+    asked = {key for query in queries for key in content_keys(query, images)}
+    return [sample for sample in pool if asked.isdisjoint(content_keys(sample, images))]

@@ -1,16 +1,27 @@
 """A user's own questions: anything that a build reads, or the rows that a build held out."""
 
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
-from mmicl.io.errors import UserError
+from pydantic import PrivateAttr
+
+from mmicl.episodes.records import Sample
+from mmicl.io.errors import UserError, note
+from mmicl.io.images.bank import ImageBank
 from mmicl.layouts import Layout
 from mmicl.layouts.base import Rows
-from mmicl.layouts.rows import MAX_LIST_ITEMS, Row
+from mmicl.layouts.rows import Row
 from mmicl.layouts.source import Source, is_built
 from mmicl.layouts.splits import Split
+from mmicl.ways.folder import open_example_set
+from mmicl.ways.way import FIXED, Way, closed_labels
 from mmicl_eval.benchmarks.built import built_rows
 from mmicl_eval.benchmarks.published import Published
+from mmicl_eval.metrics.questions import Question, Trial
+
+_WAY_SETTINGS = ("template", "selection", "seed")
+_UNUSED_BY_A_WAY = ("pool", "block", "show_options", "after_image")
 
 
 class Table(Published):
@@ -21,9 +32,62 @@ class Table(Published):
     rule: ClassVar[str] = "accuracy; of an open reply, the final answer counts, with its signs"
     splits: ClassVar[tuple[Split, ...]] = ("test", "validation", "train")
 
+    _way: Way | None = PrivateAttr(None)
+
+    def answered_in(self, way: Way, given: Mapping[str, Any]) -> Self:
+        """The same questions, put in a way of answering. The user's `given` settings change it."""
+        for name in (name for name in _UNUSED_BY_A_WAY if name in given):
+            raise UserError(f"{name} has no effect on a way of answering. Leave it out.")
+        changes = {name: given[name] for name in _WAY_SETTINGS if name in given}
+        if self.shots:
+            changes["shots"] = max(self.shots)
+        examples = None
+        if self.demonstrations:
+            if way.method == "classifier":
+                raise UserError("The classifier has its own examples. Leave out demonstrations.")
+            examples = open_example_set(self.demonstrations, self._reader_settings)
+        way = way.changed(changes, examples)
+        way.require_examples()
+        shown = {"selection": way.selection} if way.shots and way.selection else {}
+        copy = self.model_copy(update={"template": way.template, **shown})
+        copy._way = way
+        return copy
+
+    def trials(self, images: ImageBank) -> list[Trial]:
+        return self._trials_in(self._way, images) if self._way else super().trials(images)
+
+    def _trials_in(self, way: Way, images: ImageBank) -> list[Trial]:
+        alone = self.model_copy(update={"shots": [0], "demonstrations": None, "template": None})
+        (trial,) = Published.trials(alone, images)
+        for episode in (q.episode for q in trial.questions if q.episode.fixed):
+            raise UserError(
+                f"{self.data}: '{episode.query.id}' names its own demonstrations, and a way of "
+                "answering chooses them. Remove that column, or give the way's model itself."
+            )
+        queries = [question.episode.query for question in trial.questions]
+        if way.method == "classifier":
+            queries = _outside_the_groups_of(way, queries, self.data)
+        trials = []
+        for shots in self.shots or [way.shots]:
+            shown = way if shots == way.shots else way.changed({"shots": shots})
+            questions = [
+                Question(episode, shown.candidates(episode.query), repeat=repeat)
+                for repeat in range(self.seeds if shots else 1)
+                for episode in replace(shown, seed=way.seed + repeat).episodes(queries, images)
+            ]
+            chosen_by = shown.selection.method if shown.selection else FIXED
+            facts = {"method": way.method, "examples": len(way.examples), "selection": chosen_by}
+            facts["fingerprint"] = shown.fingerprint
+            setting = trial.setting | {"demonstrations_from": "way", "shots": shots, "way": facts}
+            trials.append(Trial(f"{shots}-shot", setting, questions))
+        return trials
+
+    @property
+    def _reader_settings(self) -> dict[str, Any]:
+        return {"images": self.images, "encoding": self.encoding} | self.layout
+
     def reader(self, path: str, split: Split) -> Layout:
-        settings = {"images": self.images, "encoding": self.encoding} | self.layout
-        return Source.resolve(path, settings).questions(splits=[split])
+        return Source.resolve(path, self._reader_settings).questions(splits=[split])
 
     def rows(self, path: str, split: Split) -> Rows:
         if not is_built(path):
@@ -33,10 +97,21 @@ class Table(Published):
         return built_rows(path, split, self.pool)
 
     def labels(self, rows: Sequence[Row]) -> tuple[str, ...]:
-        """All that the data has, unless most occur once: those are open answers, such as codes."""
+        if self._way:
+            return self._way.labels
         labelled = [row for row in rows if row.task == "classification" and row.answers]
         if labelled and not self.demonstrations and rows[-1].split != "train":
             training = self.rows(self.data, "train")
             labelled += [r for r in training if isinstance(r, Row) and r.task == "classification"]
-        names = sorted({answer for row in labelled for answer in row.answers})
-        return tuple(names) if 1 < len(names) <= min(len(labelled) / 2, MAX_LIST_ITEMS) else ()
+        return closed_labels([row.answers for row in labelled])
+
+
+def _outside_the_groups_of(way: Way, queries: list[Sample], data: str) -> list[Sample]:
+    """The classifier cannot leave out one query's examples, such as those of the same patient."""
+    groups = {sample.group for sample in way.examples.samples if sample.group}
+    kept = [query for query in queries if query.group not in groups]
+    if not kept:
+        raise UserError(f"Every row of {data} shares its group with an example. Give other rows.")
+    if len(kept) < len(queries):
+        note(f"Left out: {len(queries) - len(kept):,} rows of {data}, in the examples' groups.")
+    return kept

@@ -7,7 +7,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from mmicl.api.arguments import PathLike, as_text
+from mmicl.api.shared.load import answering_in, nearest_example
+from mmicl.io.config import merge
 from mmicl.io.errors import UserError
+from mmicl.io.files import fingerprint
 from mmicl.io.images.sets import ImageSet
 from mmicl.models.checkpoint import read_info
 from mmicl.outputs.identity import of_settings
@@ -17,8 +20,10 @@ from mmicl.predictors.loading import (
     check_local,
     is_endpoint,
     known_training_images,
+    locate_way,
     training_images_of,
 )
+from mmicl.ways.way import Way
 from mmicl_eval.running.runner import Loader
 
 Model = PathLike | Predictor
@@ -31,6 +36,7 @@ class ChosenModel(NamedTuple):
     weights: str
     """The digest of its weights, if it is a checkpoint."""
     training_images: ImageSet
+    way: Way | None = None
 
 
 def images_unseen_by(run: object) -> ImageSet:
@@ -57,16 +63,41 @@ def find_model(model: Model, values: Mapping[str, Any]) -> ChosenModel:
         trained = model.training_images
         if not trained and model.checkpoint:
             trained = known_training_images(model.checkpoint)
-        return ChosenModel(lambda: model, "", trained | unseen)
+        return ChosenModel(lambda: model, "", trained | unseen | _learnt(model.way), model.way)
     name = as_text("model", model, "a path, a name, a URL, or a model from mmicl.load")
-    checkpoint, changes = check_local(name), values.get("model", {})
-    if not isinstance(changes, dict):
+    if not isinstance(values.get("model", {}), dict):
         raise UserError("Name the model with --model, and change its settings with model.KEY=…")
+    way = locate_way(name)
+    chosen = _of_way(way, values) if way else _by_name(name, values)
+    return chosen._replace(training_images=chosen.training_images | unseen)
+
+
+def _of_way(way: Way, values: Mapping[str, Any]) -> ChosenModel:
+    if way.method == "nearest_example":
+        predictor = nearest_example(way, {} if "rank" in values else dict(values))
+        return ChosenModel(lambda: predictor, "", ImageSet(), way)
+    plain = _by_name(way.model, merge({"model": dict(way.model_settings)}, values))
+    is_known = plain.weights and way.method == "model"
+    return ChosenModel(
+        lambda: answering_in(way, plain.load()),
+        fingerprint([plain.weights, way.model_settings]) if is_known else "",
+        plain.training_images | _learnt(way),
+        way,
+    )
+
+
+def _learnt(way: Way | None) -> ImageSet:
+    """The classifier is fitted to all its examples, so they count as training images."""
+    return way.examples.image_set() if way and way.method == "classifier" else ImageSet()
+
+
+def _by_name(name: str, values: Mapping[str, Any]) -> ChosenModel:
+    checkpoint, changes = check_local(name), values.get("model", {})
     if is_endpoint(name) and "device" in values and "rank" not in values:
         raise UserError("device has no effect on an endpoint: its server decides. Leave it out.")
     weights = of_settings(read_info(checkpoint)) if checkpoint else ""
     trained = training_images_of(str(checkpoint or changes.get("pretrained") or name))
-    return ChosenModel(partial(load_copies, name, values), weights, trained | unseen)
+    return ChosenModel(partial(load_copies, name, values), weights, trained)
 
 
 @contextmanager

@@ -109,6 +109,16 @@ class ImageBank:
         self._sources[digest] = source
         return digest
 
+    def add_checked(self, digest: str, file: Path, pixels: str) -> None:
+        """Take a file in its stored form, whose content hash and pixel hash are known."""
+        self._sources[digest] = ImageSource(str(file))
+        self._pixel_hashes[digest] = pixels
+
+    def take(self, other: "ImageBank", digest: str) -> None:
+        """Know one of another bank's images too."""
+        self._sources.setdefault(digest, other._sources[digest])
+        self._pixel_hashes.setdefault(digest, other.pixel_hash(digest))
+
     def pixel_hash(self, digest: str) -> str:
         """The same for all of the bank's images that have the same pixels. It decodes once."""
         source = self._sources[digest]

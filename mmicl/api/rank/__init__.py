@@ -28,7 +28,7 @@ def _run(job: Job) -> None:
     name_accelerator()
     import torch  # Mistakes were reported before torch loads.
 
-    from mmicl.api.monitoring import train_with_benchmark
+    from mmicl.api.rank.monitoring import train_with_benchmark
     from mmicl.training.ranks.world import World
 
     try:
@@ -46,7 +46,3 @@ def _run(job: Job) -> None:
             "last checkpoint, on any number of ranks."
         ) from None
     torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
