@@ -1,7 +1,7 @@
 """Asking a model one prompt, or for the labels of a few images."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,10 @@ from mmicl.api.shared.models import Model, freeing_models
 from mmicl.api.shared.results import Result
 from mmicl.classifier.core import Classifier
 from mmicl.classifier.examples import Examples, label_text
-from mmicl.episodes.replies import REPLY_TOKENS, CutReply
+from mmicl.episodes.replies import REPLY_TOKENS, CutReply, Decoding
 from mmicl.io.errors import UserError, note
 from mmicl.io.images.decoding import ImageInput, load_image
+from mmicl.io.jsonfiles import parse_json, read_json
 from mmicl.predictors.base import Predictor, probabilities
 
 
@@ -30,6 +31,13 @@ class Answer(Result):
     """Of each choice."""
     images: list[dict[str, Any]] = field(default_factory=list)
     """With examples: each image's `label`, `probabilities`, `confidence` and `familiarity`."""
+    is_json: bool = False
+    """Whether the reply follows a schema. It is then valid JSON, even if it was cut."""
+
+    @property
+    def value(self) -> Any:
+        """The reply, parsed if it follows a schema."""
+        return parse_json(self.text, "The reply") if self.is_json else self.text
 
     @property
     def cut(self) -> bool:
@@ -44,7 +52,8 @@ class Answer(Result):
             return "\n".join(map("{image}\t{label}\t{confidence:.2f}".format_map, self.images))
         if self.probabilities:
             return "\n".join(f"{text}\t{share:.2f}" for text, share in self.probabilities.items())
-        return f"{self.text} [cut at {self.cut_at:,} tokens]" if self.cut else self.text
+        is_marked = self.cut and not self.is_json
+        return f"{self.text} [cut at {self.cut_at:,} tokens]" if is_marked else self.text
 
 
 @workflow
@@ -57,10 +66,17 @@ def ask(
     examples: "Data | None" = None,
     shots: int | None = None,
     max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    seed: int | None = None,
+    stop: str | Sequence[str] | None = None,
+    schema: Mapping[str, Any] | str | os.PathLike[str] | None = None,
 ) -> Answer:
     """Answer one prompt, or score its `choices`, as `mmicl ask` does. A `str` is text.
 
     With `examples`, of which `shots` are taken from each class, each part is an image to label.
+    A `schema` is a JSON Schema: a mapping, its text, or its file.
     """
     listed: list[Any] = list(parts) if isinstance(parts, list | tuple) else [parts]
     if not listed:
@@ -71,15 +87,29 @@ def ask(
         raise UserError("With --examples their classes are the choices. Remove --choice.")
     if shots is not None and examples is None:
         raise UserError("--shots goes with --examples.")
-    if max_new_tokens is not None and (examples is not None or choices):
-        raise UserError("With --examples or --choice no reply is written. Remove --max-new-tokens.")
+    settings: dict[str, Any] = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+    }
+    settings |= {"top_k": top_k, "seed": seed, "stop": stop, "schema": _read_schema(schema)}
+    given = {name: value for name, value in settings.items() if value is not None}
+    if given and (examples is not None or choices):
+        options = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+        raise UserError(f"With --examples or --choice no reply is written. Remove {options}.")
     if examples is not None:
         each = None if shots is None else as_integer("shots", shots, 1)
         return _classify(listed, model, examples, each)
-    limit = None if max_new_tokens is None else as_integer("max_new_tokens", max_new_tokens, 1)
+    Decoding(**given).refuse_without_effect()  # Before the model loads.
     prompt = [_opened(part) for part in listed]
     predictor = _loaded(model)
-    return _choose(prompt, predictor, choices) if choices else _reply(prompt, predictor, limit)
+    return _choose(prompt, predictor, choices) if choices else _reply(prompt, predictor, given)
+
+
+def _read_schema(schema: Any) -> Any:
+    if isinstance(schema, str) and schema.lstrip().startswith("{"):
+        return parse_json(schema, "--schema")
+    return read_json(Path(schema)) if isinstance(schema, str | os.PathLike) else schema
 
 
 def _loaded(model: Model) -> Predictor:
@@ -126,10 +156,11 @@ def _choose(prompt: list[Any], predictor: Predictor, choices: Sequence[str]) -> 
     return Answer(max(distinct, key=lambda choice: shares[choice]), probabilities=shares)
 
 
-def _reply(prompt: list[Any], predictor: Predictor, limit: int | None) -> Answer:
-    limit = limit or max(REPLY_TOKENS, predictor.least_new_tokens)
-    (reply,) = predictor.generate([prompt], max_new_tokens=limit)
+def _reply(prompt: list[Any], predictor: Predictor, settings: dict[str, Any]) -> Answer:
+    settings = {"max_new_tokens": max(REPLY_TOKENS, predictor.least_new_tokens)} | settings
+    (reply,) = predictor.generate([prompt], **settings)
     if not isinstance(reply, CutReply):
-        return Answer(reply)
+        return Answer(reply, is_json="schema" in settings)
+    limit = settings["max_new_tokens"]
     note(f"The reply was cut at its limit of {limit:,} tokens. --max-new-tokens raises it.")
-    return Answer(reply, cut_at=limit)
+    return Answer(reply, cut_at=limit, is_json="schema" in settings)

@@ -25,6 +25,18 @@ def ask(
     max_new_tokens: Annotated[
         int | None, typer.Option(min=1, help=f"The reply's limit.  [default: {REPLY_TOKENS}]")
     ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="Above 0, tokens are drawn.  [default: 0]")
+    ] = None,
+    top_p: Annotated[
+        float | None, typer.Option(help="Draw from the likeliest tokens with this probability.")
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(help="Draw from so many of the likeliest.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes the draws repeat.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="A text that ends the reply.")] = None,
+    schema: Annotated[
+        str | None, typer.Option(help="A JSON Schema for the reply to follow: a file, or its text.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Answer one prompt, or label a few images from examples."""
@@ -42,8 +54,14 @@ def ask(
         examples=examples,
         shots=shots,
         max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
+        stop=stop or None,
+        schema=schema,
     )
-    reply: dict[str, Any] = {"answer": answer.text}
+    reply: dict[str, Any] = {"answer": answer.value}
     if answer.cut:
         reply["cut"] = True
     show(answer, answer.images or answer.probabilities or reply, as_json)

@@ -113,6 +113,8 @@ class BackbonePredictor(LocalPredictor):
         decodings: Sequence[Decoding],
         listener: Listener | None = None,
     ) -> list[str]:
+        for decoding in decodings:
+            self.check(decoding)
         batch, writers = self.backbone.batch(), dict[int, Writer]()
         # Only rows that decode in step need room for their replies while they are read.
         lengths = [[1 if batch.ragged else each.max_new_tokens] for each in decodings]

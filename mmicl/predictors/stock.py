@@ -47,6 +47,8 @@ class StockPredictor(LocalPredictor):
         self._template = ChatTemplate(processor.stock, think=config.think)
         model = load_stock(processor, dtype, trust_remote_code=remote_code)
         self._model, self.parameters = model.to(device).eval(), weights.count(model)
+        if dtype == torch.int8:
+            weights.cast(model, device, dtype)
         self.format, self._sizes = processor.config.prompt_format, dict[str, tuple[int, int]]()
         self.thinks, self.scores_any_text = bool(config.think), not config.think
         self.least_new_tokens = THINKING_TOKENS if config.think else 0

@@ -46,6 +46,20 @@ def test_ask(cli, trained, classes):
     assert "gone.png does not exist" in cli("ask", "--model", trained, "gone.png", status=2).err
 
 
+def test_ask_samples_stops_and_follows_a_schema(cli, trained, tmp_path):
+    words = "ask", "--model", trained, "What is it?", "--max-new-tokens", 20
+    drawn = mmicl.ask("What is it?", trained, max_new_tokens=20, temperature=9, seed=1).text
+    letter = next(each for each in drawn[1:] if each.isalnum())
+    stopped = cli(*words, "--temperature", 9, "--seed", 1, "--stop", letter, "--json").out
+    assert json.loads(stopped) == {"answer": drawn.partition(letter)[0].rstrip()}
+    schema = '{"type": "array", "items": {"type": "string", "minLength": 9}, "minItems": 1}'
+    (tmp_path / "schema.json").write_text(schema, encoding="utf-8-sig")
+    (text,) = json.loads(cli(*words, "--schema", tmp_path / "schema.json").out)
+    assert json.loads(cli(*words, "--schema", schema, "--json").out)["answer"] == [text]
+    assert "no effect at temperature 0" in cli(*words, "--seed", 1, status=2).err
+    assert "Remove --max-new-tokens, --stop" in cli(*words, "--stop=a", "--choice=a", status=2).err
+
+
 @pytest.mark.parametrize("reply", ["a fig", CutReply("a fig")])
 def test_ask_marks_a_reply_that_was_cut(cli, monkeypatch, reply):
     model, is_cut = Fake(None), isinstance(reply, CutReply)

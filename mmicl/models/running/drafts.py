@@ -1,7 +1,5 @@
 """Guessing a reply's next tokens by copying what followed its last ones earlier in the text."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 LEAST_MATCH, MOST_DRAFTED = 2, 8
@@ -22,5 +20,4 @@ def draft(text: np.ndarray) -> list[int]:
     if matched < LEAST_MATCH:
         return []
     # Where the match runs into the text's end, the text repeats itself, and so does the draft.
-    guess: Sequence[int] = np.resize(text[ends[-1] + 1 :][:matched], matched).tolist()
-    return list(guess)
+    return [int(token) for token in np.resize(text[ends[-1] + 1 :], matched)]

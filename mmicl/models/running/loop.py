@@ -87,7 +87,14 @@ class InStep(Batch):
 
 
 def write(batch: Batch, arrivals: Iterator[Arrival]) -> None:
-    """Run until every writer has its reply."""
+    """Run until every writer has its reply. The batch is left empty, also after an error."""
+    try:
+        _run(batch, arrivals)
+    finally:
+        batch.keep([])
+
+
+def _run(batch: Batch, arrivals: Iterator[Arrival]) -> None:
     live: dict[int, Writer] = {}
     drafts: dict[int, list[int]] = {}
     logits: list[Tensor] = []

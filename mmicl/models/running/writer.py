@@ -176,6 +176,7 @@ class Writer:
             text = self._vocabulary.decode(self.ids)
             if self._decoding.stop and (end := self._decoding.first_stop(self._text())) is not None:
                 text = text[:end].rstrip()
+        self._words, self._constraint = np.zeros(0, int), None  # A caller may keep many writers.
         choices = None if self._decoding.logprobs is None else self._choices
         self.reply = (Reply if whole else CutReply)(
             text, Usage(self._prompt_tokens, count), choices
