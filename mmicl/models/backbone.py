@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, Self
@@ -17,8 +18,9 @@ from mmicl.io.errors import UserError
 from mmicl.models.config import ModelConfig
 from mmicl.models.hardware import send
 from mmicl.models.hub import Base
-from mmicl.models.running import language
+from mmicl.models.running import int8_graph, language
 from mmicl.models.running.decoder import Decoder, Past, Tokens
+from mmicl.models.running.int8_pool import Int8Pool
 from mmicl.models.running.loop import Batch, InStep
 from mmicl.models.running.pool import Pool
 from mmicl.models.tokens import ImageLayout, PromptTokenizer
@@ -285,7 +287,15 @@ class Backbone(nn.Module, ABC):
         if not self.is_causal:
             return InStep(lambda rows, _: language.steps(self.language_model, self._vectors(rows)))
         decoder = self.decoder
-        return Pool(decoder) if decoder.packs else InStep(decoder.steps)
+        if not decoder.packs:
+            return InStep(decoder.steps)
+        if int8_graph.serves(self.language_model):
+            return Int8Pool(decoder, lambda: self._int8_session)
+        return Pool(decoder)
+
+    @cached_property
+    def _int8_session(self) -> Any:
+        return int8_graph.open_session(self.language_model)
 
     def _vectors(self, prompts: Sequence[Tokens]) -> Sequence[Tensor]:
         device = self.language_model.get_input_embeddings().weight.device

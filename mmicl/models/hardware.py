@@ -49,21 +49,27 @@ def has_native_bf16(device: torch.device) -> bool:
     return not capped and bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+def choose_dtype(precision: str, device: torch.device, known: str = "bf16 or fp32") -> torch.dtype:
     if precision == "auto":
         return torch.bfloat16 if has_native_bf16(device) else torch.float32
     if precision not in ("bf16", "fp32"):
-        unknown = f"Unknown precision '{precision}'. Use auto, bf16 or fp32."
+        unknown = f"Unknown precision '{precision}'. Use auto, {known}."
         raise UserError(FP16_REFUSED if precision == "fp16" else unknown)
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
 def inference_hardware(device_name: str, precision: str) -> tuple[torch.device, torch.dtype]:
-    """On a CPU, fp32 keeps an answer from depending on what else is in its batch."""
+    """As training chooses, or `torch.int8`: linear layers in 8 bits, and all else in fp32."""
     if (device := choose_device(device_name)).type == "cpu":
         memory.reuse_freed()
-    exact = precision == "auto" and device.type == "cpu"
-    return device, choose_dtype("fp32" if exact else precision, device)
+        memory.keep_few_kernels()
+    if precision != "int8":
+        return device, choose_dtype(precision, device, "bf16, fp32 or int8")
+    if device.type != "cpu":
+        raise UserError("precision=int8 is for CPUs. Set device=cpu, or leave out precision.")
+    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        raise UserError("precision=int8 needs oneDNN, which this torch lacks. Leave out precision.")
+    return device, torch.int8
 
 
 def peak_memory(device: torch.device) -> int:

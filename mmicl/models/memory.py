@@ -22,9 +22,9 @@ def reuse_freed(megabytes: int = 256) -> None:
 
 
 def keep_few_kernels() -> None:
-    """Call before a CPU computes in bf16. torch and oneDNN each keep the kernels of 1,024 shapes.
+    """Call before computing in bf16 or int8. torch and oneDNN each keep 1,024 shapes' kernels.
 
-    Every training batch has a new length, so those would pin gigabytes of the memory between them.
+    Every batch has a new length, so those would pin gigabytes of the memory between them.
     """
     for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint, to_json, write_bytes
 from mmicl.io.processes import name_accelerator
+from mmicl.models import int8
 from mmicl.models.adapters.merging import merge_adapter
 from mmicl.models.installed_kernels import forbid_hub_kernels, import_bitsandbytes
 
@@ -59,8 +60,10 @@ def load_pretrained(
 ) -> Any:
     """Load a stock model. No weight is left random in silence, unless its prefix is `unused`.
 
-    One that is not `whole` was cut down, and the weights that no longer fit it stay random.
+    One that is not `whole` was cut down, and the weights that no longer fit it stay random. For
+    int8, the weights keep the type of their files until they are `cast`.
     """
+    dtype = None if dtype == torch.int8 else dtype
     # A model's own config may name an attention kernel on the hub.
     changes = {"trust_remote_code": False, "attn_implementation": None} | changes
     forbid_hub_kernels()
@@ -147,9 +150,11 @@ def assign(model: nn.Module, tensors: Mapping[str, Tensor], where: object) -> No
 
 def cast(model: M, device: torch.device, dtype: torch.dtype) -> M:
     """Move a model and cast its weights. Buffers, such as rotary frequencies, keep their type."""
+    if dtype == torch.int8:
+        int8.quantize(model)
     for parameter in model.parameters():
         if parameter.is_floating_point():  # 4-bit weights are bytes, and move themselves.
-            parameter.data = parameter.data.to(device, dtype)
+            parameter.data = parameter.data.to(device, int8.float_type(dtype))
     return model.to(device)
 
 

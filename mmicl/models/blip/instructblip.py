@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint
-from mmicl.models import surgery, weights
+from mmicl.models import int8, surgery, weights
 from mmicl.models.backbone import (
     VISION_WIDTHS,
     Backbone,
@@ -177,7 +177,7 @@ class InstructBlip(Backbone):
         return projected[send(torch.tensor(order), like.device)].unbind()
 
     def detach_encoder(self, device: torch.device, dtype: torch.dtype) -> FrozenEncoder:
-        config = self.config
+        config, dtype = self.config, int8.float_type(dtype)
         vision = weights.cast(self.vision_model, device, dtype).eval()
         del self.vision_model
         pixels = [config.image_size, config.image_mean, config.image_std, "bicubic"]

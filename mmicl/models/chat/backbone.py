@@ -13,8 +13,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint
-from mmicl.models import quantization, surgery, weights
+from mmicl.models import int8, quantization, surgery, weights
 from mmicl.models.backbone import Backbone, FrozenEncoder, FrozenStage, Inputs
 from mmicl.models.chat import probe
 from mmicl.models.chat.families import Family, Pixels
@@ -147,7 +148,10 @@ class Chat(Backbone):
             first, _, rest = self._projector.partition(".")
             setattr(inner, first, nn.ModuleDict({rest: projector}) if rest else projector)
             vision.set_submodule(self._projector, nn.Identity())
-        frozen = weights.module_fingerprint(weights.cast(vision, device, dtype).eval())
+        floats = int8.float_type(dtype)
+        frozen = weights.module_fingerprint(weights.cast(vision, device, floats).eval())
+        if dtype == torch.int8:
+            int8.quantize(vision)
         if trains:  # The stock image path runs to its end, though only this one's input is kept.
             spare = weights.cast(copy.deepcopy(projector), device, dtype)
             vision.set_submodule(self._projector, spare.requires_grad_(False))
@@ -161,7 +165,7 @@ class Chat(Backbone):
         title = f"{self.config.pretrained}, {key.replace('_', ' ')}"
         stage = FrozenStage(run, mark, shape, batched=not self.tokens.varies, title=title)
         alone = partial(processor.pixels, alone=True)
-        return FrozenEncoder(processor.pixels, [stage], device, dtype, alone)
+        return FrozenEncoder(processor.pixels, [stage], device, floats, alone)
 
     def save_stock(self, folder: Path) -> None:
         stock = self.language_model
@@ -178,6 +182,8 @@ class Chat(Backbone):
 def load_stock(processor: Processor, dtype: torch.dtype | None, **more: Any) -> Any:
     """The stock model that goes with a processor, in 4 bits if its settings say so."""
     changes = processor.model_changes | more
+    if processor.config.quantization and dtype == torch.int8:
+        raise UserError("model.quantization holds the weights in 4 bits. Leave out precision=int8.")
     if processor.config.quantization and not weights.on_meta():
         changes |= quantization.loading_options(processor.stock_config, dtype or torch.float32)
     model_class = transformers.AutoModelForImageTextToText
