@@ -248,7 +248,8 @@ class _Example:
         template, sample = self.episode.template, self.sample
         if sample.turns:
             return self._conversation()
-        text = template.text if suits(template, sample) else " ".join(_fields_of(sample))
+        is_worded = suits(template, sample) and template.kind not in OPEN_TASKS.values()
+        text = template.text if is_worded else " ".join(_fields_of(sample))
         pieces = (
             p for t in (sample.question, *sample.options, *sample.answers) for p in sample.pieces(t)
         )

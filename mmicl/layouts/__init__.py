@@ -11,7 +11,14 @@ from mmicl.io.images.sources import ImageSource
 from mmicl.layouts import episode_shards
 from mmicl.layouts.base import Layout
 from mmicl.layouts.chats import conversations, mic
-from mmicl.layouts.folders import class_folders, class_questions, labelled, voc, yolo
+from mmicl.layouts.folders import (
+    class_folders,
+    class_questions,
+    labelled,
+    stored_examples,
+    voc,
+    yolo,
+)
 from mmicl.layouts.hub import hugging_face
 from mmicl.layouts.published import (
     captions,
@@ -46,6 +53,7 @@ BUILT_IN: dict[str, type[Layout]] = {
     "datasets": hugging_face.Datasets,
     "webdataset": captions.CaptionShards,
     "episodes": episode_shards.EpisodeShards,
+    "examples": stored_examples.StoredExamples,
     "conversations": conversations.Conversations,
     "llava": conversations.Llava,
     "mic": mic.Mic,

@@ -15,6 +15,7 @@ from mmicl.layouts.chats.messages import FIELDS, is_chat
 from mmicl.layouts.episode_shards import tar_kind
 from mmicl.layouts.folders.class_folders import Files, classes_of, is_image, walk
 from mmicl.layouts.folders.labelled import METADATA, caption_files, loose_tables, metadata_files
+from mmicl.layouts.folders.stored_examples import LISTING
 from mmicl.layouts.folders.voc import is_voc
 from mmicl.layouts.folders.yolo import is_yolo_text, yolo_labels, yolo_settings
 from mmicl.layouts.hub.hugging_face import SAVED_MARKERS
@@ -35,6 +36,7 @@ DESCRIPTIONS = {
     "datasets": "a Hugging Face data set",
     "webdataset": "webdataset shards",
     "episodes": "shards of whole episodes",
+    "examples": "the examples of a way of answering",
     "coco": "COCO captions",
     "coco_instances": "COCO's boxes",
     "mic": "MIC records",
@@ -42,6 +44,7 @@ DESCRIPTIONS = {
 # Files that only one published data set has. Its folders would otherwise pass for classes.
 # Of patterns in one text, all must match.
 _PUBLISHED = {
+    "examples": (LISTING,),
     "coco": ("annotations/captions_*.json",),
     "coco_instances": INSTANCE_FILES,
     "vqav2": ("v2_OpenEnded_mscoco_*_questions.json",),

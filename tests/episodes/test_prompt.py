@@ -79,7 +79,7 @@ def test_each_task_has_about_ten_distinct_templates():
     tasks = {
         task: set(templates)
         for task, templates in builtin_templates().items()
-        if task != "verbatim"
+        if task not in ("verbatim", "fields", "list", "long_text")  # They have one wording.
     }
     assert len(tasks) >= 10
     assert min(map(len, tasks.values())) >= 8

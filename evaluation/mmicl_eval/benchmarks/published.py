@@ -203,22 +203,25 @@ class Published(Benchmark):
             for shots in (counts if draws else [0])
         ]
 
-    def _schema(self, split: Split, asked: list[Row], others: list[Row]) -> Schema | None:
-        """That of JSON answers: of the training rows or demonstrations, or else of those asked."""
-        own = [row for row in asked if row.answers]
-        if self.origin or not (own or others):
+    def _schema(self, split: Split, rows: list[Row], others: list[Row]) -> Schema | None:
+        """That of JSON answers: of the training rows or demonstrations, or else of `rows`."""
+        asked = [row for row in rows if row.answers]
+        if self.origin or not (asked or others):
             return None
-        form = _json_type(first := (own or others)[0])
-        if form is None or any(_json_type(row) is not form for row in own):
+        wanted = _json_type(first := (asked or others)[0])
+        odd = [row for row in asked if _json_type(row) is not wanted]
+        if odd:
+            note(f"{odd[0].where}: only some of the answers are JSON, so all are scored as text.")
+        if odd or not wanted:
             return None
         others = [row for row in others or self._other_rows(split) if row.answers]
-        for row in (row for row in others if _json_type(row) is not form):
-            if not row.turns and self.layout.get("answer_form") != "text":  # Chats hold any answer.
+        for row in others if self.layout.get("answer_form") != "text" else ():
+            if _json_type(row) is not wanted and not row.turns:  # A chat may hold any answer.
                 raise UserError(
                     f"{row.where}: its answer is not of the same form as the JSON of "
                     f"{first.where}. To read every answer as text, set answer_form=text."
                 )
-        alike = [row for row in others if _json_type(row) is form] or own
+        alike = [row for row in others if _json_type(row) is wanted] or asked
         return schema_of(row.answers[0] for row in alike[:ROWS_FOR_SCHEMA])
 
     def without_effect(self, trials: Sequence[Trial]) -> dict[str, str]:

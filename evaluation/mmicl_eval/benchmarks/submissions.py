@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from mmicl.episodes.schemas import canonical
 from mmicl.io.errors import UserError, shorten
 from mmicl.io.jsonfiles import read_json
 from mmicl.io.tables import TableRow, column_key, read_table, table_suffix
@@ -89,7 +90,7 @@ class ReplyFile:
 
     def text(self, row: TableRow, column: str) -> str:
         """A cell, without the quote that keeps a spreadsheet from running it."""
-        text = text_of(cell(row, [column]))
+        text = _reply_text(cell(row, [column]))
         is_guarded = table_suffix(self.path) in (".csv", ".tsv") and not text.endswith("'")
         return text[1:] if is_guarded and re.match(r"'[-=+@]", text) else text
 
@@ -99,7 +100,7 @@ class ReplyFile:
         if len(rows) == 1 and is_json and rows[0].cells.keys().isdisjoint(_IDS):
             mapping = read_json(self.path, numbers_as_text=True, encoding=self.encoding)
             if isinstance(mapping, dict):
-                return {name: {"reply": text_of(reply)} for name, reply in mapping.items()}
+                return {name: {"reply": _reply_text(reply)} for name, reply in mapping.items()}
         named, column = by_id(rows), self._choose_column(rows)
         return {
             name: {"reply": self.text(row, column), "cut": _was_cut(row)}
@@ -117,7 +118,7 @@ class ReplyFile:
             raise UserError(
                 f"{self.path}: no replies were found among {shorten(names, 200)}. {_SAY_WHICH}"
             )
-        if any(len({text_of(row.cells.get(name)) for name in likely}) > 1 for row in rows):
+        if any(len({_reply_text(row.cells.get(name)) for name in likely}) > 1 for row in rows):
             raise UserError(f"{self.path}: {_could_be(likely)}")
         self._chosen = likely[0]
         self._others = [name for name in names if not (name in likely or _NO_REPLY.fullmatch(name))]
@@ -149,6 +150,11 @@ class ReplyFile:
         place = number - (self.numbered_from or 0)
         is_option = 0 <= place < len(prediction.candidates)
         return replace(prediction, reply=prediction.candidates[place] if is_option else "")
+
+
+def _reply_text(value: Any) -> str:
+    """A reply may be saved as the object or list that it spells."""
+    return canonical(value) if isinstance(value, dict | list) else text_of(value)
 
 
 def _was_cut(row: TableRow) -> bool:

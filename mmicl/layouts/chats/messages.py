@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from mmicl.episodes.records import Speaker
+from mmicl.episodes.schemas import canonical
 from mmicl.io.errors import UserError, shorten
 from mmicl.io.jsonfiles import parse_json
 from mmicl.io.ledger import Ledger, ignore
@@ -144,6 +145,9 @@ class Dialect:
         """A text in that role, one turn, or a list of turns."""
         if not isinstance(given, list | dict):
             return [Message(role, (text_of(given),))]
+        turn_keys = {"from", "role", self.tags.get("role_tag"), *ROLES}
+        if role == "assistant" and isinstance(given, dict) and turn_keys.isdisjoint(given.keys()):
+            return [Message(role, (canonical(given),))]
         turns = given if isinstance(given, list) else [given]
         return [message for turn in turns for message in self._turn(turn)]
 
@@ -163,7 +167,8 @@ class Dialect:
             raise UserError(_NO_TOOLS)
         if name not in roles:
             raise UserError(f"the role {shorten(role)} is not one of {', '.join(roles)}")
-        parts = _parts(_first(turn, self.tags.get("content_tag", "value"), "content", "text"))
+        content = _first(turn, self.tags.get("content_tag", "value"), "content", "text")
+        parts = _parts(canonical(content) if _is_answer(content, roles[name]) else content)
         if more:
             parts = (*(Media("image", image) for image in turn.get("images") or ()), *parts)
         yield Message(roles[name], parts, not more or _is_learnt(turn, self.ledger))
@@ -187,6 +192,14 @@ def _is_learnt(turn: Any, ledger: Ledger) -> bool:
     for key in sorted(key for key in keys if turn[key] not in (None, 0, 1)):
         ledger.leave_unread(f"a turn's {key} where it is neither 0 nor 1")
     return all(turn[key] != 0 for key in keys)
+
+
+def _is_answer(content: Any, role: Speaker) -> bool:
+    """Whether an assistant's content is a JSON object of its own, and not one text or image."""
+    if role != "assistant" or not isinstance(content, dict):
+        return False
+    is_typed = dict.get(content, "type") in (*_TEXT_PARTS, *_MEDIA_PARTS)
+    return not is_typed and not content.keys() <= {"text", *_MEDIA_PARTS}
 
 
 def _parts(content: Any) -> tuple[str | Media, ...]:

@@ -75,14 +75,14 @@ class Answers:
             cell = _parsed(cell)
         if not isinstance(cell, dict | list):
             return [text_of(cell)] if is_filled(cell) else []
+        if isinstance(cell, list) and cell and all(isinstance(pair, tuple) for pair in cell):
+            cell = dict(cell)  # Parquet's map.
         if self._given == "list" and isinstance(cell, list):
             return [cell]
         items = [cell] if isinstance(cell, dict) else items_of(cell)
         values = [*map(self._value, items)]
-        objects = (
-            type(item) is type(value) is dict for item, value in zip(items, values, strict=True)
-        )
-        if isinstance(cell, list) and not self._given and any(objects):
+        has_objects = any(isinstance(item, dict) and not _is_vqa(item) for item in items)
+        if isinstance(cell, list) and has_objects and not self._given:
             raise UserError(
                 "its answer is a list of objects. If the list is the answer, set answer_form=list; "
                 "if any one of them is right, answer_form=object"
@@ -100,8 +100,7 @@ class Answers:
         """One of the right answers. VQA's objects stand for their `answer`."""
         if isinstance(item, str) and self._is_written_json(item):
             item = _parsed(item)
-        is_vqa = isinstance(item, dict) and "answer" in item and item.keys() <= _KEYS_OF_VQA
-        if is_vqa and self._given != "object":
+        if isinstance(item, dict) and _is_vqa(item) and self._given != "object":
             return text_of(item["answer"])
         if not isinstance(item, dict | list):
             return text_of(item)
@@ -123,6 +122,10 @@ class Answers:
             return value
         merge_keys(order, value)
         return {key: self._ordered(value[key], (*path, key)) for key in order if key in value}
+
+
+def _is_vqa(item: dict[str, Any]) -> bool:
+    return "answer" in item and item.keys() <= _KEYS_OF_VQA
 
 
 def _form_of(value: Any) -> AnswerForm:

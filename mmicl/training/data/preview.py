@@ -6,6 +6,7 @@ from itertools import groupby
 
 from mmicl.episodes.records import Episode
 from mmicl.io.images.decoding import ImageLoader
+from mmicl.models.chat.layout import fitted_layout
 from mmicl.models.config import LossOn, ModelConfig
 from mmicl.models.loading import build_skeleton
 from mmicl.models.tokens import PromptTokenizer
@@ -30,7 +31,8 @@ def read_as(
     config: ModelConfig, episodes: Sequence[Episode], images: ImageLoader, *, loss_on: LossOn
 ) -> list[dict[str, object]]:
     """It loads the model's tokenizer and processor, and no weights."""
-    backbone = build_skeleton(config)
+    sizes = (images(digest).size for episode in episodes for digest in episode.image_hashes())
+    backbone = build_skeleton(fitted_layout(config, sizes))
     tokens, readings = backbone.tokens, []
     maker = ExampleMaker(tokens, loss_on)
     for episode in episodes:
