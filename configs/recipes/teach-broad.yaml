@@ -1,62 +1,60 @@
-# A longer curriculum, on many classes and on rules, proved on domains that it never trains on.
-# --data holds tiny_imagenet, cifar100 and omniglot, a list of the classes that the test shares
-# with them, and the folders of the suite `in-context`.
+# One model that takes labels, rules and what to read from its demonstrations. --data holds the
+# class folders `caltech101`, and may hold `receipts`, on which reading is tested but never trained.
 extends: teach
-class_split: {always: true}
-rules: {}
+rules: {images: 160, held_out: 60}
+documents: {images: 420, held_out: 45}
 sources:
-  classes: &photos
-    path: tiny_imagenet
-    leave_out: overlap-with-caltech101.txt
-    class_split: {validation: 0.06, test: 0}
-  cifar100: {<<: *photos, path: cifar100}
-  omniglot: {path: omniglot, class_split: {validation: 0, test: 0}}
-  questions: {<<: *photos, kind: class_questions}
+  classes: {path: caltech101}
+  questions: {path: caltech101}
+  # A rule is easier to learn in two steps, naming it and following it, which these tables mix in.
   operator: {rules: operator_steps}
   clock: {rules: clock_steps}
   outlier: {rules: outlier_steps}
   counting: {rules: counting_steps}
   same: {rules: same_steps}
+  documents: {documents: train}
 tuning:
-  model:
-    lora: {targets: [attention, mlp]}
-  batch_size: 4
-  optimizer: {lr: 6.0e-4}
-  validation: {every: 200, episodes: 64}
-  save_every: 50
+  model: {tiling: auto} # One tile for a photograph, and several for a document.
+  loss_on: later
+# After `pairs` and `small`, each phase adds a skill and replays the earlier ones.
 phases:
-  pairs: {steps: 100, shots: [1, 2, 3]}
-  small:
-    steps: 400
-    data: {classes: 8, cifar100: 4, omniglot: 3, questions: 1}
-    ways: [3, 4, 5]
-    shots: [1, 2, 3, 4]
-    max_demonstrations: 16
-    train: {optimizer: {schedule: constant}}
   native: null
   recall: null
-  # A rule is easier to learn in two steps, naming it and following it, which these tables mix in.
-  # The budget of two cores is small, so most episodes go to two of the tasks.
+  # Two cores can teach about one rule, so most episodes go to the one that this model sees best.
   rules:
-    steps: 750
+    steps: 320
     data:
-      {classes: 0.8, cifar100: 0.4, omniglot: 0.4, questions: 0.4,
-       operator: 6, clock: 8, outlier: 0.4, counting: 0.4, same: 0.4}
-    ways: [3, 4, 5]
-    shots: [1, 2, 3, 4]
-    max_demonstrations: 16
+      {operator: 12, clock: 1, outlier: 1, counting: 1, same: 1, classes: 1, questions: 0.2}
+    ways: 4
+    shots: 2
     resolution: 256
     images_per_class: 12
-    train: {batch_size: 8, loss_on: all}
-  # The rules cost accuracy on classes, and this phase replays those with ordinary questions.
-  ordinary:
-    steps: 120
-    data: {classes: 4, cifar100: 1.5, omniglot: 1.5, operator: 1.5, clock: 2, questions: 3}
-    ways: [4, 5]
-    shots: [2, 3]
-    resolution: 256
-    images_per_class: 12
-    train: {batch_size: 6, optimizer: {lr: 4.0e-4}}
+    train: {batch_size: 8, optimizer: {lr: 6.0e-4}, validation: {every: 200}}
+  large:
+    steps: 130
+    data: {classes: 0.65, operator: 0.3, questions: 0.05}
+    ways: 4
+    shots: 2
+    images_per_class: 5
+    train: {batch_size: 3, validation: {every: 200}}
+  # A step's loss is a mean over tokens, in which a document's hundred would drown a label's few.
+  # So a step is one episode.
+  reading:
+    steps: 960
+    data: {documents: 0.75, classes: 0.11, operator: 0.1, questions: 0.04}
+    ways: 4
+    shots: 2
+    images_per_class: 5
+    train: {batch_size: 1, optimizer: {lr: 5.0e-4}, validation: {every: 400}, save_every: 100}
+  review:
+    steps: 220
+    data: {documents: 2, classes: 3, operator: 2, questions: 6}
+    ways: 4
+    shots: 2
+    images_per_class: 5
+    train: {batch_size: 2, optimizer: {lr: 1.5e-4}, validation: {every: 400}}
 test: caltech101
-evaluate: {split: all}
-suite: {config: in-context}
+controls: {limit: 200}
+curves: {shots: null, ways: null}
+retention: {limit: 160}
+suite: {config: broad}

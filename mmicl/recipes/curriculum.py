@@ -15,6 +15,13 @@ from mmicl.layouts import find_layout
 from mmicl.layouts.folders.class_folders import ClassFolders
 from mmicl_data.build.config import absolute
 
+GENERATED: dict[str, Settings] = {
+    "rules": {"path": "rules/train/{}.jsonl", "task": "verbatim"},
+    # The answers' form changes with each episode, so they are kept as they are written.
+    "documents": {"path": "documents/{}.jsonl", "task": "fields", "answer_form": "text"},
+}
+"""How a build reads a table of each folder that a recipe can generate."""
+
 
 class Phase(Section):
     """One build, and one training that starts from the phase before."""
@@ -79,11 +86,13 @@ def by_name(phases: Any) -> Any:
     return phases
 
 
-def locate(source: Settings, data: Path, rules: Path, class_split: Settings) -> Settings:
+def locate(source: Settings, data: Path, out: Path, class_split: Settings) -> Settings:
     """A recipe's source as a build takes it: with its kind, and with absolute paths."""
     own = dict(source)
-    if table := own.pop("rules", None):
-        own = {"kind": "table", "task": "verbatim", "path": f"{rules}/train/{table}.jsonl"} | own
+    for folder, reading in GENERATED.items():
+        if table := own.pop(folder, None):
+            path = str(out / reading["path"].format(table))
+            own = {"kind": "table"} | reading | {"path": path} | own
     own = {"kind": "class_folders"} | own
     if issubclass(layout := find_layout(str(own["kind"])), ClassFolders):
         # Validation follows what is taught, so replayed questions stay out of it.

@@ -12,7 +12,7 @@ from mmicl.io.config import load_config, merge, parse_overrides, preset_names, r
 from mmicl.io.errors import UserError
 from mmicl.recipes import steps, sufficiency, teach_report
 from mmicl.recipes.base import Recipe, as_class_folders, split_config
-from mmicl.recipes.curriculum import Phase, by_name, locate
+from mmicl.recipes.curriculum import GENERATED, Phase, by_name, locate
 from mmicl.recipes.steps import Step
 from mmicl.training.config import TrainConfig
 from mmicl_data.build.config import DataConfig
@@ -32,13 +32,16 @@ def _in_presets(section: str, name: str) -> list[Settings]:
 class Teach(Recipe):
     sources: dict[str, Settings] = Field(min_length=1)
     """What the phases draw on, as in a data config. `path` is under --data, and `kind` defaults to
-    `class_folders`. `rules: TABLE` is a training table of the generated rule tasks."""
+    `class_folders`. `rules: TABLE` is a training table of the generated rule tasks, and
+    `documents: train` that of the generated documents."""
     class_split: Settings = {}
     """Which classes are held out, for building and evaluation alike."""
     on_error: str = "stop"
     """`skip` leaves out bad images, and says so."""
     rules: Settings | None = None
     """For `mmicl rules`, if a source or the suite needs its tasks."""
+    documents: Settings | None = None
+    """For `mmicl documents`, likewise."""
     tuning: Settings = {}
     """For every phase: `config` names the training config, and the other keys change it."""
     phases: Annotated[dict[str, Phase], BeforeValidator(by_name), Field(min_length=1)]
@@ -106,8 +109,9 @@ class Teach(Recipe):
         }
 
     def steps(self, out: Path) -> Iterator[Step]:
-        if self.rules is not None:
-            yield steps.rules(out / "rules", {"seed": self.seed} | self.rules)
+        generators = {"rules": steps.rules, "documents": steps.documents}
+        for folder, settings in self._generated.items():
+            yield generators[folder](out / folder, {"seed": self.seed} | settings)
         for name in self.phases:
             yield steps.build("mixture", out / "episodes" / name, self._build(name, out))
         start: Settings = {}
@@ -167,6 +171,12 @@ class Teach(Recipe):
         return Path(self.data or "DATA").expanduser().absolute()
 
     @property
+    def _generated(self) -> dict[str, Settings]:
+        """The folders that it generates, and their settings."""
+        given = {"rules": self.rules, "documents": self.documents}
+        return {folder: settings for folder, settings in given.items() if settings is not None}
+
+    @property
     def _has_data(self) -> bool:
         """A dry run may have none."""
         return self._data.is_dir()
@@ -179,10 +189,14 @@ class Teach(Recipe):
         return "a folder with one subfolder of images for each class"
 
     def _sources(self, name: str, out: Path) -> dict[str, Settings]:
-        for key, source in self.sources.items():
-            if "rules" in source and self.rules is None:
-                raise UserError(f"sources.{key} is a rule task, so the recipe needs `rules: {{}}`.")
-        places = self._data, out.absolute() / "rules", self.class_split
+        absent = GENERATED.keys() - self._generated.keys()
+        for key in (key for key, weight in self.phases[name].data.items() if weight):
+            for folder in absent & self.sources.get(key, {}).keys():
+                raise UserError(
+                    f"sources.{key} is generated, so the recipe needs `{folder}: {{}}`. To do "
+                    f"without it, set phases.{name}.data.{key}=0."
+                )
+        places = self._data, out.absolute(), self.class_split
         return self.phases[name].sources({k: locate(v, *places) for k, v in self.sources.items()})
 
     def _build(self, name: str, out: Path) -> Settings:
@@ -242,11 +256,12 @@ class Teach(Recipe):
         )
         if self.suite is not None:
             name, changes = split_config(self.suite, "in-context")
-            runs = load_config(Suite, name, "suites").runs if self.rules is not None else {}
+            runs = load_config(Suite, name, "suites").runs
+            places = {run: str(own.get("data", "")) for run, own in runs.items() if own}
             generated = {
-                run: {"data": out.absolute() / settings["data"]}
-                for run, settings in runs.items()
-                if settings and settings.get("benchmark") == "generated_rules"
+                run: {"data": out.absolute() / place}
+                for run, place in places.items()
+                if place.partition("/")[0] in self._generated
             }
             evaluations["suite"] = name, self._data, merge(shared | {"runs": generated}, changes)
         return evaluations

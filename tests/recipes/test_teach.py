@@ -13,7 +13,7 @@ import yaml
 from PIL import Image
 
 import mmicl
-from helpers import class_folders, save_image, save_text
+from helpers import class_folders, save_image, save_lines, save_text
 from jobs import StopAfter, log_of
 from mmicl.io.config import validate
 from mmicl.io.errors import UserError
@@ -214,6 +214,7 @@ def test_it_carries_on_after_stops_and_asks_about_no_image_that_training_saw(
         (12, ["tuning.init=run"], "model.pretrained=EXPORT"),
         (12, ["tuning.out=elsewhere"], "Leave out out="),
         (12, ["sources.more.path=."], "no phase draws on the source 'more'"),
+        (12, ["sources.more.documents=train", "phases.small.data.more=1"], "`documents: {}`"),
         (12, ["sources.classes.weight=2"], "phases.NAME.data.classes"),
         (12, ["evaluate.split=all"], "that the source 'classes' trains on"),
         (12, ["evaluate.class_split.seed=1"], "that the source 'classes' trains on"),
@@ -241,15 +242,37 @@ def test_a_proof_on_classes_that_another_folder_trains_on_is_refused(cli, models
     cli("run", "teach", *words, "--dry-run")
 
 
-def test_the_commands_of_a_dry_run_do_the_recipes_work(cli, in_process, models, tmp_path):
-    words = [*brief("small", "native"), f"model.pretrained={saved_model('smolvlm', models)}"]
-    words += ["--data", class_folders(tmp_path / "in", 12, 4)]
-    listed = cli("run", "teach", *words, "--out", tmp_path / "out", "--dry-run").out.splitlines()
-    assert not (tmp_path / "out").exists()
-    for line in (line for line in listed if line.startswith("mmicl ")):
+def test_the_commands_of_a_dry_run_teach_and_prove_reading(cli, in_process, models, tmp_path):
+    data, out = class_folders(tmp_path / "in" / "caltech101", 12, 4).parent, tmp_path / "out"
+    for split in ("train", "test"):
+        answer = {"company": "A", "date": "1 May", "address": split, "total": "2"}
+        rows = [{"image": f"{split}{number}.png", "answer": answer} for number in range(2)]
+        save_lines(data / "receipts" / f"{split}.jsonl", rows)
+        for row in rows:
+            save_image(data / "receipts" / row["image"])
+    words = [word for word in BRIEF if not word.startswith("phases.")]
+    words += [f"phases.{name}=null" for name in ("pairs", "small", "rules", "large", "review")]
+    words += ["rules=null", "phases.reading.data.operator=0", "phases.reading.steps=4"]
+    words += ["documents={train: 10, images: 12, held_out: 3, held_out_images: 12}"]
+    words += [f"suite.runs.receipts_{name}=null" for name in ("retrieved", "fewer")]
+    words += ["suite.runs.receipts_renamed.selection=random", "suite.max_new_tokens=2"]
+    words += ["suite.constrain=false", "controls.limit=10"]
+    words += [f"model.pretrained={saved_model('smolvlm', models)}"]
+    listed = cli("run", "teach-broad", *words, "--data", data, "--out", out, "--dry-run").out
+    assert not out.exists()
+    for line in (line for line in listed.splitlines() if line.startswith("mmicl ")):
         cli(*shlex.split(line)[1:])
-    assert json.loads((tmp_path / "out" / "summary.json").read_text())["n"] == 10
-    assert mmicl.load(tmp_path / "out").trained_weights
+    summary = json.loads((out / "summary.json").read_text())
+    assert summary["n"] == 10 and mmicl.load(out).trained_weights
+    asked = {line["line"]: line["n"] for line in summary["suite"]}
+    assert asked.items() >= {
+        ("All", 3),
+        ("Two random examples", 2),
+        ("Retrieved, by other keys", 2),
+    }
+    assert "Fields of real receipts" in (out / "report.html").read_text()
+    taught = Dataset(out / "episodes" / "reading").episodes("train")
+    assert {episode.query.task for episode in taught} >= {"fields"}
 
 
 def test_a_suites_folder_that_lacks_a_file_stops_it_too(cli, models, tmp_path):
