@@ -10,6 +10,7 @@ from typer.core import TyperGroup
 from mmicl.cli import asking, classifying, data, evaluation, machine, release, scoring, training
 from mmicl.io.errors import exit_on_error, plain_output
 from mmicl.io.processes import follow_supervisors
+from mmicl.io.startup import skip_last_collection
 from mmicl.io.version import __version__
 
 JOBS: dict[str, dict[str, Any]] = {
@@ -84,6 +85,7 @@ def _options(
 
 def main() -> None:
     follow_supervisors()
+    skip_last_collection()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack a character.
         sys.stdout.reconfigure(errors="backslashreplace")
     with exit_on_error(), plain_output():
