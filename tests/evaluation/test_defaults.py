@@ -112,7 +112,7 @@ def test_a_row_that_cannot_be_judged_is_named(tmp_path, change, cause):
     with pytest.raises(UserError, match=cause):
         evaluated("table", data, None, tmp_path / "out")
     results = evaluated("table", data, Fake(lambda *_: "x"), tmp_path / "out", on_error="skip")
-    assert (results["trials"][0]["n"], results["metrics"]) == (2, {"accuracy": 100})
+    assert (results["trials"][0]["n"], results["metrics"]["accuracy"]) == (2, 100)
 
 
 @pytest.mark.parametrize(

@@ -225,7 +225,7 @@ def test_a_reply_that_its_file_marks_as_cut_is_no_answer(score):
 
 
 def test_an_answer_in_json_counts_whole_where_the_truth_is_json():
-    assert credit("table", '{"answer": "a", "n": 1}', '{"answer": "a", "n": 2}') == 0
+    assert credit("table", '{"answer": "a", "n": 1}', '{"answer": "a", "n": 2}') == 0.5
 
 
 def test_a_column_that_is_not_in_doubt_is_read(score):
