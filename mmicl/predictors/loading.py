@@ -168,6 +168,7 @@ def _of_its_kind(
     remote_code: bool,
 ) -> tuple[Predictor, dict[str, Any]]:
     """The model, and its settings once it has filled in its own defaults."""
+    from mmicl.models.chat.layout import answering_layout
     from mmicl.models.chat.processor import Unsupported
     from mmicl.predictors import backbone, blip_vqa, stock
 
@@ -181,7 +182,8 @@ def _of_its_kind(
         return blip_vqa.BlipVqaPredictor(base, *hardware), {"pretrained": config.pretrained}
     if not (base and (remote_code or config.family == "stock")):
         try:
-            fast = backbone.BackbonePredictor.load(config, checkpoint, *hardware)
+            laid_out = answering_layout(config) if base else config
+            fast = backbone.BackbonePredictor.load(laid_out, checkpoint, *hardware)
             return fast, fast.backbone.config.model_dump(mode="json")
         except Unsupported as error:
             if checkpoint:
