@@ -25,6 +25,7 @@ __all__ = [
     "import_model",
     "inspect",
     "load",
+    "predict",
     "report",
     "rules",
     "run",
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from mmicl.api.generate import documents, rules, scenes, tasks
     from mmicl.api.import_model import import_model
     from mmicl.api.inspect import inspect
+    from mmicl.api.predict import predict
     from mmicl.api.score import score
     from mmicl.api.shared.load import load
     from mmicl.api.train import train

@@ -29,7 +29,7 @@ STORED = Path(__file__).with_name("stored") / "v1"
     ("module", "names"),
     [
         (mmicl, "Predictor UserError load"),
-        (mmicl, "audit build classify evaluate export run train"),
+        (mmicl, "audit build classify evaluate export predict run train"),
         (mmicl.layouts, "ImageSource Layout Row"),
         (mmicl_eval.benchmarks, "Published"),
         (mmicl_eval.pid, "contributions decompose"),
@@ -44,7 +44,10 @@ def test_public_names(module, names):
     ("function", "parameters"),
     [
         (mmicl.load, "path device precision settings"),
-        (mmicl.Predictor.generate, "self prompts max_new_tokens"),
+        (
+            mmicl.Predictor.generate,
+            "self prompts examples max_new_tokens temperature top_p top_k seed stop schema",
+        ),
         (mmicl.Predictor.score, "self prompts candidates"),
         (mmicl.Predictor.classify, "self images examples"),
         (mmicl.Predictor.generate_prompts, "self prompts images max_new_tokens"),

@@ -1,25 +1,22 @@
 """Labelling images from a few labelled examples."""
 
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from PIL import Image
-from pydantic import Field
-
-from mmicl.api.arguments import PathLike, as_flag, as_text, gather, workflow, wrong_type
-from mmicl.api.in_memory import Data, are_pairs, as_table
-from mmicl.api.shared.examples import as_image, open_examples
-from mmicl.api.shared.models import Model, find_model, freeing_models
+from mmicl.api.arguments import PathLike, as_flag, as_text, gather, workflow
+from mmicl.api.in_memory import Data, are_pairs
+from mmicl.api.shared.examples import open_examples
+from mmicl.api.shared.inputs import ReaderSettings, open_inputs, own_paths
+from mmicl.api.shared.models import Model, ModelSettings, find_model, freeing_models
 from mmicl.api.shared.results import Stored
 from mmicl.classifier.batch import Outcome, label_all
 from mmicl.classifier.config import ClassifierConfig
 from mmicl.classifier.core import Classifier
 from mmicl.classifier.examples import Examples, Pairs, example_rows, group_of, label_text
+from mmicl.classifier.predictor import voter
 from mmicl.classifier.queries import Query, check_reader, known_label, read_queries
 from mmicl.classifier.recent import classifier_of, examples_for
 from mmicl.classifier.table import LabelTable, page_of
@@ -33,40 +30,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-_IMAGES = (bytes, Image.Image, np.ndarray)
 
-
-class Classifying(ClassifierConfig):
+class Classifying(ModelSettings, ReaderSettings, ClassifierConfig):
     """The settings of `mmicl classify` and `mmicl serve`."""
-
-    kind: str | None = None
-    """The examples' layout, where it is not recognised."""
-    columns: dict[str, str] = {}
-    """Our column names, to the tables' where they differ: `columns.answer=breed`."""
-    images: str | None = None
-    """Where the tables' images are, if not beside them."""
-    encoding: str | None = None
-    """Of tables that are not Unicode, such as `cp1250`."""
-    sheet: str | None = None
-    """Of an xlsx file with several tables."""
-    model: dict[str, Any] = {}
-    """Changes to the model's settings, such as `model.max_tokens=1024`."""
-    device: str = "auto"
-    """`cpu`, `cuda` or `cuda:N`, for the model and the encoder."""
-    precision: str = "auto"
-    """Of the model: `fp32`, `bf16`, `int8` on a CPU, or `auto`: bf16 where the hardware has it."""
-    ranks: int | None = Field(None, ge=1)
-    """Copies of the model that share its votes. Default: one for each visible GPU."""
 
     @property
     def classifier(self) -> ClassifierConfig:
         own = {*ClassifierConfig.model_fields}
         return ClassifierConfig(**self.model_dump(include=own, exclude_unset=True))
-
-    @property
-    def reader(self) -> dict[str, Any]:
-        own = {"kind", "columns", "images", "encoding", "sheet"}
-        return self.model_dump(include=own, exclude_defaults=True)
 
 
 def read_settings(values: Mapping[str, Any], *, always_asks: bool = False) -> Classifying:
@@ -165,7 +136,7 @@ def classify(
             stack.enter_context(table.claim())
         reader = _Reader(config.reader, stack)
         pairs = reader.examples(examples)
-        remembering = model if isinstance(model, Predictor) and are_pairs(examples) else None
+        remembering = voter(model) if isinstance(model, Predictor) and are_pairs(examples) else None
         checked = examples_for(remembering, pairs) if remembering else Examples.check(pairs)
         queries = list(reader.queries(images, set(map(label_text, checked.labels))))
         check_reader(config.reader, reader.paths)
@@ -176,12 +147,12 @@ def classify(
         if remembering:
             classifier = classifier_of(remembering, checked, config.classifier)
         else:
-            classifier = Classifier(load(), checked, config.classifier)
+            classifier = Classifier(voter(load()), checked, config.classifier)
         if table:
             table.begin(classifier.fingerprint)
         note(chosen := classifier.describe())
         outcomes = (
-            label_all(classifier, queries, table.answers, table.add, groups=groups)
+            label_all(classifier, queries, table.answers, table.save, groups=groups)
             if table
             else label_all(classifier, queries, groups=groups)
         )
@@ -218,38 +189,16 @@ class _Reader:
         return set(map(group_of, rows)) - {""}
 
     def queries(self, images: Any, labels: Collection[str]) -> Iterator[Query]:
-        if isinstance(images, np.ndarray) and images.ndim == 4:
-            images = list(images)
-        items = [images] if isinstance(images, (str, os.PathLike, *_IMAGES)) else images
-        if not isinstance(items, list | tuple) or any(isinstance(item, Mapping) for item in items):
-            yield from self._in_memory_table(images, labels)
-            return
-        if not items:
-            raise UserError("There are no images to label.")
-        for number, item in enumerate(items):
-            paired = isinstance(item, tuple | list) and len(item) == 2
-            image = as_image(item[0] if paired else item)
-            truth = known_label(label_text(item[1]), labels) if paired else ""
-            if not isinstance(image, (Path, *_IMAGES)):
-                raise wrong_type(
-                    f"images[{number}]", image, "a path, bytes, a PIL image or an array"
-                )
-            if not isinstance(image, Path):
-                yield Query(f"number {number}", image, truth)
+        inputs = open_inputs(images, self.settings, self.stack)
+        self.inputs = own_paths(inputs)
+        for given in inputs:
+            if not given.source:
+                truth = known_label(label_text(given.label), labels)
+                yield Query(given.name, given.content, truth)
                 continue
-            self.inputs.append(image)
-            if paired:
-                yield Query(str(image), image, truth)
-            else:
-                self.paths.append(image)
-                yield from read_queries(image, labels, self.settings)
-
-    def _in_memory_table(self, images: Any, labels: Collection[str]) -> Iterator[Query]:
-        path = self.stack.enter_context(as_table("images", images, self.settings))
-        self.paths.append(path)
-        for number, query in enumerate(read_queries(path, labels, self.settings)):
-            made = query.name.startswith(str(path.parent))
-            yield replace(query, name=f"row {number}") if made else query
+            self.paths.append(given.source)
+            for number, query in enumerate(read_queries(given.source, labels, self.settings)):
+                yield replace(query, name=given.name_of(query.name, number))
 
 
 def _as_rows(

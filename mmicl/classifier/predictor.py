@@ -11,6 +11,7 @@ from mmicl.io.config import validate
 from mmicl.io.errors import UserError
 from mmicl.io.images.decoding import ImageLoader
 from mmicl.predictors.base import Predictor
+from mmicl.predictors.nearest import NearestExample
 from mmicl.ways.way import Way
 
 
@@ -43,6 +44,13 @@ class ClassifierPredictor(Predictor):
         raise UserError("The classifier chooses among its own labels, and scores no others.")
 
 
+def voter(predictor: Predictor) -> Predictor:
+    """The model behind a way of answering, for a classifier of other examples."""
+    if isinstance(predictor, NearestExample):
+        raise UserError("The nearest example has no model to vote. Give a model.")
+    return predictor.model if isinstance(predictor, ClassifierPredictor) else predictor
+
+
 def config_of(way: Way) -> ClassifierConfig:
     return validate(ClassifierConfig, dict(way.classifier_settings), "classifier_settings")
 
@@ -52,7 +60,9 @@ def examples_of(way: Way) -> Examples:
     samples, images = way.examples.samples, way.examples.images
     for sample in samples:
         if len(sample.images) != 1 or len(set(sample.answers)) != 1:
-            raise UserError(f"The classifier's example '{sample.id}' needs one image and one label.")
+            raise UserError(
+                f"The classifier's example '{sample.id}' needs one image and one label."
+            )
     hashes = [sample.images[0].hash for sample in samples]
     files = [way.examples.files.get(digest) or images.stored(digest)[0] for digest in hashes]
     labels, names = [s.answers[0] for s in samples], [s.id for s in samples]

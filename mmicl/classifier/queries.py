@@ -34,13 +34,8 @@ class Query:
 
 def read_queries(path: Path, labels: Collection[str], reader: Mapping[str, Any]) -> list[Query]:
     """`labels` are the examples'. `reader` has the settings that all of the inputs share."""
-    if not path.exists():
-        raise UserError(f"{path} does not exist. Give image files, folders or a table.")
-    if re.search("[\ud800-\udfff]", str(path)):
-        raise UserError(f"The name of {bytes(path)!r} is not UTF-8. Rename it.")
-    if not _is_source(path):
+    if not (source := source_of(path, reader)):
         return [Query(str(path), path, _label_of(path.absolute().parent, labels))]
-    source = resolve_shared(path, {k: v for k, v in reader.items() if k != "kind"})
     if source.kind == "table":
         queries = _in_rows(_with_label_column(source, labels))
     elif path.is_dir() and source.kind not in ("voc", "yolo", "datasets"):
@@ -51,6 +46,17 @@ def read_queries(path: Path, labels: Collection[str], reader: Mapping[str, Any])
         raise UserError(f"{path} has no images.")
     match = label_matcher(labels)
     return [replace(query, truth=match(query.truth)) for query in queries]
+
+
+def source_of(path: Path, reader: Mapping[str, Any]) -> Source | None:
+    """What a path of queries is, unless it is one image's."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Give image files, folders or a table.")
+    if re.search("[\ud800-\udfff]", str(path)):
+        raise UserError(f"The name of {bytes(path)!r} is not UTF-8. Rename it.")
+    if not _is_source(path):
+        return None
+    return resolve_shared(path, {k: v for k, v in reader.items() if k != "kind"})
 
 
 def known_label(label: str, labels: Collection[str]) -> str:

@@ -1,4 +1,4 @@
-"""The commands that label images from examples, in a shell and over HTTP."""
+"""The commands that answer images from examples, in a shell and over HTTP."""
 
 import os
 import re
@@ -7,23 +7,56 @@ from typing import Annotated
 
 import typer
 
-from mmicl.cli.options import Json, Model, OptionalModel, only_one, show
+from mmicl.cli.options import Json, Model, OptionalModel, Seed, only_one, settings, show
 from mmicl.io.errors import UserError, note
 
 EXAMPLES_HELP = "Class folders, or a table of images and labels."
+Inputs = Annotated[
+    list[str],
+    typer.Argument(metavar="INPUT... [KEY=VALUE]...", help="Image files, folders or a table."),
+]
 Reject = Annotated[bool, typer.Option("--reject", help='Allow "none of these": an empty label.')]
 
 
 def _paths_and_settings(words: list[str]) -> tuple[list[str], list[str]]:
-    settings = [w for w in words if re.match(r"[\w.]+=", w) and not os.path.exists(w)]  # noqa: PTH110
-    return [word for word in words if word not in settings], settings
+    given = [w for w in words if re.match(r"[\w.]+=", w) and not os.path.exists(w)]  # noqa: PTH110
+    return [word for word in words if word not in given], given
+
+
+def predict(
+    words: Inputs,
+    model: Model,
+    out: Annotated[Path, typer.Option(help="A .jsonl or .csv file.")],
+    examples: Annotated[
+        Path | None, typer.Option(help="Images with their answers: a table, or class folders.")
+    ] = None,
+    shots: Annotated[
+        int | None,
+        typer.Option(help="Examples before each query.  [default: all up to 8, else 4 nearest]"),
+    ] = None,
+    schema: Annotated[
+        Path | None, typer.Option(help="A JSON Schema's file.  [default: the examples' schema]")
+    ] = None,
+    seed: Seed = None,
+    as_json: Json = False,
+) -> None:
+    """Answer images, or a table that has no answers.
+
+    question=TEXT is asked of each image. The same command carries on after an interruption.
+    """
+    from mmicl.api.predict import predict
+
+    inputs, overrides = _paths_and_settings(words)
+    overrides = settings(overrides, shots=shots, seed=seed)
+    result = predict(
+        inputs, only_one(model), out, examples=examples, schema=schema, overrides=overrides
+    )
+    show(result, result.to_dict(), as_json)
+    note(f"Answers: {out}")
 
 
 def classify(
-    words: Annotated[
-        list[str],
-        typer.Argument(metavar="INPUT... [KEY=VALUE]...", help="Image files, folders or a table."),
-    ],
+    words: Inputs,
     model: Model,
     examples: Annotated[Path, typer.Option(help=EXAMPLES_HELP)],
     out: Annotated[Path, typer.Option(help="A CSV file.")],
@@ -61,7 +94,7 @@ def serve(
     ] = "",
     queue: Annotated[int, typer.Option(min=1, help="The most requests in hand at once.")] = 32,
 ) -> None:
-    """Serve the playground, and a classifier over HTTP.
+    """Serve the playground, OpenAI's chat protocol and a classifier.
 
     POST /v1/classify needs --examples.
     """

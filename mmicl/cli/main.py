@@ -27,7 +27,12 @@ JOBS: dict[str, dict[str, Any]] = {
     "Evaluate": {"eval": evaluation.evaluate, "score": scoring.score, "compare": scoring.compare},
     "Audit": {"audit": evaluation.audit},
     "Release": {"export": release.export, "import": release.import_model},
-    "Answer": {"ask": asking.ask, "classify": classifying.classify, "serve": classifying.serve},
+    "Answer": {
+        "ask": asking.ask,
+        "predict": classifying.predict,
+        "classify": classifying.classify,
+        "serve": classifying.serve,
+    },
     "This machine": {
         "doctor": machine.doctor,
         "cache": machine.cache,

@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import PydanticUndefined
 
 from mmicl.api.classify import Classifying
+from mmicl.api.predict import Predicting
 from mmicl.api.shared.prompts import PromptSettings
 from mmicl.io.config import Section
 from mmicl.layouts import BUILT_IN as LAYOUTS
@@ -61,6 +62,7 @@ def _tables() -> dict[str, list[str]]:
         "Some benchmarks": _rows_with_owners(BENCHMARKS, Published, Benchmark),
         "Evaluating a Hugging Face model": _rows(Trust, "model."),
         "An endpoint": _rows(EndpointConfig, "model."),
+        "mmicl predict": _rows(Predicting),
         "mmicl classify and serve": _rows(Classifying),
         "mmicl scenes": _rows(ScenesConfig),
         "mmicl tasks": _rows(TasksConfig),

@@ -22,10 +22,15 @@ def append_entries(path: Path, entries: Iterable[Any]) -> None:
     append_bytes(path, entry_lines(entries))
 
 
+def _lines(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as stream:
+        yield from stream
+
+
 def read_entries(path: Path) -> Iterator[Any]:
     """The entries that are whole. A bare list is an entry that was saved without a checksum."""
     damaged = 0
-    for line in path.read_bytes().splitlines(keepends=True):
+    for line in _lines(path):
         try:
             record = json.loads(line)
         except (ValueError, RecursionError):

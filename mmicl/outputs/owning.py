@@ -187,13 +187,19 @@ class OutputFile:
         """Be the one process that writes it."""
         return _locked(self._folder, f".{self.path.name}{LOCK}", self.path)
 
-    def publish(self, data: bytes) -> None:
-        """Write it, unless it holds something else by now."""
+    @contextmanager
+    def publishing(self) -> Iterator[IO[bytes]]:
+        """A stream that becomes the file, unless that holds something else by now."""
         if self.path.is_dir():
             self.check()
         with self._folder.draft(self.path.name) as draft:
-            self._folder.fs.pipe_file(self._folder.locate(draft), data)
+            with self._folder.fs.open(self._folder.locate(draft), "wb") as stream:
+                yield stream
             _replace(self._receipt(), draft, self.path.name, claimed=False)
+
+    def publish(self, data: bytes) -> None:
+        with self.publishing() as stream:
+            stream.write(data)
 
     def withdraw(self) -> None:
         """Remove it, if it is as it was written."""

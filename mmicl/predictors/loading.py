@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from mmicl.io.config import Section, merge, preset_names, validate
 from mmicl.io.errors import UserError, note
 from mmicl.io.images.sets import ImageSet
+from mmicl.io.startup import collector_paused
 from mmicl.models.checkpoint import (
     INFO,
     TRAINING_IMAGES,
@@ -140,6 +141,7 @@ def _endpoint(url: str, precision: str, settings: dict[str, Any]) -> Predictor:
     return EndpointPredictor(url, validate(EndpointConfig, settings, "model"))
 
 
+@collector_paused()
 def _load(name: str, device: str, precision: str, settings: dict[str, Any]) -> Predictor:
     checkpoint = locate(name)
 

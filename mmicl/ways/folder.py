@@ -153,7 +153,8 @@ def read_way(folder: str | Path) -> Way:
 
 
 def open_example_set(
-    examples: str | Path | Sequence[Row] | ExampleSet | None, reader: Mapping[str, Any] | None = None
+    examples: str | Path | Sequence[Row] | ExampleSet | None,
+    reader: Mapping[str, Any] | None = None,
 ) -> ExampleSet | None:
     """From a source, rows, or the folder of a way."""
     if examples is None or isinstance(examples, ExampleSet):

@@ -48,7 +48,7 @@ def way_with(examples: Any, own: Way | None) -> Way:
 
 
 def example_pairs(pairs: Any) -> ExampleSet:
-    """From pairs of an answer's prompt, or its one image, and the answer: text, a dict or a list."""
+    """From pairs of a prompt, or its one image, and the answer: text, a dict or a list."""
     is_list = isinstance(pairs, list | tuple) and pairs
     if not is_list or not all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs):
         raise UserError("examples must be a path, or a list of one or more (prompt, answer) pairs.")

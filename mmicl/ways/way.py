@@ -91,7 +91,7 @@ class Way:
     def episodes(self, queries: Sequence[Sample], images: ImageBank) -> list[Episode]:
         """What a model is shown for each query. The examples' images go into `images`."""
         self.require_examples()
-        asked = [self._with_question(query) for query in queries]
+        asked = [self.with_question(query) for query in queries]
         shown: list[list[Sample]] = [[] for _ in asked]
         if self.shots and asked:
             shown = self._chooser.choose(asked, images, self.shots, self.seed)
@@ -185,10 +185,11 @@ class Way:
 
     @cached_property
     def _chooser(self) -> ExampleChooser:
-        samples = [self._with_question(sample) for sample in self.examples.samples]
+        samples = [self.with_question(sample) for sample in self.examples.samples]
         return ExampleChooser(replace(self.examples, samples=samples), self.selection)
 
-    def _with_question(self, sample: Sample) -> Sample:
+    def with_question(self, sample: Sample) -> Sample:
+        """A sample that has no question of its own is asked the way's."""
         if sample.question or sample.turns or not self.question:
             return sample
         is_linked = sample.links != "none"

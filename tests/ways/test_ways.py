@@ -182,9 +182,14 @@ def test_an_audit_changes_the_ways_own_demonstrations(tmp_path):
 def test_a_way_without_its_examples_asks_for_them(tmp_path):
     table = receipts(tmp_path / "train.jsonl", 9)
     (tmp_path / "way").mkdir()
-    add_way(tmp_path / "way", make_way(ExampleSet.of_source(table), {"shots": 2}), "tiny", examples=False)
+    add_way(
+        tmp_path / "way",
+        make_way(ExampleSet.of_source(table), {"shots": 2}),
+        "tiny",
+        examples=False,
+    )
     model, test = with_way(read_way(tmp_path / "way")), receipts(tmp_path / "test.jsonl", 3, 20)
-    with pytest.raises(UserError, match="holds none. Give them with --examples"):
+    with pytest.raises(UserError, match=r"holds none\. Give them with --examples"):
         mmicl.evaluate("table", model, test, tmp_path / "out")
     mmicl.evaluate("table", model, test, tmp_path / "out", demonstrations=table)
     assert [len(row["demonstrations"]) for row in predictions(tmp_path / "out")] == [2, 2, 2]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pydantic import PrivateAttr
@@ -9,11 +10,15 @@ from pydantic import PrivateAttr
 from mmicl.episodes.records import Sample
 from mmicl.io.errors import UserError, note
 from mmicl.io.images.bank import ImageBank
+from mmicl.io.ledger import note_once
 from mmicl.layouts import Layout
 from mmicl.layouts.base import Rows
 from mmicl.layouts.rows import Row
 from mmicl.layouts.source import Source, is_built
 from mmicl.layouts.splits import Split
+from mmicl.layouts.tables.cells import is_filled
+from mmicl.layouts.tables.columns import find_meaning
+from mmicl.layouts.tables.table import Table as TableLayout
 from mmicl.ways.folder import open_example_set
 from mmicl.ways.way import FIXED, Way, closed_labels
 from mmicl_eval.benchmarks.built import built_rows
@@ -54,7 +59,12 @@ class Table(Published):
         return copy
 
     def trials(self, images: ImageBank) -> list[Trial]:
-        return self._trials_in(self._way, images) if self._way else super().trials(images)
+        try:
+            return self._trials_in(self._way, images) if self._way else super().trials(images)
+        except UserError as error:
+            if "expected the columns" not in str(error):
+                raise
+            raise UserError(f"{error} If it has no answers, use mmicl predict.") from None
 
     def _trials_in(self, way: Way, images: ImageBank) -> list[Trial]:
         alone = self.model_copy(update={"shots": [0], "demonstrations": None, "template": None})
@@ -87,7 +97,15 @@ class Table(Published):
         return {"images": self.images, "encoding": self.encoding} | self.layout
 
     def reader(self, path: str, split: Split) -> Layout:
-        return Source.resolve(path, self._reader_settings).questions(splits=[split])
+        source = Source.resolve(path, self._reader_settings)
+        if path != self.data or not _has_no_answers(source):
+            return source.questions(splits=[split])
+        note_once(
+            f"{path} has no answers, so nothing is scored. mmicl predict answers such a table "
+            "into one file."
+        )
+        own_splits = None if split == "test" else []  # All its rows are asked, as a test's.
+        return source.questions(splits=own_splits, as_split="test", unlabelled=True)
 
     def rows(self, path: str, split: Split) -> Rows:
         if not is_built(path):
@@ -104,6 +122,25 @@ class Table(Published):
             training = self.rows(self.data, "train")
             labelled += [r for r in training if isinstance(r, Row) and r.task == "classification"]
         return closed_labels([row.answers for row in labelled])
+
+
+def _has_no_answers(source: Source) -> bool:
+    """Whether a table holds only queries. Any column that is not known may hold the answers."""
+    table = source.reader(unlabelled=True) if source.kind == "table" else None
+    if not isinstance(table, TableLayout):
+        return False
+    try:
+        rows = table.first_cells(Path(source.path), table.sheet)
+        keys = {key for row in rows for key in row}
+        meaning = find_meaning(keys, table.columns, labels=False, classes=False)
+    except UserError:  # The reader says what is wrong.
+        return False
+    if not meaning.has_images or keys - {*meaning.named.values(), *meaning.letters}:
+        return False
+    if "answer" not in meaning.named:
+        return True
+    is_empty = not any(is_filled(dict.get(row, meaning.named["answer"])) for row in rows)
+    return is_empty and "split" not in meaning.named
 
 
 def _outside_the_groups_of(way: Way, queries: list[Sample], data: str) -> list[Sample]:

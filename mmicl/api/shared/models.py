@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+from pydantic import Field
+
 from mmicl.api.arguments import PathLike, as_text
 from mmicl.api.shared.load import answering_in, nearest_example
-from mmicl.io.config import merge
+from mmicl.io.config import Section, merge
 from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint
 from mmicl.io.images.sets import ImageSet
@@ -27,6 +29,19 @@ from mmicl.ways.way import Way
 from mmicl_eval.running.runner import Loader
 
 Model = PathLike | Predictor
+
+
+class ModelSettings(Section):
+    """How `classify`, `serve` and `predict` run their model."""
+
+    model: dict[str, Any] = {}
+    """Changes to the model's settings, such as `model.max_tokens=1024`."""
+    device: str = "auto"
+    """`cpu`, `cuda` or `cuda:N`, for the model and the classifier's encoder."""
+    precision: str = "auto"
+    """Of the model: `fp32`, `bf16`, `int8` on a CPU, or `auto`: bf16 where the hardware has it."""
+    ranks: int | None = Field(None, ge=1)
+    """Copies of the model that share the work. Default: one for each visible GPU."""
 
 
 class ChosenModel(NamedTuple):

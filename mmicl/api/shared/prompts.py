@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from mmicl.io.config import Section, validate
+from mmicl.io.config import Section, merge, validate
 from mmicl.io.errors import UserError, printable
 from mmicl.io.files import Folder
 from mmicl.models.checkpoint import RUN_FORMAT, RUN_INFO
 from mmicl.models.config import LossOn
-from mmicl.predictors.loading import is_endpoint, locate, model_config
+from mmicl.predictors.loading import is_endpoint, locate, locate_way, model_config
 from mmicl.shards.reader import Dataset
 
 
@@ -35,8 +35,13 @@ def read_prompts(dataset: Dataset, model: str, values: Mapping[str, Any]) -> lis
         raise UserError(
             "An endpoint applies its template out of our sight. Name its model instead."
         )
+    changes = settings.model
+    if way := locate_way(model):
+        if not way.model:
+            raise UserError("The nearest example reads no prompt. Name a model.")
+        model, changes = way.model, merge(way.model_settings, changes)
     checkpoint = locate(model)
-    config = model_config(model, checkpoint, settings.model)
+    config = model_config(model, checkpoint, changes)
     episodes = list(islice(dataset.episodes(settings.split), settings.episodes))
 
     from mmicl.training.data.preview import read_as

@@ -22,6 +22,7 @@ from manual.settings_checks import (
     check_training,
 )
 from mmicl.api.classify import read_settings
+from mmicl.api.predict import Predicting
 from mmicl.api.shared.prompts import PromptSettings
 from mmicl.cli.main import app
 from mmicl.io.config import parse_overrides, validate
@@ -33,6 +34,7 @@ from mmicl_data.generators.writing import TasksConfig
 MMICL = typer.main.get_command(app)
 SECTIONS = {
     "inspect": PromptSettings,
+    "predict": Predicting,
     "scenes": ScenesConfig,
     "tasks": TasksConfig,
     "rules": RulesConfig,
