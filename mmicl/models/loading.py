@@ -16,7 +16,7 @@ from mmicl.models import weights
 from mmicl.models.backbone import Backbone
 from mmicl.models.checkpoint import WEIGHTS, exported_config, read_export, read_info, trained_config
 from mmicl.models.config import ModelConfig
-from mmicl.models.hub import SETTINGS, Base, fetch_bases, fetch_folder
+from mmicl.models.hub import Base, fetch_bases, fetch_settings
 from mmicl.models.lora import adapted_layers, add_lora
 
 FAMILIES = {
@@ -59,7 +59,7 @@ def _build(
 
 def build_skeleton(config: ModelConfig) -> Backbone:
     """The model on the meta device. Only configs and tokenizers are downloaded."""
-    bases = {name: Base(fetch_folder(name, patterns=SETTINGS), "") for name in config.sources()}
+    bases = {name: fetch_settings(name) for name in config.sources()}
     with torch.device("meta"):
         backbone = _build(config, bases, None)
         if config.lora:

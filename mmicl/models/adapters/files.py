@@ -1,4 +1,4 @@
-"""An adapter's files, and the folder that shows them together with its base's. It needs no torch."""
+"""An adapter's files, and a folder that joins them to its base's. It needs no torch."""
 
 from contextlib import suppress
 from pathlib import Path
