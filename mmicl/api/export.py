@@ -19,6 +19,7 @@ from mmicl.api.shared.results import Export
 from mmicl.io.errors import UserError, note
 from mmicl.models.checkpoint import EXPORT_INFO
 from mmicl.models.config import ModelConfig
+from mmicl.models.hub import adapter_base
 from mmicl.outputs.owning import check_new_folder
 from mmicl.release.provenance import find_provenance
 
@@ -69,13 +70,13 @@ def export(
 
 
 def _write(path: Path, folder: Path, form: Form, precision: str, shown: list[Path]) -> Export:
-    exported = (path / EXPORT_INFO).is_file()
+    is_whole = (path / EXPORT_INFO).is_file() or bool(path.is_dir() and adapter_base(str(path)))
     check_new_folder(folder)
-    if not exported:
+    if not is_whole:
         find_provenance(path, shown)  # What is wrong with them is named before torch loads.
     from mmicl.release import export as release
 
-    source = ModelConfig(pretrained=str(path)) if exported else path
+    source = ModelConfig(pretrained=str(path)) if is_whole else path
     result = Export(folder, release.export(source, folder, form, precision, shown))
     note(str(result))
     return result

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from mmicl.episodes.fewshot import TERSE
 from mmicl.episodes.prompt import Prompt, render
 from mmicl.episodes.records import Episode, ImageRef, Sample
 from mmicl.episodes.templates import builtin_templates
-from mmicl.io.errors import UserError
+from mmicl.io.errors import UserError, note
 from mmicl.models import quantization
 from mmicl.models.backbone import Backbone
 from mmicl.models.blip.instructblip import InstructBlip
@@ -21,18 +21,16 @@ from mmicl.models.chat.backbone import Chat
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import fetch_folder
 from mmicl.outputs.pages import markdown_text
-from mmicl.release.provenance import Provenance
+from mmicl.release import vllm
+from mmicl.release.portable import older_obstacle
+from mmicl.release.provenance import Provenance, public_name
 
 _ASKING = ("answer_by", "max_new_tokens", "letters", "calibrate", "abstain", "limit", "seed")
 _ORIGIN = {"pretrained", "assemble", "family", "max_target_tokens"}
 
 
-def public_name(name: str) -> str:
-    """A hub name as it is, and of a local folder only its own name."""
-    return Path(name).resolve().name if Path(name).is_dir() else name
-
-
-def model_card(backbone: Backbone, provenance: Provenance, form: str) -> str:
+def model_card(backbone: Backbone, provenance: Provenance, form: str, folder: Path) -> str:
+    """`folder` holds the rest of the export already."""
     config, tokens, trainings = backbone.config, backbone.tokens, provenance.trainings
     made_up = bool(trainings) and trainings[-1].info.made_up_labels
     causal = not backbone.language_model.config.is_encoder_decoder
@@ -54,12 +52,41 @@ def model_card(backbone: Backbone, provenance: Provenance, form: str) -> str:
         "end": [] if causal else around,
         "space": tokens.tokenizer.convert_tokens_to_ids(["▁"] if config.space_before_proxy else []),
         "stop_ids": sorted(tokens.stop_ids),
+        "files": ["a.jpg", "b.jpg", "query.jpg"],
+        "older_obstacle": _older_obstacle(backbone, folder),
+        "engines": _engines(backbone, folder, form),
+        "vllm_version": vllm.VERSION,
     }
     environment = Environment(
         loader=PackageLoader("mmicl.release", "."), undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters["text"] = markdown_text
     return environment.get_template("card.md.jinja").render(values) + "\n"
+
+
+def _older_obstacle(backbone: Backbone, folder: Path) -> str:
+    if (folder / "config.json").is_file():
+        return older_obstacle(json.loads((folder / "config.json").read_bytes()))
+    if isinstance(backbone, Chat):
+        return older_obstacle(backbone.tokens.processor.stock_config.to_dict(), is_whole=False)
+    return ""
+
+
+def _engines(backbone: Backbone, folder: Path, form: str) -> dict[str, dict[str, str]]:
+    """For each engine, its `command` or the `reason` why it gets none."""
+    if form == "small" or not isinstance(backbone, Chat):
+        return {}
+    commands: dict[str, Callable[[], str]] = {
+        "vLLM": lambda: vllm.command(backbone, folder, form),
+    }
+    engines = {}
+    for engine, command in commands.items():
+        try:
+            engines[engine] = {"command": command()}
+        except UserError as error:
+            engines[engine] = {"reason": str(error)}
+            note(f"The card gives no command for {engine}. {error}")
+    return engines
 
 
 def _chat_example(backbone: Chat, *, made_up: bool) -> dict[str, Any]:
@@ -75,7 +102,11 @@ def _chat_example(backbone: Chat, *, made_up: bool) -> dict[str, Any]:
     options = [f", {key}={value!r}" for key, value in processor.model_changes.items()]
     if bits:
         options.append(", quantization_config=bits")
+    more: dict[str, Any] = {"chat_template_kwargs": template.options} if template.options else {}
+    if template.needs_start(template.text(prompt)) and template.encode("", start=True):
+        more["add_special_tokens"] = True
     return {
+        "extra_body": more,
         "turns": [ascii(turn).replace("`", "\\x60") for turn in template.messages(prompt)],
         "thinking": "".join(f", {key}={value}" for key, value in template.options.items()),
         "ending": f" + {template.ending!r}" if template.ending else "",

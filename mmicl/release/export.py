@@ -1,11 +1,10 @@
 """Writing a model as a folder that others can load. An export checks itself before it is named."""
 
-import json
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from safetensors import SafetensorError
@@ -17,23 +16,25 @@ from mmicl.io.files import to_json, write_bytes, writing
 from mmicl.io.images.sets import ImageSet
 from mmicl.models import checkpoint as stored
 from mmicl.models import memory, weights
+from mmicl.models.backbone import Backbone
+from mmicl.models.chat.backbone import Chat
 from mmicl.models.chat.processor import probe_image
 from mmicl.models.config import ModelConfig
 from mmicl.models.features import FeatureStore
 from mmicl.models.hardware import choose_device, choose_dtype
-from mmicl.models.hub import fetch_base
+from mmicl.models.hub import adapter_base, fetch_base
 from mmicl.models.loading import LoadedModel, build_model, load_model
 from mmicl.models.lora import merge_lora, peft_config
 from mmicl.outputs.owning import check_new_folder, new_folder
 from mmicl.outputs.receipts import write_receipt
 from mmicl.predictors.loading import known_training_images
-from mmicl.release.card import model_card, public_name
-from mmicl.release.provenance import Provenance, figures_of, find_provenance
+from mmicl.release import portable
+from mmicl.release.card import model_card
+from mmicl.release.provenance import Provenance, figures_of, find_provenance, public_name
 
 Form = Literal["full", "small", "adapter"]
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
 """On log-probabilities, between the trained model and its export."""
-_LARGEST_SETTINGS_FILE = 1 << 20
 
 
 @contextmanager
@@ -63,7 +64,7 @@ def export(
         config = trained.model
     else:
         config, base = source, fetch_base(source.pretrained) if source.pretrained else None
-        trained = stored.read_export(base.folder) if base else None
+        trained = stored.read_export(base.folder) if base and not base.is_adapted else None
         provenance = Provenance(
             None, [], figures_of(results, trained.fingerprint if trained else "")
         )
@@ -75,12 +76,12 @@ def export(
     origin = checkpoint or (base.folder if base else None)
     images = known_training_images(origin) if origin else ImageSet()
     if precision == "auto":  # Trained weights are saved in fp32, and this loses none of them.
-        precision = "bf16" if base and "bfloat16" in base.read().values() else "fp32"
+        in_bf16 = base and not base.is_adapted and "bfloat16" in base.read().values()
+        precision = "bf16" if in_bf16 else "fp32"
     dtype = choose_dtype(precision, torch.device("cpu"))
 
     with export_folder(out) as folder:
         model = _loaded(checkpoint, config, dtype)
-        write_bytes(folder / "README.md", model_card(model.backbone, provenance, form).encode())
         listed = {"training_images": stored.write_training_images(folder, images)}
         if checkpoint and form != "full":
             _write_small(checkpoint, folder, listed)
@@ -88,7 +89,9 @@ def export(
                 _write_adapter(model, folder)
         else:
             _write_full(model, trained and trained.model_copy(update=listed), folder, dtype)
-        _drop_local_paths(folder)
+        portable.drop_local_paths(folder)
+        card = model_card(model.backbone, provenance, form, folder)
+        write_bytes(folder / "README.md", card.encode())
         del model
         expected = _scores(_loaded(checkpoint, config, dtype), dtype)
         if form == "full":
@@ -97,7 +100,9 @@ def export(
             reloaded = _scores(_loaded(folder, config, dtype), dtype)
         if not (gap := float((reloaded - expected).abs().max())) <= TOLERANCE[dtype]:
             raise TrainingError(f"The export's scores are off by {gap:.3g}, so it was not kept.")
-        write_receipt(folder, [path.name for path in folder.glob("*.safetensors")])
+        write_receipt(
+            folder, [str(path.relative_to(folder)) for path in folder.rglob("*.safetensors")]
+        )
     return gap
 
 
@@ -119,6 +124,8 @@ def _write_full(
 ) -> None:
     merge_lora(model.backbone)
     weights.cast(model.backbone, torch.device("cpu"), dtype).save_stock(folder)
+    portable.rewrite_model(folder)
+    portable.rewrite_processor(folder, _tokenizer_folder(model.backbone))
     origin = {"pretrained", "assemble", "lora", "quantization", "max_target_tokens"}
     settings = model.backbone.config.model_dump(mode="json", exclude=origin, exclude_defaults=True)
     kept = {"fingerprint", "trained_classes", "made_up_labels", "training_images"}
@@ -127,6 +134,11 @@ def _write_full(
         version=stored.version_for(model.backbone.config), settings=settings, **facts
     )
     write_bytes(folder / stored.EXPORT_INFO, to_json(record.model_dump()))
+
+
+def _tokenizer_folder(backbone: Backbone) -> Path | None:
+    """Where the files of its tokenizer are. A BLIP model's has gained tokens, so it has none."""
+    return backbone.tokens.processor.base.folder if isinstance(backbone, Chat) else None
 
 
 def _write_small(checkpoint: Path, folder: Path, changes: dict[str, str]) -> None:
@@ -149,6 +161,11 @@ def _write_adapter(model: LoadedModel, folder: Path) -> None:
         raise UserError(
             "An adapter holds LoRA and the projection, over a pretrained base. Use --form small."
         )
+    if adapter_base(config.pretrained):
+        raise UserError(
+            f"This run started from the peft adapter {config.pretrained}, which peft cannot take "
+            "as a base. Use --form full or small."
+        )
     tensors = {
         name.removeprefix(backbone.stock_prefix).replace(".default.", "."): tensor
         for name, tensor in model.own_weights.items()
@@ -162,26 +179,9 @@ def _write_adapter(model: LoadedModel, folder: Path) -> None:
     settings.base_model_name_or_path = public_name(config.pretrained)
     settings.save_pretrained(folder)
     backbone.save_processor(folder)
+    portable.rewrite_processor(folder, _tokenizer_folder(backbone))
     named = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
     save_file(named, folder / "adapter_model.safetensors")
-
-
-def _drop_local_paths(folder: Path) -> None:
-    """transformers notes in its settings files where it loaded them from."""
-
-    def cleaned(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        return {
-            key: cleaned(item)
-            for key, item in value.items()
-            if not (isinstance(item, str) and item and key.endswith(("name_or_path", "_file")))
-            or key == "base_model_name_or_path"
-        }
-
-    for path in folder.rglob("*config.json"):
-        if path.stat().st_size < _LARGEST_SETTINGS_FILE:
-            write_bytes(path, to_json(cleaned(json.loads(path.read_bytes()))))
 
 
 @torch.no_grad()

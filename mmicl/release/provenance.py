@@ -31,6 +31,11 @@ class Provenance:
     results: list[dict[str, Any]]
 
 
+def public_name(name: str) -> str:
+    """A hub name as it is, and of a local folder only its own name."""
+    return Path(name).resolve().name if Path(name).is_dir() else name
+
+
 def find_provenance(source: Path, results: Sequence[Path]) -> Provenance:
     """`source` is a run, a checkpoint or a recipe's output. Refuses what is not trained."""
     checkpoint = stored.find_checkpoint(source)

@@ -15,7 +15,9 @@ import mmicl
 from helpers import image, save_image, save_json, save_text
 from jobs import StopAfter, model_words, run
 from mmicl.episodes.prompt import Image, Prompt, Role, declare, join_text
+from mmicl.episodes.replies import Decoding
 from mmicl.io.images.bank import ImageBank
+from mmicl.models.running.loop import Arrival, write
 from mmicl.release import export as release
 from tiny_models import FAMILIES, saved_model
 
@@ -96,9 +98,10 @@ def assert_stock_processor_and_generate_agree(folder, live):
         firsts.append(output.logits[0][0].log_softmax(-1)[:200])
         with torch.no_grad():
             ours = live.backbone(inputs, [[[token] for token in range(200)]])[0]
-            reply = live.backbone.generate(inputs, 4)[0]
+            writer = live.writer(0, inputs.prompts[0], Decoding(4), None)
+            write(live.backbone.batch(), iter([Arrival({0: writer}, live.backbone.embed(inputs))]))
         torch.testing.assert_close(firsts[-1], ours, atol=1e-4, rtol=1e-4)
-        assert tokens.decode(output.sequences[0, -len(output.logits) :].tolist()) == reply
+        assert tokens.decode(output.sequences[0, -len(output.logits) :].tolist()) == writer.reply
     assert not torch.allclose(*firsts, atol=1e-3)
 
 
