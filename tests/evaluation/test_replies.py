@@ -224,7 +224,7 @@ def test_a_reply_that_its_file_marks_as_cut_is_no_answer(score):
     assert score("id,prediction,finish_reason\n1,Paris,length\n2,Lima,stop\n") == 50
 
 
-def test_an_answer_in_json_counts_whole_where_the_truth_is_json():
+def test_every_field_counts_where_the_truth_is_json():
     assert credit("table", '{"answer": "a", "n": 1}', '{"answer": "a", "n": 2}') == 0.5
 
 

@@ -16,7 +16,7 @@ from mmicl.episodes.schemas import canonical, structured
 from mmicl_eval.metrics import fields
 from mmicl_eval.metrics.fields import Field
 from mmicl_eval.metrics.questions import Item, Prediction
-from mmicl_eval.metrics.replies import without_reasoning
+from mmicl_eval.metrics.replies import own_turn, without_reasoning
 from mmicl_eval.metrics.scores import Metrics, Scores, accuracy, ratio, states_truth
 
 MAX_FIELDS_LISTED = 40
@@ -74,7 +74,8 @@ def score(items: Sequence[Item]) -> Scores:
     pairs = [_closest_texts(prediction) for prediction in firsts]
     columns = {"accuracy": (base.values, np.ones(len(items)))} | _text_columns(pairs, is_open)
     if not is_open.all() or not _are_long(firsts):
-        return replace(base, measure=_scores(columns, base.answers).measure)
+        more = _scores(columns, base.answers)
+        return replace(base, measure=more.measure, shares=more.shares)
     return _scores({"similarity": columns["similarity"]} | columns, base.answers)
 
 
@@ -93,7 +94,11 @@ def _scores(columns: Columns, answers: list[str | None]) -> Scores:
 
     headline = next(iter(columns))
     values, counts = columns[headline]
-    shares = {name: True for name, (c, _) in columns.items() if np.isin(c, (0, 1)).all()}
+    shares = {
+        name: counted > 0
+        for name, (credits, counted) in columns.items()
+        if np.isin(credits, (0, 1)).all() and name != "character_error_rate"
+    }
     whole = columns["accuracy"][0] == 1
     rule = _RULES.get(headline, "")
     return Scores(values, answers, measure, shares=shares, counts=counts, whole=whole, rule=rule)
@@ -161,7 +166,7 @@ def _closest_texts(prediction: Prediction) -> tuple[str, str]:
     written = "" if prediction.cut else without_reasoning(prediction.reply or "")
     pairs = (
         (_one_spelling(reply), _one_spelling(truth))
-        for reply in dict.fromkeys((prediction.said, written))
+        for reply in dict.fromkeys((prediction.said, written, own_turn(written)))
         for truth in prediction.truths
     )
     return max(pairs, key=lambda pair: Levenshtein.normalized_similarity(*pair))

@@ -212,17 +212,13 @@ class Reading:
 
     def _settle_answers(self, row: TableRow) -> Answers:
         """Rows that name their demonstrations may each teach another order of keys."""
-        meaning, form = self._meaning, self._layout.answer_form
-        rows = chain([row], islice(self._ahead(), ROWS_SEEN - 1))
-        first = [dict.get(each.cells, meaning.named["answer"]) for each in rows]
-        if "options" in meaning.named and any(isinstance(answer, str) for answer in first):
+        named, form = self._meaning.named, self._layout.answer_form
+        rows = [row, *islice(self._ahead(), ROWS_SEEN - 1)]
+        cells = [dict.get(each.cells, named["answer"]) for each in rows]
+        if "options" in named and any(isinstance(answer, str) for answer in cells):
             form = form or "text"  # An option is text, whatever it looks like.
-        return Answers(form, first, order_keys=not self._names_demonstrations(row))
-
-    def _names_demonstrations(self, row: TableRow) -> bool:
-        rows = chain([row], islice(self._ahead(), ROWS_SEEN - 1))
-        key = self._meaning.named.get("demonstrations", "demonstrations")
-        return any(dict.get(each.cells, key) not in (None, "") for each in rows)
+        fixed = "demonstrations" in named or any("demonstrations" in each.cells for each in rows)
+        return Answers(form, cells, order_keys=not fixed)
 
     def _hot_classes(self, row: TableRow) -> tuple[str, ...]:
         marks = {key: text_of(row.cells.get(key)).lower() for key in self._meaning.one_hot}
