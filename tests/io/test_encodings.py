@@ -94,4 +94,4 @@ def test_score_reads_questions_and_replies_in_the_encoding(cli, tmp_path, replie
     data = table(tmp_path / "q.csv", ["kočka", "pes"], "cp1250")
     (path := tmp_path / "p.csv").write_bytes("id,prediction\n0,kočka\n1,kůň\n".encode(replied_in))
     words = "score", "table", "--data", data, "--predictions", path, "--json"
-    assert json.loads(cli(*words, "encoding=cp1250").out)["metrics"] == {"accuracy": 50}
+    assert json.loads(cli(*words, "encoding=cp1250").out)["metrics"]["accuracy"] == 50

@@ -23,7 +23,8 @@ class ImageSource:
     frame: tuple[int, int] | None = None
     """Frame `i` of `n`, counted from 0, spread evenly over a video."""
     name: str = field(default="", compare=False)
-    """What the text calls a crop when it is not shown, such as "person"."""
+    """What the text calls a crop when it is not shown, such as "person". Of a query to answer,
+    its path as the table writes it."""
     origin: str = field(default="", compare=False)
     """The file that it is a copy of, if that is known. Its folders may name a split."""
 

@@ -30,7 +30,7 @@ class TableSettings(OwnFiles, MayBeClasses):
     """What every answer is: `text`, even if it looks like JSON; an `object`; or a `list`, so that
     a list is one answer and not several right ones. Default: what most answers are."""
     unlabelled: bool = False
-    """Read rows without answers too, as `mmicl classify` reads its queries."""
+    """Read rows without answers too, as `mmicl classify` and `predict` read their queries."""
 
     @field_validator("columns")
     @classmethod

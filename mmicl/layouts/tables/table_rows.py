@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import chain, compress, islice, takewhile, tee
 from pathlib import Path
@@ -117,7 +118,7 @@ class Reading:
         else:
             fields = self._asked(row, cells, images, numbers, answers)
         name = text_of(cells.get("id")) or default_id
-        if layout.unlabelled:
+        if layout.unlabelled and layout.classes:
             name = text_of(cells["image"]) if is_path(cells.get("image")) else row.where
         return Row(
             row.where,
@@ -347,7 +348,8 @@ class Reading:
         return tuple(images), list(values)
 
     def _image(self, value: Any, split: str | None) -> ImageSource:
-        return self._layout.image(value, self._folder, self._other_folders(split))
+        image = self._layout.image(value, self._folder, self._other_folders(split))
+        return replace(image, name=value) if self._layout.unlabelled and is_path(value) else image
 
     def _shared(self, row: TableRow, value: Any) -> Any:
         """VLMEvalKit embeds an image once. Later rows give the `index` of that row instead."""
