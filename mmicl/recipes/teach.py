@@ -57,7 +57,8 @@ class Teach(Recipe):
     retention: Settings = {}
     """Ordinary questions, before and after. `benchmark` and `data` may name others."""
     suite: Settings | None = None
-    """`config` names a suite to run on --data before and after; the other keys change it."""
+    """`config` names a suite to run on --data before and after; the other keys change it. Its
+    data under `rules/` and `documents/` is what the recipe generates, if it does."""
 
     @field_validator("phases", "sources", "curves")
     @classmethod
