@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 from mmicl.io.config import merge, parse_overrides
 from mmicl.io.errors import PATH_ERRORS, UserError, shorten
 from mmicl.io.files import Folder
+from mmicl.io.jsonfiles import parse_json, read_json
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -93,6 +94,19 @@ def as_choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         *others, last = choices
         raise wrong_type(name, value, f"{', '.join(others)} or {last}")
+    return value
+
+
+def as_schema(value: object) -> Mapping[str, Any] | None:
+    """A JSON Schema, from a mapping, its text or its file. `None` stays."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = parse_json(value, "schema")
+    elif isinstance(value, str | os.PathLike):
+        if not os.path.isfile(value):  # noqa: PTH113 - Path.is_file raises for a long name
+            raise UserError(f"schema: {value} does not exist. Give a JSON Schema, or its file.")
+        value = read_json(Path(value))
+    if value is not None and not isinstance(value, Mapping):
+        raise wrong_type("schema", value, "a JSON Schema: an object, its text or its file")
     return value
 
 

@@ -1,6 +1,5 @@
 """Answering images, or a table that has no answers."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from mmicl.api.arguments import PathLike, Settings, as_text, gather, workflow, wrong_type
+from mmicl.api.arguments import PathLike, Settings, as_schema, as_text, gather, workflow
 from mmicl.api.in_memory import Data, as_path
 from mmicl.api.shared.answering import Answerer, Query, queries_of
 from mmicl.api.shared.inputs import ReaderSettings, open_inputs, own_paths
@@ -23,7 +22,6 @@ from mmicl.episodes.records import ImageRef, Template
 from mmicl.episodes.replies import Decoding
 from mmicl.io.config import validate
 from mmicl.io.errors import UserError, note
-from mmicl.io.jsonfiles import read_json
 from mmicl.io.progress import Progress
 from mmicl.layouts.tables.answers import AnswerForm
 from mmicl.predictors.base import Predictor
@@ -111,10 +109,10 @@ def predict(
     """Answer images or a table's rows, or carry on with that, as `mmicl predict` does.
 
     `images` is a path or a table in memory, or a list of paths or images. `schema` is a JSON
-    Schema, or its file, that takes the place of the examples' own.
+    Schema, its text or its file. It takes the place of the examples' own.
     """
     values = gather(overrides, settings)
-    schema = _read_schema(values.pop("schema", None) if schema is None else schema)
+    schema = as_schema(values.pop("schema", None) if schema is None else schema)
     config = validate(Predicting, values)
     file = None if out is None else PredictionFile(Path(as_text("out", out)))
     chosen = find_model(model, values)
@@ -162,16 +160,6 @@ def _answer(
     if file:
         file.write(rows, answerer.unused, list((answerer.schema or {}).get("properties", ())))
     return rows
-
-
-def _read_schema(given: Any) -> Mapping[str, Any] | None:
-    if isinstance(given, str | os.PathLike):
-        if not Path(given).is_file():
-            raise UserError(f"schema: {given} does not exist. Give a JSON Schema's file.")
-        given = read_json(Path(given))
-    if given is not None and not isinstance(given, Mapping):
-        raise wrong_type("schema", given, "a JSON Schema as an object, or the file of one")
-    return given
 
 
 def _read_examples(path: str, config: Predicting, sources: list[Path]) -> ExampleSet | None:

@@ -35,7 +35,7 @@ def predict(
         typer.Option(help="Examples before each query.  [default: all up to 8, else 4 nearest]"),
     ] = None,
     schema: Annotated[
-        Path | None, typer.Option(help="A JSON Schema's file.  [default: the examples' schema]")
+        str | None, typer.Option(help="A JSON Schema, or its file.  [default: the examples']")
     ] = None,
     seed: Seed = None,
     as_json: Json = False,

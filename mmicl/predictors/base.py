@@ -183,9 +183,10 @@ class Predictor(ABC):
         from mmicl.ways import asking, parts
 
         way = self.way if examples is None else parts.way_with(examples, self.way)
-        settings = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p}
-        settings |= {"top_k": top_k, "seed": seed, "stop": stop, "schema": schema}
-        decoding = asking.decoding_of(self, way, **settings)
+        sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
+        decoding = asking.decoding_of(
+            self, way, max_new_tokens=max_new_tokens, stop=stop, schema=schema, **sampling
+        )
         decoding.refuse_without_effect()
         self.check(decoding)
         bank = ImageBank()

@@ -13,6 +13,7 @@ from mmicl.models.checkpoint import (
     INFO,
     TRAINING_IMAGES,
     WAY_INFO,
+    WAY_MODEL,
     find_checkpoint,
     is_ours,
     lineage,
@@ -22,7 +23,7 @@ from mmicl.models.checkpoint import (
     trained_config,
 )
 from mmicl.models.config import ModelConfig
-from mmicl.models.hub import SETTINGS, fetch_base, fetch_folder
+from mmicl.models.hub import SETTINGS, adapter_base, fetch_base, fetch_folder
 from mmicl.predictors.base import Predictor
 from mmicl.shards.streaming import open_dataset
 from mmicl.ways.folder import EXAMPLES, find_way, read_way
@@ -72,7 +73,7 @@ def locate_way(name: str) -> Way | None:
         return way
     if check_local(name) or not (fetch_folder(name, patterns=SETTINGS) / WAY_INFO).is_file():
         return None
-    folder = fetch_folder(name, patterns=[*SETTINGS, f"{EXAMPLES}/*"])
+    folder = fetch_folder(name, patterns=[*SETTINGS, f"{EXAMPLES}/*", f"{WAY_MODEL}/*"])
     way = read_way(folder)
     return replace(way, model=name) if Path(way.model) == folder else way
 
@@ -84,6 +85,11 @@ def _is_preset(name: str) -> bool:
 def model_config(name: str, checkpoint: Path | None, changes: dict[str, Any]) -> ModelConfig:
     """The settings of a checkpoint, a preset or a stock model, with a user's changes."""
     if not checkpoint:
+        if "pretrained" in changes and not _is_preset(name) and adapter_base(name):
+            raise UserError(
+                f"model.pretrained would take the place of the peft adapter {name}. To move its "
+                "base, change base_model_name_or_path in its adapter_config.json."
+            )
         own = {"extends" if _is_preset(name) else "pretrained": name}
         return validate(ModelConfig, merge(own, changes), "model")
     info = read_info(checkpoint)
@@ -100,6 +106,8 @@ def training_images_of(name: str) -> ImageSet:
     """The images that a checkpoint or an export was trained on. It needs no torch."""
     if is_endpoint(name) or _is_preset(name):
         return ImageSet()
+    if not check_local(name) and (base := adapter_base(name)):
+        return training_images_of(base)
     folder = check_local(name) or fetch_folder(name, patterns=[*SETTINGS, TRAINING_IMAGES])
     return known_training_images(folder)
 

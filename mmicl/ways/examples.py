@@ -26,6 +26,8 @@ class ExampleSet:
     images: ImageBank = field(default_factory=ImageBank)
     files: Mapping[str, Path] = field(default_factory=dict)
     """Where a way's folder holds each image, by its hash."""
+    stored_listing: bytes = b""
+    """As it was read, so that its digest holds however a later release writes a sample."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -71,7 +73,7 @@ class ExampleSet:
                 files[image.hash] = file
                 images.add_checked(image.hash, file, pixels)
             samples.append(example.sample)
-        return cls(samples, images, files)
+        return cls(samples, images, files, (folder / LISTING).read_bytes())
 
     def write(self, folder: Path) -> None:
         """Images that another way holds already take no more room, where links are possible."""
@@ -98,6 +100,8 @@ class ExampleSet:
 
     @cached_property
     def _listing(self) -> bytes:
+        if self.stored_listing:
+            return self.stored_listing
         pixels = {digest: self.images.pixel_hash(digest) for digest in self._hashes}
         return to_json_lines(listing_record(sample, pixels) for sample in self.samples)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_serializer, field_validator
 
 from mmicl.episodes.replies import REPLY_TOKENS
 from mmicl.episodes.selection import SelectionConfig
@@ -23,7 +23,7 @@ from mmicl.models.config import ModelConfig
 from mmicl.outputs.owning import new_folder
 from mmicl.outputs.receipts import RECEIPT
 from mmicl.ways.examples import ExampleSet
-from mmicl.ways.way import Method, Way, WaySettings, make_way
+from mmicl.ways.way import Method, Way, WaySettings, make_way, selection_settings
 
 FORMAT = "mmicl-way"
 EXAMPLES = "examples"
@@ -57,6 +57,10 @@ class _Record(WaySettings):
                 "that setting with each command"
             )
         return selection
+
+    @field_serializer("selection")
+    def _as_it_decides(self, selection: SelectionConfig | None) -> dict[str, Any] | None:
+        return selection_settings(selection)
 
     @field_validator("model")
     @classmethod

@@ -117,7 +117,7 @@ class Way:
         way = self if examples is None else self._with_facts_of(examples)
         own: dict[str, Any] = {"question": way.question, "template": way.template, "seed": way.seed}
         if self.shots or self.examples:
-            own["selection"] = self.selection and self.selection.model_dump(exclude_defaults=True)
+            own["selection"] = selection_settings(self.selection)
             own["shots"] = self.shots if examples is None else min(self.shots, len(examples))
         if isinstance(settings.get("selection"), str) or not self.shots:
             own.pop("selection", None)
@@ -129,7 +129,7 @@ class Way:
     def fingerprint(self) -> str:
         """Changes whenever one model would be asked something else."""
         texts = [self.method, self.question, self.template, self.task, self.schema, self.labels]
-        choice = [self.shots, self.selection and self.selection.model_dump(), self.seed]
+        choice = [self.shots, selection_settings(self.selection), self.seed]
         return fingerprint([texts, choice, self.examples.digest])
 
     def _with_settings(self, values: Mapping[str, Any]) -> "Way":
@@ -186,7 +186,7 @@ class Way:
     @cached_property
     def _chooser(self) -> ExampleChooser:
         samples = [self.with_question(sample) for sample in self.examples.samples]
-        return ExampleChooser(replace(self.examples, samples=samples), self.selection)
+        return ExampleChooser(ExampleSet(samples, self.examples.images), self.selection)
 
     def with_question(self, sample: Sample) -> Sample:
         """A sample that has no question of its own is asked the way's."""
@@ -204,6 +204,14 @@ class Way:
         if task == "caption" and query.question:  # The question says what to write.
             task = "plain"
         return usual_template(replace(query, task=task))
+
+
+def selection_settings(selection: SelectionConfig | None) -> dict[str, Any] | None:
+    """Those that decide the choice. Its encoders are named, so that no new default changes it."""
+    if not selection:
+        return None
+    encoders = dict(zip(("image_encoder", "text_encoder"), selection.encoders, strict=False))
+    return {"method": selection.method} | encoders | selection.model_dump(exclude_defaults=True)
 
 
 def closed_labels(answers: Sequence[Sequence[str]]) -> tuple[str, ...]:

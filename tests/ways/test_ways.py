@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 import mmicl
 from fakes import Fake
-from helpers import question_rows, save_image, save_table, tinted
+from helpers import question_rows, save_image, save_json, save_table, tinted
 from mmicl import UserError
 from mmicl.episodes.formats import Format, family_wording
 from mmicl.episodes.records import ImageRef, Sample
@@ -165,6 +166,36 @@ def test_the_classifier_answers_as_classify_and_is_not_asked_its_examples(tmp_pa
     assert mmicl.load(tmp_path / "way").generate([[path] for path in unseen]) == expected
     with pytest.raises(UserError, match="no demonstrations to change"):
         mmicl.audit("demos", "table", tmp_path / "way", queries, tmp_path / "audit")
+
+
+def test_the_classifier_is_not_asked_about_its_examples_groups(tmp_path):
+    rows = [{"image": f"{n}.png", "label": "ab"[n % 2], "group": f"g{n // 2}"} for n in range(8)]
+    examples = save_table(tmp_path / "train.csv", rows[:5])
+    write_way(tmp_path / "way", "tiny", examples, method="classifier")
+    test = save_table(tmp_path / "test.csv", rows[5:])
+    mmicl.evaluate("table", tmp_path / "way", test, tmp_path / "out")
+    assert [row["id"] for row in predictions(tmp_path / "out")] == ["1", "2"]
+
+
+def test_a_recipe_stands_for_the_way_that_it_chose(tmp_path):
+    table = receipts(tmp_path / "train.jsonl", 3)
+    write_way(tmp_path / "out/ways/best", "", table, method="nearest_example")
+    record = {"format": "mmicl-recipe", "version": 1, "model": "ways/best"}
+    save_json(tmp_path / "out/recipe.json", record)
+    answer = mmicl.ask([tinted(COLOURS["green"], 7)], tmp_path / "out")
+    assert json.loads(answer.text) == {"shop": "green", "total": "1.00"}
+
+
+def test_stored_ways_and_their_saved_answers_open(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "stored/v1-way", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    way = mmicl.load("way").way
+    assert (way.question, way.shots, way.selection.method) == ("Read.", 2, "random")
+    assert [json.loads(each.answers[0])["shop"] for each in way.examples.samples] == [*"ABC"]
+    assert way.schema["properties"]["total"] == {"type": "number"}
+    monkeypatch.setattr("mmicl.predictors.nearest._last_answer", lambda _: pytest.fail("Asked."))
+    rows = mmicl.predict("query.png", "nearest", "answers.jsonl").rows
+    assert [row["prediction"] for row in rows] == [{"shop": "A", "total": 0}]
 
 
 def test_an_audit_changes_the_ways_own_demonstrations(tmp_path):

@@ -104,7 +104,7 @@ class Table(Published):
             f"{path} has no answers, so nothing is scored. mmicl predict answers such a table "
             "into one file."
         )
-        own_splits = None if split == "test" else []  # All its rows are asked, as a test's.
+        own_splits: list[Split] | None = None if split == "test" else []  # All are a test's.
         return source.questions(splits=own_splits, as_split="test", unlabelled=True)
 
     def rows(self, path: str, split: Split) -> Rows:

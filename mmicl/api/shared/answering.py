@@ -1,8 +1,7 @@
 """Answering a stream of queries in one way. A bad one gets its error, and the rest go on."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -14,7 +13,7 @@ from mmicl.api.shared.predictions import PredictionFile
 from mmicl.classifier.examples import AnyImage, add_image
 from mmicl.episodes.records import ImageRef, Sample
 from mmicl.episodes.replies import CutReply, Decoding
-from mmicl.episodes.schemas import Schema, canonical, json_in
+from mmicl.episodes.schemas import canonical, json_in
 from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint
 from mmicl.io.images.bank import ImageBank
@@ -102,6 +101,7 @@ class Answerer:
         is_gpu = self._predictor.settings.get("device") == "cuda"
         size = (GPU_CHUNK if is_gpu else CPU_CHUNK) * self._predictor.copies
         self.unused, waiting = set(file.saved if file else ()), iter(queries)
+        self._has_answered = bool(self.unused)
         while chunk := list(islice(waiting, size)):
             for query, answer in zip(chunk, self._answer_chunk(chunk, file), strict=True):
                 yield query.columns | self._columns(answer)
@@ -117,7 +117,7 @@ class Answerer:
                 answers[str(number)] = Answer(None, error=str(error))
                 continue
             keys.append(key := fingerprint(replace(sample, id="").to_dict()))
-            if key in saved:
+            if len(saved.get(key, ())) == len(Answer._fields):
                 answers[key] = Answer(*saved[key])
             else:
                 new[key] = sample
@@ -125,7 +125,8 @@ class Answerer:
         if file:
             file.add({key: answer for key, answer in asked.items() if not answer.error})
         self.unused.difference_update(keys)
-        return [(answers | asked)[key] for key in keys]
+        answers |= asked
+        return [answers[key] for key in keys]
 
     def _ask(self, samples: list[Sample], bank: ImageBank) -> list[Answer]:
         posed, answers = dict[int, Posed](), dict[int, Answer]()
@@ -135,7 +136,9 @@ class Answerer:
             except UserError as error:
                 answers[row] = Answer(None, error=str(error))
         if samples and not self._has_answered:
-            _refuse_if_too_long(list(posed.values()), len(samples))
+            if not posed:  # The model's limits are to blame, and not one row.
+                raise UserError(answers[0].error)
+            _refuse_if_emptied(list(posed.values()))
             self._has_answered = True
         self.shortened += sum(each.dropped > 0 for each in posed.values())
         replies = answer_all(self._predictor, list(posed.values()), bank, self._decoding)
@@ -166,8 +169,9 @@ def _opened(query: Query, bank: ImageBank) -> Sample:
     return replace(query.sample, id=query.sample.id or name, images=images)
 
 
-def _refuse_if_too_long(posed: Sequence[Posed], count: int) -> None:
+def _refuse_if_emptied(posed: Sequence[Posed]) -> None:
     """The first queries stand for all."""
+    count = len(posed)
     emptied = sum(each.dropped > 0 and not each.examples for each in posed)
     if emptied > count / 2:
         raise UserError(
@@ -176,11 +180,10 @@ def _refuse_if_too_long(posed: Sequence[Posed], count: int) -> None:
         )
 
 
-def _value_in(reply: str, schema: Schema) -> Any:
+def _value_in(reply: str, schema: Mapping[str, Any]) -> Any:
     """The JSON of a reply, which a model that was not held to it may have wrapped in words."""
-    with suppress(UserError):
-        if "properties" not in schema and schema.get("type") not in ("object", "array"):
-            return json.loads(canonical(parse_json(reply, "the reply", numbers_as_text=True)))
-    if (value := json_in(reply, list if schema.get("type") == "array" else dict)) is None:
-        raise UserError("the reply holds no JSON")
-    return json.loads(canonical(value))
+    if wanted := {"object": dict, "array": list}.get(str(schema.get("type"))):
+        if (value := json_in(reply, wanted)) is None:
+            raise UserError("the reply holds no JSON")
+        return json.loads(canonical(value))
+    return json.loads(canonical(parse_json(reply, "the reply", numbers_as_text=True)))
