@@ -65,7 +65,7 @@ def ask(
     else:
         labels = [[*map(e.shown, row)] for e, row in zip(episodes, names, strict=True)]
         replies = _replies(predictor, prompts, labels, images)
-        shares = [_named(reply, row) for reply, row in zip(replies, labels, strict=True)]
+        shares = [named_in(reply, row) for reply, row in zip(replies, labels, strict=True)]
     if lost := sum(not sum(row) > 0 for row in shares):
         note(
             f"{lost} of the model's {len(shares)} answers name no label, or do not end. "
@@ -144,12 +144,17 @@ def _episode(predictor: Predictor, examples: Examples, query: str, rows: Sequenc
     if predictor.made_up_labels:
         words = made_up_labels(names, "train", rng)
         return Episode(sample("query", query), tuple(shown), TERSE, words)
-    listing = "" if predictor.scores_any_text else f"Answer with one of: {', '.join(names)}."
+    listing = "" if predictor.scores_any_text else ask_for_one_of(names)
     template = builtin_templates()["classification"][0]
     return Episode(sample("query", query), tuple(shown), template, instruction=listing)
 
 
-def _named(reply: str, labels: Sequence[str]) -> list[float]:
+def ask_for_one_of(labels: Sequence[str]) -> str:
+    """What tells a model that cannot score them which answers there are."""
+    return f"Answer with one of: {', '.join(labels)}."
+
+
+def named_in(reply: str, labels: Sequence[str]) -> list[float]:
     """1 for the label that a reply is, or for the only one that it holds. Otherwise all 0."""
     if isinstance(reply, CutReply):
         return [0.0] * len(labels)

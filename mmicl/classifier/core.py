@@ -1,7 +1,7 @@
 """The classifier: frozen features give a shortlist and their evidence, and the model votes."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,8 @@ from mmicl.io.progress import Progress
 from mmicl.predictors.base import Predictor
 
 CHUNK = 32
-METHOD = 1
+EXAMPLES_FOR_HALF_TRUST = 20
+METHOD = 2
 """Raise it whenever the same examples and model would give other answers."""
 
 
@@ -50,8 +51,13 @@ class Classifier:
     """Labels images from labelled examples. Any thread may call it."""
 
     def __init__(
-        self, predictor: Predictor, examples: Examples, config: ClassifierConfig | None = None
+        self,
+        predictor: Predictor,
+        examples: Examples,
+        config: ClassifierConfig | None = None,
+        between_steps: Callable[[], None] = lambda: None,
     ) -> None:
+        """`between_steps` is called while it learns the examples, and ends that by raising."""
         self._predictor, self.examples = predictor, examples
         self.config = config or ClassifierConfig()
         self._lock = threading.Lock()
@@ -60,6 +66,7 @@ class Classifier:
         parts = []
         with Progress("Encoding examples", len(hashes)) as progress:
             for start in range(0, len(hashes), CHUNK):
+                between_steps()
                 parts.append(self._features(hashes[start : start + CHUNK], images))
                 progress.advance(len(parts[-1]))
         self._vectors, mixtures = np.vstack(parts), self._features.mixtures()
@@ -69,7 +76,7 @@ class Classifier:
         self._ridge = Ridge.tune(self._vectors, classes, self._folds, mixtures)
         self.threshold = self._choose_threshold()
         """Below this familiarity, an image is "none of these"."""
-        self.share, self._reason = self._choose_share()
+        self.share, self._reason = self._choose_share(between_steps)
         """The model's share of the vote."""
 
     @property
@@ -159,15 +166,26 @@ class Classifier:
         return [int(rows[shot]) for shot in shots for rows in ranked if shot < len(rows)]
 
     def _choose_threshold(self) -> float:
-        """A little below the familiarity that 95% of the examples have among the others."""
-        nearest = []
-        for start in range(0, min(len(self._vectors), 64 * CHUNK), 8 * CHUNK):  # A fair sample.
-            likeness = self._likeness(self._vectors[start : start + 8 * CHUNK])
-            np.fill_diagonal(likeness[:, start:], -1)
-            nearest += likeness.max(1).tolist()
-        return float(np.clip(0.95 * np.quantile(nearest, 0.05), *self._features.familiar))
+        """Between the familiarity that examples have among other labels', and among all others.
 
-    def _choose_share(self) -> tuple[float, str]:
+        A few examples may be alike by chance, so the fewer there are, the nearer the first.
+        """
+        classes, among_all, among_other_labels = self.examples.classes, [], []
+        for start in range(0, min(len(classes), 64 * CHUNK), 8 * CHUNK):  # A fair sample.
+            rows = slice(start, start + 8 * CHUNK)
+            likeness = self._likeness(self._vectors[rows])
+            np.fill_diagonal(likeness[:, start:], -1)
+            among_all += likeness.max(1).tolist()
+            likeness[classes[rows, None] == classes] = -1
+            among_other_labels += likeness.max(1).tolist()
+        # Each is a little below what 95% of the examples reach.
+        levels = 0.95 * np.quantile([among_other_labels, among_all], 0.05, axis=1)
+        least, most = self._features.familiar
+        cautious, strict = np.maximum(levels, least)
+        trust = len(classes) / (len(classes) + EXAMPLES_FOR_HALF_TRUST)
+        return float(min(cautious + trust * (strict - cautious), most))
+
+    def _choose_share(self, between_steps: Callable[[], None]) -> tuple[float, str]:
         """Test the model on the left-out examples about which the features are least sure."""
         if self.config.context is not None:
             return self.config.context, "as set"
@@ -190,6 +208,7 @@ class Classifier:
         votes = []
         with Progress("Testing the model", len(queries)) as progress:
             for start in range(0, len(queries), 8):
+                between_steps()
                 some = queries[start : start + 8]
                 votes += [vote.shares for vote in self._ask(some, self.examples.images)]
                 progress.advance(len(some))

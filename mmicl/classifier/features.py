@@ -81,7 +81,7 @@ def _dinov2(name: str, base: Base, device: str) -> Features:
     def compute(hashes: Sequence[str], images: ImageLoader) -> np.ndarray:
         return np.stack([each.numpy() for each in store.get(hashes, images)])
 
-    return Features(f"{name} with colours and edges", base.revision, widths, compute, (0.4, 0.75))
+    return Features(f"{name} with colours and edges", base.revision, widths, compute, (0.33, 0.75))
 
 
 def _own(predictor: Predictor, sample: str, images: ImageLoader) -> Features:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import log_softmax, softmax
-from sklearn.linear_model import ridge_regression
 
 FOLDS = 5
 PENALTY = 0.5
@@ -18,6 +17,8 @@ EVIDENCE = 2.0
 
 def fit(features: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Weights and biases that score each class. Classes count alike, whatever their size."""
+    from sklearn.linear_model import ridge_regression  # It takes over a second to import.
+
     counts = np.bincount(classes)
     weights = len(classes) / len(counts) / counts[classes]
     mean, root = np.average(features, 0, weights), np.sqrt(weights)[:, None]
