@@ -14,7 +14,7 @@ from pydantic import Field
 
 from mmicl.episodes.formats import Format, Wording, family_wording
 from mmicl.episodes.prompt import Image, Prompt
-from mmicl.episodes.replies import CutReply, Decoding, Listener, Reply, Usage
+from mmicl.episodes.replies import CutReply, Decoding, Listener, Reply, TokenChoice, Usage
 from mmicl.io.config import Section
 from mmicl.io.errors import UserError, note
 from mmicl.io.files import fingerprint
@@ -89,6 +89,8 @@ def chat_settings(decoding: Decoding) -> dict[str, Any]:
         "seed": decoding.seed,
         "stop": list(decoding.stop) or None,
         "response_format": None if decoding.schema is None else held_to,
+        "logprobs": None if decoding.logprobs is None else True,
+        "top_logprobs": decoding.logprobs,
     }
     return {name: value for name, value in fields.items() if value is not None}
 
@@ -99,7 +101,7 @@ class _Completion:
 
     text: str = ""
     finish_reason: object = None
-    logprobs: Any = None
+    logprobs: list[TokenChoice] | None = None
     usage: Usage | None = None
 
     @classmethod
@@ -111,7 +113,7 @@ class _Completion:
         return cls(
             content.strip() if isinstance(content, str) else "",
             choice.get("finish_reason"),
-            choice.get("logprobs"),
+            [*map(_token, (choice.get("logprobs") or {}).get("content") or ())] or None,
             Usage(*counts) if all(isinstance(count, int) for count in counts) else None,
         )
 
@@ -122,7 +124,14 @@ class _Completion:
     @property
     def reply(self) -> Reply:
         is_cut = self.finish_reason in ("length", "content_filter")
-        return (CutReply if is_cut else Reply)(self.text, self.usage)
+        return (CutReply if is_cut else Reply)(self.text, self.usage, self.logprobs)
+
+
+def _token(entry: Any) -> TokenChoice:
+    def pair(token: Any) -> tuple[str, float]:
+        return str(token.get("token", "")), float(token.get("logprob", UNSEEN))
+
+    return TokenChoice(*pair(entry), [*map(pair, entry.get("top_logprobs") or ())])
 
 
 class EndpointPredictor(ReplyingPredictor):
@@ -188,7 +197,7 @@ class EndpointPredictor(ReplyingPredictor):
         """Score by the first token's probabilities, which is all that such servers tell."""
         if not all(text.isalnum() and len(text) < 6 for row in candidates for text in row):
             raise CannotScore("An endpoint scores only short words. Use answer_by=generation.")
-        fields = chat_settings(Decoding(max_new_tokens=1)) | {"logprobs": True, "top_logprobs": 20}
+        fields = chat_settings(Decoding(max_new_tokens=1, logprobs=20))
         completions = self._ask_all(prompts, images, [fields] * len(prompts))
         scores = [self._scores(completions[row], own) for row, own in enumerate(candidates)]
         unseen = [set(row) == {UNSEEN} for row in scores]
@@ -196,11 +205,8 @@ class EndpointPredictor(ReplyingPredictor):
         return scores
 
     def _scores(self, completion: _Completion, candidates: Sequence[str]) -> list[float]:
-        try:
-            top = completion.logprobs["content"][0]["top_logprobs"]
-            seen = [(entry["token"].strip().lower(), float(entry["logprob"])) for entry in top]
-        except (KeyError, IndexError, TypeError):
-            seen = []
+        likeliest = completion.logprobs[0].likeliest if completion.logprobs else []
+        seen = [(token.strip().lower(), logprob) for token, logprob in likeliest]
         if not seen:
             raise CannotScore(f"{self._url} gives no log-probabilities. Use answer_by=generation.")
         matches = [[value for token, value in seen if token == text.lower()] for text in candidates]

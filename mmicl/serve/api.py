@@ -1,10 +1,10 @@
-"""The routes for programs."""
+"""Our own routes for programs: the classifier, and the server's health."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, File, HTTPException, Query, Request, UploadFile
+from fastapi import APIRouter, File, HTTPException, Query, Request, UploadFile, params
 from fastapi.concurrency import run_in_threadpool
-from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field
 
 from mmicl.classifier.batch import Answer
@@ -12,6 +12,7 @@ from mmicl.io.errors import UserError
 from mmicl.io.images.bank import ImageBank
 from mmicl.serve.guard import Access
 from mmicl.serve.service import Service, read_upload
+from mmicl.serve.worker import blaming_the_model
 
 
 class Health(BaseModel):
@@ -28,7 +29,7 @@ class Labelled(BaseModel):
     familiarity: float = Field(description="From 0 to 1. Higher is more like the examples.")
 
 
-class Refusal(BaseModel):
+class Failure(BaseModel):
     detail: str = Field(description="The cause.")
 
 
@@ -44,7 +45,7 @@ _REFUSALS = {
 }
 
 
-def routes(service: Service, access: Access) -> APIRouter:
+def routes(service: Service, access: Access, keyed: Sequence[params.Depends]) -> APIRouter:
     router, classifier = APIRouter(), service.classifier
 
     @router.get("/health")
@@ -58,19 +59,9 @@ def routes(service: Service, access: Access) -> APIRouter:
             needs_key=bool(access.key),
         )
 
-    def label(image: UploadFile, reject: bool) -> Labelled:
-        if not classifier:
-            raise HTTPException(409, "There are no examples. Start mmicl serve with --examples.")
-        upload = read_upload(image, "image", bank := ImageBank())
-        with service.model():
-            (prediction,) = classifier.predict_hashes([upload.hash], bank)
-        return Labelled(image=upload.name, **Answer.of(prediction).columns(reject))
-
     refusals: dict[int | str, Any] = {
-        status: {"model": Refusal, "description": text} for status, text in _REFUSALS.items()
+        status: {"model": Failure, "description": text} for status, text in _REFUSALS.items()
     }
-    # The guard checks the key. This only tells OpenAPI of it.
-    keyed = [Depends(HTTPBearer(auto_error=False))] if access.key else []
 
     @router.post("/v1/classify", responses=refusals, dependencies=keyed)
     async def classify(
@@ -81,6 +72,11 @@ def routes(service: Service, access: Access) -> APIRouter:
         """Label one image."""
         if (count := len((await request.form()).getlist("image"))) > 1:
             raise UserError(f"image: {count} were sent. Send one in each request.")
-        return await run_in_threadpool(label, image, reject)
+        if not classifier:
+            raise HTTPException(409, "There are no examples. Start mmicl serve with --examples.")
+        upload = await run_in_threadpool(read_upload, image, "image", bank := ImageBank())
+        with blaming_the_model():
+            (prediction,) = await service.worker.run(classifier.predict_hashes, [upload.hash], bank)
+        return Labelled(image=upload.name, **Answer.of(prediction).columns(reject))
 
     return router

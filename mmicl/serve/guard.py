@@ -1,18 +1,21 @@
-"""Who may send requests, how large they may be, and how many may wait."""
+"""Who may send requests, how large they may be, how many may wait, and when one is given up."""
 
 import ipaddress
 import secrets
+import threading
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+import anyio
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mmicl.io.errors import UserError
+from mmicl.serve.refusals import refuse
 
 MAX_IMAGE_BYTES = 20 << 20
+MAX_CHAT_BYTES = 64 << 20
 MAX_PLAYGROUND_BYTES = 200 << 20
 _FORM_BYTES = 1 << 16
 """Room for what a form puts around one image."""
@@ -42,17 +45,24 @@ class Access:
 
 
 class Guard:
-    """Every request that does work is a POST, and passes through here before it is read."""
+    """Every request that does work is a POST, and passes through here before it is read.
+
+    It gets `state.ended`, which tells the model's thread that nobody waits for it any more.
+    """
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access, self._in_hand = app, access, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["method"] != "POST":
-            return await self._app(scope, receive, send)
-        is_playground = scope["path"].startswith("/playground/")
-        most = MAX_PLAYGROUND_BYTES if is_playground else MAX_IMAGE_BYTES
-        headers, read = Headers(scope=scope), 0
+        if scope["type"] == "http" and scope["method"] == "POST":
+            return await self._work(scope, receive, send)
+        is_private = scope["type"] == "http" and scope["path"].startswith("/v1/")
+        if is_private and (refusal := self._stranger(Headers(scope=scope))):
+            return await refuse(scope["path"], refusal)(scope, receive, send)
+        return await self._app(scope, receive, send)
+
+    async def _work(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, most, read = Headers(scope=scope), _most_bytes(scope["path"]), 0
 
         async def limited() -> Message:
             nonlocal read
@@ -63,18 +73,19 @@ class Guard:
                 raise _too_large(most)
             return message
 
-        if refusal := self._refusal(headers, most):
+        if refusal := self._stranger(headers) or self._no_room(headers, most):
             if "expect" not in headers:
                 await _discard(receive, {"more_body": True})
-            reply = JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
-            return await reply(scope, receive, send)
+            return await refuse(scope["path"], refusal)(scope, receive, send)
+        ended = scope.setdefault("state", {})["ended"] = threading.Event()
         self._in_hand += 1
         try:
-            return await self._app(scope, limited, send)
+            return await _while_connected(self._app, scope, limited, send)
         finally:
             self._in_hand -= 1
+            ended.set()
 
-    def _refusal(self, headers: Headers, most: int) -> HTTPException | None:
+    def _stranger(self, headers: Headers) -> HTTPException | None:
         key, host = self._access.key, headers.get("host", "")
         given = headers.get("authorization", "").partition(" ")[2]
         if key and not secrets.compare_digest(given.encode(), key.encode()):
@@ -85,12 +96,45 @@ class Guard:
             return HTTPException(
                 403, "Without a key, only this machine's address and page may call."
             )
+        return None
+
+    def _no_room(self, headers: Headers, most: int) -> HTTPException | None:
         if int(headers.get("content-length", 0)) > most + _FORM_BYTES:
             return _too_large(most)
         if self._in_hand >= self._access.queue:
             advice = f"The queue of {self._access.queue} requests is full. Try again shortly."
             return HTTPException(503, advice, {"Retry-After": "1"})
         return None
+
+
+async def _while_connected(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Run a request, and cancel it if its client goes away."""
+    is_read = anyio.Event()
+
+    async def read_body() -> Message:
+        if is_read.is_set():
+            await anyio.sleep_forever()  # Only `watch` listens from here on.
+        if not (message := await receive()).get("more_body"):
+            is_read.set()
+        if message["type"] == "http.disconnect":
+            await anyio.sleep_forever()
+        return message
+
+    async def watch() -> None:
+        await is_read.wait()
+        await receive()  # After the body, only the end of the connection can come.
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(watch)
+        await app(scope, read_body, send)
+        tasks.cancel_scope.cancel()
+
+
+def _most_bytes(path: str) -> int:
+    if path.startswith("/playground/"):
+        return MAX_PLAYGROUND_BYTES
+    return MAX_CHAT_BYTES if path.startswith("/v1/chat/") else MAX_IMAGE_BYTES
 
 
 def _is_own_page(host: str, origin: str) -> bool:

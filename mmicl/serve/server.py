@@ -7,40 +7,43 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
 
 from mmicl.io.errors import UserError, note
 from mmicl.io.version import __version__
-from mmicl.serve import api, playground
+from mmicl.serve import api, chat, playground
 from mmicl.serve.guard import Access, Guard
+from mmicl.serve.refusals import refuse
 from mmicl.serve.service import Service
 
 SECONDS_TO_FINISH = 3
-_PAGES = {
-    "/": ("index.html", "text/html"),
-    "/playground.js": ("playground.js", "text/javascript"),
-    "/playground.css": ("playground.css", "text/css"),
-}
+_STATIC = Path(__file__).with_name("static")
+_KINDS = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
 
 
 def application(service: Service, access: Access) -> FastAPI:
     # FastAPI's own pages about the routes would load scripts from other sites.
     app = FastAPI(title="mmicl", version=__version__, docs_url=None, redoc_url=None)
-    app.include_router(api.routes(service, access))
-    app.include_router(playground.routes(service))
-    for path, (name, kind) in _PAGES.items():
-        app.add_api_route(path, _page(name, kind), include_in_schema=False)
-    app.add_exception_handler(UserError, _refuse)
-    app.add_exception_handler(RequestValidationError, _refuse)
+    # The guard checks the key. This only tells OpenAPI of it.
+    keyed = [Depends(HTTPBearer(auto_error=False))] if access.key else []
+    app.include_router(api.routes(service, access, keyed))
+    app.include_router(chat.routes(service), dependencies=keyed)
+    app.include_router(playground.routes(service, access))
+    for file in (file for file in _STATIC.iterdir() if file.suffix in _KINDS):
+        path = "/" if file.name == "index.html" else f"/{file.name}"
+        app.add_api_route(path, _page(file), include_in_schema=False)
+    for kind in (UserError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _refuse)
     app.add_middleware(Guard, access=access)
     return app
 
 
-def _page(name: str, kind: str) -> Callable[[], Awaitable[Response]]:
-    content = (Path(__file__).with_name("static") / name).read_bytes()
+def _page(file: Path) -> Callable[[], Awaitable[Response]]:
+    content, kind = file.read_bytes(), _KINDS[file.suffix]
 
     async def send() -> Response:
         return Response(content, headers={"Content-Security-Policy": _POLICY}, media_type=kind)
@@ -48,14 +51,8 @@ def _page(name: str, kind: str) -> Callable[[], Awaitable[Response]]:
     return send
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
-    cause = str(error)
-    if isinstance(error, RequestValidationError):
-        field, problem = error.errors()[0]["loc"][-1], error.errors()[0]["msg"]
-        cause = (
-            f"{field}: {'send a file in this multipart field' if field == 'image' else problem}."
-        )
-    return JSONResponse({"detail": cause}, 422)
+async def _refuse(request: Request, error: Exception) -> Response:
+    return refuse(request.scope["path"], error)
 
 
 def reserve(host: str, port: int) -> socket.socket:
@@ -78,7 +75,9 @@ def run(service: Service, access: Access, reserved: socket.socket) -> None:
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=SECONDS_TO_FINISH)
     reserved.listen()
     host = f"[{access.host}]" if ":" in access.host else access.host
-    note(f"The playground is at http://{host}:{reserved.getsockname()[1]}. Ctrl-C ends it.")
+    address = f"http://{host}:{reserved.getsockname()[1]}"
+    note(f"OpenAI's clients take {address}/v1 as their base URL, and {service.name} as the model.")
+    note(f"The playground is at {address}. Ctrl-C ends it.")
     try:
         _until_interrupted(uvicorn.Server(config), reserved)
     except KeyboardInterrupt:

@@ -1,8 +1,5 @@
-"""What the routes share: the model, which answers one request at a time, and reading uploads."""
+"""What the routes share: the model, its thread, and checking uploaded images."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from starlette.datastructures import UploadFile
@@ -11,30 +8,40 @@ from starlette.exceptions import HTTPException
 from mmicl.classifier.config import ClassifierConfig
 from mmicl.classifier.core import Classifier
 from mmicl.classifier.examples import add_image
+from mmicl.classifier.predictor import ClassifierPredictor
+from mmicl.episodes.replies import REPLY_TOKENS, Decoding
 from mmicl.io.errors import UserError
 from mmicl.io.images.bank import ImageBank
 from mmicl.predictors.base import Predictor
+from mmicl.predictors.nearest import NearestExample
 from mmicl.serve.guard import MAX_IMAGE_BYTES
+from mmicl.serve.worker import Worker
+from mmicl.ways.asking import decoding_of
+from mmicl.ways.way import Way
 
 
-@dataclass
+@dataclass(frozen=True)
 class Service:
+    name: str
+    """What clients call the model."""
     predictor: Predictor
     config: ClassifierConfig
     classifier: Classifier | None
-    """Of `--examples`."""
+    """Of `--examples`, or of the model's way of answering."""
     reject: bool
-    _lock: threading.Lock = field(default_factory=threading.Lock)
+    worker: Worker = field(default_factory=Worker)
 
-    @contextmanager
-    def model(self) -> Iterator[None]:
-        """Have the model to oneself. Input is checked before this, so a failure is the model's."""
-        with self._lock:
-            try:
-                yield
-            except UserError as error:
-                cause = str(error).removesuffix(" The same command carries on.")
-                raise HTTPException(502, f"The model did not answer: {cause}") from None
+
+def model_behind(predictor: Predictor) -> Predictor:
+    """What reads prompts other than those of its way of answering."""
+    if isinstance(predictor, NearestExample):
+        raise UserError("The way nearest_example has no model, and takes only its own examples.")
+    return predictor.model if isinstance(predictor, ClassifierPredictor) else predictor
+
+
+def usual_decoding(model: Predictor, way: Way | None) -> Decoding:
+    """For a request that sets nothing."""
+    return decoding_of(model, way) if way else Decoding(max(REPLY_TOKENS, model.least_new_tokens))
 
 
 @dataclass(frozen=True)
@@ -45,10 +52,15 @@ class Upload:
 
 
 def read_upload(file: object, field: str, bank: ImageBank) -> Upload:
-    """Check an uploaded image and add it to `bank`. An error names the `field` and the file."""
+    """`check_upload`, for a form's file."""
     if not isinstance(file, UploadFile):
         raise UserError(f"{field}: it must be a file, not text.")
-    name, data = file.filename or "without a name", file.file.read(MAX_IMAGE_BYTES + 1)
+    data = file.file.read(MAX_IMAGE_BYTES + 1)
+    return check_upload(data, file.filename or "without a name", field, bank)
+
+
+def check_upload(data: bytes, name: str, field: str, bank: ImageBank) -> Upload:
+    """Check an image and add it to `bank`. An error names the `field` and the file."""
     if len(data) > MAX_IMAGE_BYTES:
         raise HTTPException(413, f"{field}: {name} is larger than {MAX_IMAGE_BYTES >> 20} MB.")
     try:

@@ -13,9 +13,11 @@ from mmicl.api.shared.examples import open_examples
 from mmicl.api.shared.models import Model, find_model, freeing_models
 from mmicl.classifier.core import Classifier
 from mmicl.classifier.examples import Examples
+from mmicl.classifier.predictor import ClassifierPredictor
 from mmicl.classifier.queries import check_reader
 from mmicl.io.config import merge
 from mmicl.io.errors import UserError, note
+from mmicl.predictors.base import Predictor
 from mmicl.predictors.loading import is_endpoint
 
 _ENDPOINT_PATIENCE = {"model": {"timeout": 30, "retries": 1}}
@@ -37,7 +39,7 @@ def serve(
     overrides: Sequence[str] = (),
     **settings: Any,
 ) -> None:
-    """Serve the playground until interrupted, as `mmicl serve` does.
+    """Serve the playground and OpenAI's chat protocol until interrupted, as `mmicl serve` does.
 
     With `examples`, it answers POST /v1/classify too. Any `host` but a loopback address needs a
     `key`, by default that of MMICL_SERVE_KEY. `queue` is the most requests in hand at once.
@@ -46,7 +48,7 @@ def serve(
         raise UserError("mmicl serve needs mmicl's extra [serve].")
     from mmicl.serve import server
     from mmicl.serve.guard import Access
-    from mmicl.serve.service import Service
+    from mmicl.serve.service import Service, model_behind
 
     values, reject = gather(overrides, settings), as_flag("reject", reject)
     if isinstance(model, str) and is_endpoint(model):
@@ -55,19 +57,32 @@ def serve(
     access = Access(as_text("host", host, "an address"), _key(key), as_integer("queue", queue, 1))
     if (port := as_integer("port", port, 1)) > _LAST_PORT:
         raise wrong_type("port", port, f"at most {_LAST_PORT}")
-    if examples is None and (unused := ["--reject"] if reject else sorted(config.reader)):
-        raise UserError(f"{unused[0]} goes with --examples.")
+    if examples is None and config.reader:
+        raise UserError(f"{min(config.reader)} goes with --examples.")
     with server.reserve(access.host, port) as socket, ExitStack() as stack:
         checked = None
         if examples is not None:
             given = stack.enter_context(open_examples(examples, config.reader))
             checked = Examples.check(given.pairs)
             check_reader(config.reader, given.paths)
-        predictor = find_model(model, values).load()
-        classifier = Classifier(predictor, checked, config.classifier) if checked else None
+        chosen = find_model(model, values)
+        if reject and not checked and not (chosen.way and chosen.way.method == "classifier"):
+            raise UserError("--reject goes with --examples.")
+        predictor = chosen.load()
+        classifier = predictor.classifier if isinstance(predictor, ClassifierPredictor) else None
+        if checked:
+            classifier = Classifier(model_behind(predictor), checked, config.classifier)
         if classifier:
             note(classifier.describe())
-        server.run(Service(predictor, config.classifier, classifier, reject), access, socket)
+        service = Service(_name(model, predictor), predictor, config.classifier, classifier, reject)
+        server.run(service, access, socket)
+
+
+def _name(model: Model, predictor: Predictor) -> str:
+    """What clients call the model. An endpoint's address is not theirs to see."""
+    if isinstance(model, Predictor) or is_endpoint(str(model)):
+        return str(predictor.settings.get("name", "mmicl"))
+    return str(model)
 
 
 def _key(given: object) -> str:

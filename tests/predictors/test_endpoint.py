@@ -1,4 +1,4 @@
-"""A model behind an OpenAI-compatible endpoint, against a local server."""
+"""A model behind an OpenAI-compatible endpoint: our own server, and a mock for others' faults."""
 
 import json
 import threading
@@ -8,8 +8,12 @@ import pytest
 
 import mmicl
 from helpers import image, question_rows, save_table
-from mmicl.episodes.replies import CutReply
+from mmicl.episodes.prompt import Prompt
+from mmicl.episodes.replies import CutReply, Decoding
+from mmicl.io.images.bank import ImageBank
 from mmicl.predictors import endpoint
+from served import Parrot, served
+from tiny_models import saved_model
 
 
 @pytest.fixture
@@ -139,32 +143,64 @@ def test_a_reply_without_any_candidate_is_not_scored(server, text, top, message)
         mmicl.load(server.url).score([["a"], ["b"]], [["yes", "no"]] * 2)
 
 
-@pytest.mark.parametrize(
-    ("end", "cut"), [("stop", False), ("length", True), ("content_filter", True)]
-)
-def test_a_reply_that_the_server_ended_is_marked(server, end, cut):
-    server.end = end
-    (reply,) = mmicl.load(server.url).generate([["a"]])
-    assert (reply, isinstance(reply, CutReply)) == ("Yes.", cut)
+def test_a_temperature_that_the_user_chose_is_never_left_out(server):
+    server.refused = {"temperature"}
+    with pytest.raises(mmicl.UserError, match="status 400"):
+        mmicl.load(server.url).generate([["a"]], temperature=0.5)
 
 
-def test_a_rate_limit_spaces_the_requests(server, waits):
-    mmicl.load(server.url, name="vlm", requests_per_minute=2).generate([["a"], ["b"], ["c"]])
+def test_a_reply_that_a_filter_ended_is_marked(server):
+    server.end = "content_filter"
+    assert isinstance(mmicl.load(server.url).generate([["a"]])[0], CutReply)
+
+
+def test_a_served_model_replies_as_it_does_here(models):
+    local, bank = mmicl.load(saved_model("smolvlm", models), precision="fp32"), ImageBank()
+    schema = {"type": "object", "properties": {"b": {"enum": [1, 2]}, "a": {"type": "boolean"}}}
+    decodings = [
+        Decoding(6, logprobs=2),
+        Decoding(12, temperature=1.5, top_p=0.9, top_k=40, seed=3, stop=list("aeiou")),
+        Decoding(40, schema=schema | {"required": ["b", "a"], "additionalProperties": False}),
+    ]
+    prompts = local.interleave([[image(n), "What is it?"] for n in range(3)], bank)
+    expected = local.reply(prompts, bank, decodings)
+    with served(local) as address:
+        remote = mmicl.load(f"{address}/v1")
+        replies = remote.reply(prompts, bank, decodings)
+        assert remote.served_models() == ["vlm"]
+    assert [(r, type(r), r.usage) for r in replies] == [(r, type(r), r.usage) for r in expected]
+    ours, theirs = ([token.logprob for token in each[0].logprobs] for each in (expected, replies))
+    assert len(theirs) == 6 and theirs == pytest.approx(ours, abs=1e-3)
+
+
+def test_a_listener_gives_up_a_reply_that_hangs():
+    with served(model := Parrot()) as address:
+        remote = mmicl.load(f"{address}/v1")
+        (reply,) = remote.reply([Prompt(("wait",))], ImageBank(), [Decoding()], lambda *_: False)
+        model.released.set()
+    assert (reply, type(reply)) == ("", CutReply)
+
+
+def test_a_rate_limit_spaces_the_requests(waits):
+    with served(Parrot()) as address:
+        model = mmicl.load(f"{address}/v1", name="vlm", requests_per_minute=2)
+        assert model.generate([["a"], ["b"], ["c"]]) == ["a", "b", "c"]
     assert [round(seconds, -1) for seconds in waits] == [0, 30, 30]
 
 
-def test_scores_come_from_the_first_tokens_probabilities(server):
-    scores = mmicl.load(server.url).score([["Is it?"]], [["yes", "no"]])
+def test_scores_come_from_the_first_tokens_probabilities():
+    with served(Parrot(likeliest=[(" Yes", -0.5), ("yes", -2.0)])) as address:
+        scores = mmicl.load(f"{address}/v1").score([["Is it?"]], [["yes", "no"]])
     assert scores == [[pytest.approx(-0.2986, abs=1e-4), endpoint.UNSEEN]]
 
 
-def test_an_evaluation_sends_the_demonstrations_images(cli, server, tmp_path):
+def test_an_evaluation_sends_the_demonstrations_images(cli, tmp_path):
     rows = [row | {"answer": "yes", "options": "yes|no"} for row in question_rows(4)]
     words = "--data", save_table(tmp_path / "t.csv", rows), "--out", tmp_path / "out", "--shots", 2
-    results = json.loads(cli("eval", "table", "--model", server.url, *words, "--json").out)
-    assert results["metrics"] == {"accuracy": 100}
-    for body, _ in server.seen:
-        assert [turn["role"] for turn in body["messages"]] == ["user", "assistant"] * 2 + ["user"]
-        assert body["messages"][1]["content"] == "A"
-        parts = [part for turn in body["messages"][::2] for part in turn["content"]]
-        assert len({part["image_url"]["url"] for part in parts if "image_url" in part}) == 3
+    with served(model := Parrot("Yes.")) as address:
+        outcome = cli("eval", "table", "--model", f"{address}/v1", *words, "--json")
+    assert json.loads(outcome.out)["metrics"] == {"accuracy": 100}
+    for prompt in (prompt for batch in model.batches for prompt, _ in batch):
+        roles, contents = zip(*prompt.messages(), strict=True)
+        assert roles == ("user", "assistant") * 2 + ("user",) and contents[1] == ("A",)
+        assert len(set(prompt.images)) == 3

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -14,12 +15,18 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import mmicl
-from helpers import image_bytes, save_image, save_text, tinted
+from fakes import Fake, guess
+from helpers import class_folders, image_bytes, save_image, save_text, tinted
+from mmicl.classifier.config import ClassifierConfig
+from mmicl.classifier.core import Classifier
+from mmicl.classifier.examples import Examples
 from mmicl.episodes.formats import TURNS
-from mmicl.serve.playground import write_prompt
+from mmicl.serve.playground.free import write_prompt
+from served import Parrot, served
 from tiny_models import saved_dinov2
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -95,10 +102,15 @@ def browser():
         yield launched
 
 
-def opened(browser, client):
-    page = browser.new_page()
-    page.goto(str(client.base_url))
+def opened(browser, client, width=1280, height=800):
+    page = browser.new_page(viewport={"width": width, "height": height})
+    page.goto(str(getattr(client, "base_url", client)))
+    page.wait_for_selector("body:not([inert])")
     return page
+
+
+def files_of(page, label):
+    return page.get_by_role("tabpanel").get_by_label(label, exact=True)
 
 
 def press(page, name):
@@ -126,7 +138,8 @@ def test_eight_clients_get_the_answers_of_the_command(local, trained, examples, 
 def test_health_and_openapi(local):
     assert local.get("/health").json().items() >= {"status": "ok", "examples": 15}.items()
     described = local.get("/openapi.json").json()
-    assert set(described["paths"]) == {"/health", "/v1/classify"}
+    chat = {"/v1/models", "/v1/models/{name}", "/v1/chat/completions"}
+    assert set(described["paths"]) == {"/health", "/v1/classify", *chat}
     assert "413" in described["paths"]["/v1/classify"]["post"]["responses"]
 
 
@@ -181,11 +194,16 @@ def test_labelled_examples_in_a_browser(browser, local, examples, tmp_path):
     expect(alert).to_contain_text("Queries: add")
     page.get_by_label("Add class folders").set_input_files(examples)
     expect(page.locator("#labels img")).to_have_count(15)
+    press(page, "Shuffle the labels")
+    expect(alert).to_contain_text("Queries: add")
+    expect(first_label := page.get_by_role("textbox", name="Label 1")).to_have_value("kind_0")
     queries = [examples / "kind_3/0.png", save_text(tmp_path / "notes.jpg", "text")]
-    page.get_by_label("Add queries").set_input_files([*queries, examples / "kind_0/2.png"])
-    expect(alert).to_contain_text("notes.jpg is not one of JPEG")
+    files_of(page, "Add queries").set_input_files([*queries, examples / "kind_0/2.png"])
+    expect(page.locator("#queries img")).to_have_count(2)
     press(page, "Add a label")
     page.get_by_role("textbox", name="Label 6").fill("lonely")
+    expect(alert).to_contain_text("notes.jpg is not one of JPEG")
+    press(page, "Dismiss")
     press(page, "Classify")
     expect(alert).to_have_text("Label 6: 'lonely' has no image.")
     page.get_by_role("textbox", name="Label 6").fill("")
@@ -202,15 +220,23 @@ def test_labelled_examples_in_a_browser(browser, local, examples, tmp_path):
         assert part.endswith(entry.locator("b").text_content())
     press(page, "Shuffle the labels")
     expect(cards.locator("h3")).to_have_text(["kind_4", "kind_1"])
-    page.get_by_label("Add queries").set_input_files(save_image(tmp_path / "new.png"))
+    expect(first_label).to_have_value("kind_1")
+    press(page, "Undo the shuffle")
+    expect(first_label).to_have_value("kind_0")
+    press(page, "Classify")
+    expect(cards).to_have_count(2)
+    files_of(page, "Add queries").set_input_files(save_image(tmp_path / "new.png"))
     expect(cards).to_have_count(0)
+    expect(page.locator("#queries img")).to_have_count(3)
+    press(page, "Remove all queries")
+    expect(page.locator("#queries img")).to_have_count(0)
 
 
 def test_a_free_prompt_in_a_browser_keeps_its_numbers(browser, local, tmp_path):
     page = opened(browser, local)
     page.get_by_role("tab", name="Free prompt").click()
     files = [save_image(tmp_path / f"{name}.png") for name in "abcd"]
-    page.get_by_label("Add images", exact=True).set_input_files(files)
+    files_of(page, "Add images").set_input_files(files)
     expect(page.locator("#images li")).to_have_count(4)
     press(page, "Remove b.png")
     expect(page.locator("#images li")).to_have_text(["{image_0}×", "{image_2}×", "{image_3}×"])
@@ -241,7 +267,7 @@ def test_a_chat_prompt_names_its_images_only_where_it_must():
 def test_an_endpoint_that_refuses_fails_and_hangs_in_a_browser(browser, endpoint, examples):
     with serving(*endpoint.words, "model.timeout=2", "--examples", examples) as client:
         page = opened(browser, client)
-        page.get_by_label("Add queries").set_input_files(examples / "kind_1/0.png")
+        files_of(page, "Add queries").set_input_files(examples / "kind_1/0.png")
         for endpoint.mood, cause in [(401, "refused"), (500, "status 500"), ("hang", "timed out")]:
             press(page, "Classify")
             expect(page.get_by_role("alert")).to_contain_text(cause)
@@ -251,3 +277,94 @@ def test_an_endpoint_that_refuses_fails_and_hangs_in_a_browser(browser, endpoint
         endpoint.mood = 200
         press(page, "Classify")
         expect(page.locator("#examples h3")).to_have_text("kind_1")
+
+
+def test_the_page_and_the_route_both_say_none_of_these(browser, tmp_path):
+    pairs = [(tinted(colour, n), colour) for colour in ("red", "green") for n in range(20)]
+    classifier = Classifier(
+        model := Fake(guess), Examples.check(pairs), ClassifierConfig(context=0)
+    )
+    Image.new("RGB", (32, 32), "blue").save(stranger := tmp_path / "blue.png")
+    with served(model, classifier=classifier, reject=True) as address:
+        with httpx.Client(base_url=address, trust_env=False) as client:
+            assert ask(client, stranger.read_bytes()).json()["label"] == ""
+        files_of(page := opened(browser, address), "Add queries").set_input_files(stranger)
+        press(page, "Classify")
+        expect(page.locator("#examples h3")).to_have_text("None of these")
+
+
+@pytest.mark.parametrize("size", [(360, 700), (1280, 800)])
+def test_answers_and_errors_are_on_the_screen(browser, tmp_path, size):
+    with served(Fake(guess)) as address:
+        page = opened(browser, address, *size)
+        files_of(page, "Add class folders").set_input_files(class_folders(tmp_path, 12, 1))
+        press(page, "Classify")
+        expect(page.get_by_text("Queries: add")).to_be_in_viewport(ratio=1)
+        files_of(page, "Add queries").set_input_files(save_image(tmp_path / "query.png"))
+        page.get_by_text("Add queries").first.scroll_into_view_if_needed()
+        press(page, "Classify")
+        expect(page.locator("#examples h3")).to_be_in_viewport(ratio=1)
+
+
+def test_a_folder_past_the_limit_is_refused_before_a_file_is_sent(browser, local, tmp_path):
+    for number in range(1050):
+        save_text(tmp_path / f"kind_{number % 2}" / f"{number}.png", "")
+    (page := opened(browser, local)).on("request", (sent := []).append)
+    files_of(page, "Add class folders").set_input_files(tmp_path)
+    expect(page.get_by_role("alert")).to_contain_text("1,050 examples, and the limit is 1,000")
+    assert not sent
+
+
+def free_prompt(browser, address, text, candidates=""):
+    (page := opened(browser, address)).get_by_role("tab", name="Free prompt").click()
+    page.get_by_role("textbox", name="Prompt").fill(text)
+    page.get_by_label("Candidates").fill(candidates)
+    press(page, "Answer")
+    return page
+
+
+def test_a_free_reply_has_a_limit_and_cancel_frees_the_model(browser):
+    with served(model := Parrot(), queue=1) as address:
+        page = free_prompt(browser, address, "wait")
+        assert model.waiting.wait(60)
+        press(page, "Cancel")
+        assert model.cancelled.wait(60)
+        page.get_by_role("textbox", name="Prompt").fill(text := " ".join(["word"] * 40))
+        press(page, "Answer")
+        expect(page.locator(".reply")).to_have_text(text)
+        page.get_by_role("spinbutton").fill("2")
+        press(page, "Answer")
+        expect(page.locator(".reply")).to_have_text("word word")
+        expect(page.locator(".warning")).to_contain_text("Cut at its limit of 2 tokens")
+        page.get_by_label("Candidates").fill("cat\ntiger\ndog")
+        press(page, "Answer")
+        expect(page.locator("#free h3")).to_have_text("A tie: cat, dog")
+
+
+def test_candidates_that_an_endpoint_cannot_score_get_no_shares(browser):
+    remote = Parrot("A panda.", likeliest=[("A", -0.1)])
+    with served(remote) as inner, served(mmicl.load(f"{inner}/v1")) as address:
+        for candidates, heading in [("sunflower\npanda", "panda"), ("yes\nno", "No candidate")]:
+            page = free_prompt(browser, address, "What is it?", candidates)
+            expect(page.locator("#free h3")).to_contain_text(heading)
+            expect(page.locator("#free progress")).to_have_count(0)
+
+
+def test_open_answers_in_a_browser(browser, tmp_path):
+    files = [save_image(tmp_path / f"{name}.png") for name in "abc"]
+    with served(model := Parrot(MARKUP)) as address:
+        (page := opened(browser, address)).get_by_role("tab", name="Open answers").click()
+        files_of(page, "Add examples").set_input_files(files[:2])
+        files_of(page, "Add queries").set_input_files(files[2])
+        page.get_by_label("Answer for a.png").fill('{"total": 1.50}')
+        for answer, cause in [("", "no answer"), ("{", "not valid JSON"), ("two", "another kind")]:
+            page.get_by_label("Answer for b.png").fill(answer)
+            press(page, "Answer")
+            expect(page.get_by_role("alert")).to_have_text(re.compile(f"b.png.*{cause}"))
+        page.get_by_label("Answer for b.png").fill('{"total":2}')
+        press(page, "Answer")
+        expect(page.locator(".reply")).to_have_text(MARKUP)
+        expect(page.locator("#open figure")).to_have_text(["1. a.png", "2. b.png"])
+    ((prompt, decoding),) = model.batches[0]
+    shown = [f'User: 图\nAssistant: {{"total": {total}}}\n' for total in ("1.50", "2")]
+    assert prompt.text == "".join(shown) + "User: 图" and decoding.schema["required"] == ["total"]
