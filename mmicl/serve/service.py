@@ -8,12 +8,10 @@ from starlette.exceptions import HTTPException
 from mmicl.classifier.config import ClassifierConfig
 from mmicl.classifier.core import Classifier
 from mmicl.classifier.examples import add_image
-from mmicl.classifier.predictor import ClassifierPredictor
 from mmicl.episodes.replies import REPLY_TOKENS, Decoding
 from mmicl.io.errors import UserError
 from mmicl.io.images.bank import ImageBank
 from mmicl.predictors.base import Predictor
-from mmicl.predictors.nearest import NearestExample
 from mmicl.serve.guard import MAX_IMAGE_BYTES
 from mmicl.serve.worker import Worker
 from mmicl.ways.asking import decoding_of
@@ -30,13 +28,6 @@ class Service:
     """Of `--examples`, or of the model's way of answering."""
     reject: bool
     worker: Worker = field(default_factory=Worker)
-
-
-def model_behind(predictor: Predictor) -> Predictor:
-    """What reads prompts other than those of its way of answering."""
-    if isinstance(predictor, NearestExample):
-        raise UserError("The way nearest_example has no model, and takes only its own examples.")
-    return predictor.model if isinstance(predictor, ClassifierPredictor) else predictor
 
 
 def usual_decoding(model: Predictor, way: Way | None) -> Decoding:

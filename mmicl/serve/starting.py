@@ -13,7 +13,7 @@ from mmicl.api.shared.examples import open_examples
 from mmicl.api.shared.models import Model, find_model, freeing_models
 from mmicl.classifier.core import Classifier
 from mmicl.classifier.examples import Examples
-from mmicl.classifier.predictor import ClassifierPredictor
+from mmicl.classifier.predictor import ClassifierPredictor, voter
 from mmicl.classifier.queries import check_reader
 from mmicl.io.config import merge
 from mmicl.io.errors import UserError, note
@@ -48,7 +48,7 @@ def serve(
         raise UserError("mmicl serve needs mmicl's extra [serve].")
     from mmicl.serve import server
     from mmicl.serve.guard import Access
-    from mmicl.serve.service import Service, model_behind
+    from mmicl.serve.service import Service
 
     values, reject = gather(overrides, settings), as_flag("reject", reject)
     if isinstance(model, str) and is_endpoint(model):
@@ -71,7 +71,7 @@ def serve(
         predictor = chosen.load()
         classifier = predictor.classifier if isinstance(predictor, ClassifierPredictor) else None
         if checked:
-            classifier = Classifier(model_behind(predictor), checked, config.classifier)
+            classifier = Classifier(voter(predictor), checked, config.classifier)
         if classifier:
             note(classifier.describe())
         service = Service(_name(model, predictor), predictor, config.classifier, classifier, reject)

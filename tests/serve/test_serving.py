@@ -103,6 +103,8 @@ def browser():
 
 
 def opened(browser, client, width=1280, height=800):
+    for earlier in browser.contexts:
+        earlier.close()
     page = browser.new_page(viewport={"width": width, "height": height})
     page.goto(str(getattr(client, "base_url", client)))
     page.wait_for_selector("body:not([inert])")

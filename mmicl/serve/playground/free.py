@@ -9,6 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from starlette.datastructures import FormData
 
 from mmicl.classifier.context import ask_for_one_of, named_in
+from mmicl.classifier.predictor import voter
 from mmicl.episodes.formats import Format
 from mmicl.episodes.prompt import (
     Image,
@@ -26,7 +27,7 @@ from mmicl.io.images.bank import ImageBank
 from mmicl.predictors.base import Predictor, probabilities
 from mmicl.predictors.endpoint import UNSEEN, CannotScore
 from mmicl.serve.playground.forms import bars, read_text, with_limit, written
-from mmicl.serve.service import Service, model_behind, read_upload, usual_decoding
+from mmicl.serve.service import Service, read_upload, usual_decoding
 from mmicl.serve.worker import Question, blaming_the_model
 from mmicl.ways.asking import Posed
 
@@ -35,7 +36,7 @@ MAX_IMAGES, MAX_CANDIDATES = 64, 50
 
 async def answer(service: Service, form: FormData, ended: threading.Event) -> dict[str, Any]:
     """The form has the `text`, `candidates` and `limit`, and `image-N` for each number in use."""
-    model, worker, bank = model_behind(service.predictor), service.worker, ImageBank()
+    model, worker, bank = voter(service.predictor), service.worker, ImageBank()
     images = await run_in_threadpool(_read_images, form, bank)
     prompt = write_prompt(read_text(form, "text", "Prompt"), images, model.format)
     decoding = with_limit(usual_decoding(model, None), form)

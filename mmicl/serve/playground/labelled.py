@@ -10,11 +10,12 @@ from starlette.datastructures import FormData
 from mmicl.classifier.batch import Answer
 from mmicl.classifier.core import Classifier, Prediction
 from mmicl.classifier.examples import Examples
+from mmicl.classifier.predictor import voter
 from mmicl.io.errors import UserError, shorten
 from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.decoding import thumbnail_uri
 from mmicl.serve.playground.forms import bars, read_queries
-from mmicl.serve.service import Service, model_behind, read_upload
+from mmicl.serve.service import Service, read_upload
 from mmicl.serve.worker import blaming_the_model
 
 MAX_EXAMPLES, MAX_LABEL_CHARACTERS = 1000, 200
@@ -54,7 +55,7 @@ class Tab:
             if ended.is_set():
                 raise CancelledError
 
-        model = model_behind(self._service.predictor)
+        model = voter(self._service.predictor)
         known = self._last and self._last.examples
         if not known or (known.fingerprint, known.names) != (examples.fingerprint, examples.names):
             with blaming_the_model():

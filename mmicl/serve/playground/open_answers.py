@@ -7,6 +7,7 @@ from typing import Any
 from fastapi.concurrency import run_in_threadpool
 from starlette.datastructures import FormData
 
+from mmicl.classifier.predictor import voter
 from mmicl.episodes.records import Sample
 from mmicl.episodes.schemas import structured
 from mmicl.io.errors import UserError
@@ -15,7 +16,7 @@ from mmicl.io.images.decoding import thumbnail_uri
 from mmicl.io.jsonfiles import parse_json
 from mmicl.serve.conversation import Conversation, Turn
 from mmicl.serve.playground import forms
-from mmicl.serve.service import Service, model_behind, read_upload, usual_decoding
+from mmicl.serve.service import Service, read_upload, usual_decoding
 from mmicl.serve.worker import Question
 from mmicl.ways.asking import Posed
 from mmicl.ways.examples import ExampleSet
@@ -34,7 +35,7 @@ async def answer(service: Service, form: FormData, ended: threading.Event) -> di
     if examples or not way:
         if not examples and not question:
             raise UserError("Add examples with their answers, or write a question.")
-        model, way = model_behind(model), make_way(examples, {"question": question})
+        model, way = voter(model), make_way(examples, {"question": question})
     decoding = forms.with_limit(usual_decoding(model, way), form)
     asked = [question] if question and question != way.question else []
     samples = {sample.id: sample for sample in way.examples.samples}
