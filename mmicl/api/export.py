@@ -23,7 +23,7 @@ from mmicl.models.hub import adapter_base
 from mmicl.outputs.owning import check_new_folder
 from mmicl.release.provenance import find_provenance
 
-Form = Literal["full", "small", "adapter"]
+Form = Literal["full", "small", "adapter", "gguf"]
 
 
 @workflow
@@ -37,29 +37,37 @@ def export(
     results: PathLike | Sequence[PathLike] = (),
     push: str | None = None,
     public: bool = False,
+    tiling: bool | None = None,
+    llama_cpp: PathLike | None = None,
 ) -> Export:
     """Write a run's model and its card to a new folder, as `mmicl export` does.
 
     `results` are evaluations and audits for the card. `push` uploads it to a repository of the
     hub, a private one unless `public`. With `out` the same as `run`, an export is only pushed.
+    `tiling` chooses the layout of a model that has two. The gguf form needs `llama_cpp`, a
+    checkout of llama.cpp, and also takes the precision `q8_0`.
     """
     path, folder = Path(as_text("run", run)), Path(as_text("out", out))
     as_choice("form", form, get_args(Form))
-    if precision not in ("auto", "fp32", "bf16", "fp16"):  # fp16 is refused with its reason.
-        raise wrong_type("precision", precision, "auto, fp32 or bf16")
+    if precision not in ("auto", "fp32", "bf16", "fp16", "q8_0"):  # fp16 is refused, with why.
+        raise wrong_type("precision", precision, "auto, fp32 or bf16, or for gguf q8_0")
+    if form != "gguf" and (llama_cpp or precision == "q8_0"):
+        raise UserError("--llama-cpp and --precision q8_0 go with --form gguf.")
+    tiling = None if tiling is None else as_flag("tiling", tiling)
+    checkout = as_text("llama_cpp", llama_cpp) if llama_cpp else None
     shown = as_paths("results", results, "evaluations or audits")
     if as_flag("public", public) and not push:
         raise UserError("--public goes with --push USER/NAME.")
     if not push:
-        return _write(path, folder, form, precision, shown)
+        return _write(path, folder, form, precision, shown, tiling, checkout)
     from mmicl.release import pushing
 
     pushing.check_repository(as_text("push", push, "USER/NAME"), public=public)
     if path.resolve() != folder.resolve():
-        result = _write(path, folder, form, precision, shown)
-    elif shown or form != "full" or precision != "auto":
+        result = _write(path, folder, form, precision, shown, tiling, checkout)
+    elif shown or form != "full" or precision != "auto" or tiling is not None:
         raise UserError(
-            f"{folder} is pushed as it is. Leave out --form, --precision and --results."
+            f"{folder} is pushed as it is. Leave out --form, --precision, --tiling and --results."
         )
     else:
         pushing.check_export(folder)
@@ -69,14 +77,29 @@ def export(
     return replace(result, url=url)
 
 
-def _write(path: Path, folder: Path, form: Form, precision: str, shown: list[Path]) -> Export:
+def _write(
+    path: Path,
+    folder: Path,
+    form: Form,
+    precision: str,
+    shown: list[Path],
+    tiling: bool | None,
+    llama_cpp: str | None,
+) -> Export:
     is_whole = (path / EXPORT_INFO).is_file() or bool(path.is_dir() and adapter_base(str(path)))
     check_new_folder(folder)
     if not is_whole:
         find_provenance(path, shown)  # What is wrong with them is named before torch loads.
     from mmicl.release import export as release
+    from mmicl.release.gguf import Conversion
 
+    conversion = Conversion.of(llama_cpp, precision) if form == "gguf" else None
+    if form == "gguf":  # It is the full form, with two more files.
+        form, precision = "full", "auto"
     source = ModelConfig(pretrained=str(path)) if is_whole else path
-    result = Export(folder, release.export(source, folder, form, precision, shown))
+    gap = release.export(
+        source, folder, form, precision, shown, tiling=tiling, conversion=conversion
+    )
+    result = Export(folder, gap)
     note(str(result))
     return result

@@ -15,6 +15,7 @@ class Form(StrEnum):
     full = "full"
     small = "small"
     adapter = "adapter"
+    gguf = "gguf"
 
 
 def export(
@@ -24,10 +25,13 @@ def export(
         Form,
         typer.Option(
             help="full: all weights, with LoRA merged. small: only the trained weights. "
-            "adapter: the small form, and a peft adapter."
+            "adapter: the small form, and a peft adapter. gguf: the full form, and "
+            "llama.cpp's files."
         ),
     ] = Form.full,
-    precision: Annotated[str, typer.Option(help="auto, fp32 or bf16.")] = "auto",
+    precision: Annotated[
+        str, typer.Option(help="auto, fp32 or bf16. For gguf also q8_0; auto is then 16 bits.")
+    ] = "auto",
     results: Annotated[
         list[Path] | None, typer.Option(help="An evaluation or audit, for the card.")
     ] = None,
@@ -35,6 +39,13 @@ def export(
     public: Annotated[
         bool, typer.Option("--public", help="Publish it: push to a public repository.")
     ] = False,
+    tiling: Annotated[
+        bool | None,
+        typer.Option(help="For a model with model.tiling=auto: cut every image, or none."),
+    ] = None,
+    llama_cpp: Annotated[
+        Path | None, typer.Option(help="For gguf: a checkout of llama.cpp, with its converter.")
+    ] = None,
 ) -> None:
     """Write a model that transformers loads, with its card."""
     from mmicl.api.export import export
@@ -47,6 +58,8 @@ def export(
         results=results or [],
         push=push,
         public=public,
+        tiling=tiling,
+        llama_cpp=llama_cpp,
     )
 
 

@@ -21,9 +21,9 @@ from mmicl.models.chat.backbone import Chat
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import fetch_folder
 from mmicl.outputs.pages import markdown_text
-from mmicl.release import vllm
+from mmicl.release import gguf, vllm
 from mmicl.release.portable import older_obstacle
-from mmicl.release.provenance import Provenance, public_name
+from mmicl.release.provenance import Provenance, public_name, served_name
 
 _ASKING = ("answer_by", "max_new_tokens", "letters", "calibrate", "abstain", "limit", "seed")
 _ORIGIN = {"pretrained", "assemble", "family", "max_target_tokens"}
@@ -56,12 +56,21 @@ def model_card(backbone: Backbone, provenance: Provenance, form: str, folder: Pa
         "older_obstacle": _older_obstacle(backbone, folder),
         "engines": _engines(backbone, folder, form),
         "vllm_version": vllm.VERSION,
+        "served_name": served_name(folder),
+        "has_gguf": gguf.is_gguf(folder),
+        "llama_cpp": _llama_cpp_layout(backbone),
     }
     environment = Environment(
         loader=PackageLoader("mmicl.release", "."), undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters["text"] = markdown_text
     return environment.get_template("card.md.jinja").render(values) + "\n"
+
+
+def _llama_cpp_layout(backbone: Backbone) -> gguf.Layout | None:
+    with suppress(UserError):
+        return gguf.layout_of(backbone)
+    return None
 
 
 def _older_obstacle(backbone: Backbone, folder: Path) -> str:
@@ -78,6 +87,7 @@ def _engines(backbone: Backbone, folder: Path, form: str) -> dict[str, dict[str,
         return {}
     commands: dict[str, Callable[[], str]] = {
         "vLLM": lambda: vllm.command(backbone, folder, form),
+        "llama.cpp": lambda: gguf.command(backbone, folder, form),
     }
     engines = {}
     for engine, command in commands.items():
@@ -102,11 +112,8 @@ def _chat_example(backbone: Chat, *, made_up: bool) -> dict[str, Any]:
     options = [f", {key}={value!r}" for key, value in processor.model_changes.items()]
     if bits:
         options.append(", quantization_config=bits")
-    more: dict[str, Any] = {"chat_template_kwargs": template.options} if template.options else {}
-    if template.needs_start(template.text(prompt)) and template.encode("", start=True):
-        more["add_special_tokens"] = True
     return {
-        "extra_body": more,
+        "extra_body": vllm.request_fields(template),
         "turns": [ascii(turn).replace("`", "\\x60") for turn in template.messages(prompt)],
         "thinking": "".join(f", {key}={value}" for key, value in template.options.items()),
         "ending": f" + {template.ending!r}" if template.ending else "",

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from safetensors import SafetensorError
@@ -18,17 +18,18 @@ from mmicl.models import checkpoint as stored
 from mmicl.models import memory, weights
 from mmicl.models.backbone import Backbone
 from mmicl.models.chat.backbone import Chat
+from mmicl.models.chat.layout import exported_layout
 from mmicl.models.chat.processor import probe_image
 from mmicl.models.config import ModelConfig
 from mmicl.models.features import FeatureStore
 from mmicl.models.hardware import choose_device, choose_dtype
 from mmicl.models.hub import adapter_base, fetch_base
-from mmicl.models.loading import LoadedModel, build_model, load_model
+from mmicl.models.loading import LoadedModel, build_model, build_skeleton, load_model
 from mmicl.models.lora import merge_lora, peft_config
 from mmicl.outputs.owning import check_new_folder, new_folder
 from mmicl.outputs.receipts import write_receipt
 from mmicl.predictors.loading import known_training_images
-from mmicl.release import portable
+from mmicl.release import gguf, portable
 from mmicl.release.card import model_card
 from mmicl.release.provenance import Provenance, figures_of, find_provenance, public_name
 
@@ -54,6 +55,9 @@ def export(
     form: Form = "full",
     precision: str = "auto",
     results: Sequence[Path] = (),
+    *,
+    tiling: bool | None = None,
+    conversion: gguf.Conversion | None = None,
 ) -> float:
     """Export a run, or a pretrained model. Returns how far the reloaded model's scores are off."""
     check_new_folder(out)
@@ -73,6 +77,10 @@ def export(
         raise UserError(f"The {form} form is for a training run.")
     if form != "full" and precision == "bf16":
         raise UserError(f"The {form} form keeps its weights in fp32. Leave out --precision.")
+    if form != "small" or tiling is not None:
+        config = exported_layout(config, tiling)
+    if conversion:
+        gguf.check(build_skeleton(config))
     origin = checkpoint or (base.folder if base else None)
     images = known_training_images(origin) if origin else ImageSet()
     if precision == "auto":  # Trained weights are saved in fp32, and this loses none of them.
@@ -84,12 +92,14 @@ def export(
         model = _loaded(checkpoint, config, dtype)
         listed = {"training_images": stored.write_training_images(folder, images)}
         if checkpoint and form != "full":
-            _write_small(checkpoint, folder, listed)
+            _write_small(checkpoint, folder, {**listed, "model": config})
             if form == "adapter":
                 _write_adapter(model, folder)
         else:
             _write_full(model, trained and trained.model_copy(update=listed), folder, dtype)
         portable.drop_local_paths(folder)
+        if conversion:
+            conversion.write(model.backbone, folder)
         card = model_card(model.backbone, provenance, form, folder)
         write_bytes(folder / "README.md", card.encode())
         del model
@@ -100,9 +110,8 @@ def export(
             reloaded = _scores(_loaded(folder, config, dtype), dtype)
         if not (gap := float((reloaded - expected).abs().max())) <= TOLERANCE[dtype]:
             raise TrainingError(f"The export's scores are off by {gap:.3g}, so it was not kept.")
-        write_receipt(
-            folder, [str(path.relative_to(folder)) for path in folder.rglob("*.safetensors")]
-        )
+        written = [*folder.rglob("*.safetensors"), *folder.glob("*.gguf")]
+        write_receipt(folder, [str(path.relative_to(folder)) for path in written])
     return gap
 
 
@@ -141,7 +150,7 @@ def _tokenizer_folder(backbone: Backbone) -> Path | None:
     return backbone.tokens.processor.base.folder if isinstance(backbone, Chat) else None
 
 
-def _write_small(checkpoint: Path, folder: Path, changes: dict[str, str]) -> None:
+def _write_small(checkpoint: Path, folder: Path, changes: dict[str, Any]) -> None:
     info = stored.read_info(checkpoint).model_copy(update=changes)
     with writing(folder / stored.WEIGHTS):
         shutil.copyfile(checkpoint / stored.WEIGHTS, folder / stored.WEIGHTS)

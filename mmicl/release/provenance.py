@@ -36,6 +36,13 @@ def public_name(name: str) -> str:
     return Path(name).resolve().name if Path(name).is_dir() else name
 
 
+def served_name(folder: Path) -> str:
+    """What an export's card has engines call it, so that `verify` can tell it from another."""
+    is_small = (folder / stored.INFO).is_file()
+    info = stored.read_info(folder) if is_small else stored.read_export(folder)
+    return f"mmicl-{info.fingerprint[:8]}" if info and info.fingerprint else "mmicl"
+
+
 def find_provenance(source: Path, results: Sequence[Path]) -> Provenance:
     """`source` is a run, a checkpoint or a recipe's output. Refuses what is not trained."""
     checkpoint = stored.find_checkpoint(source)

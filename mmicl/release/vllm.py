@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mmicl.episodes.prompt import Prompt
 from mmicl.io.errors import UserError
 from mmicl.models.chat.backbone import Chat
-from mmicl.release.provenance import public_name
+from mmicl.models.chat.template import ChatTemplate
+from mmicl.release.provenance import public_name, served_name
 
 VERSION = "0.36"
 _TILES = ("do_image_splitting", "size", "max_image_size")
@@ -41,11 +43,25 @@ def command(backbone: Chat, folder: Path, form: str) -> str:
     _check(backbone, saved)
     names = (*_IMAGE_SETTINGS[kind], *backbone.config.processor)
     images = {name: saved[name] for name in names if saved.get(name) is not None}
-    lines = _adapter_lines(backbone, folder) if form == "adapter" else [[".", "--served-model-name", "mmicl"]]
+    lines = (
+        _adapter_lines(backbone, folder)
+        if form == "adapter"
+        else [[".", "--served-model-name", served_name(folder)]]
+    )
     lines.append(["--host", "127.0.0.1", "--chat-template-content-format", "openai"])
     if images:
         lines.append(["--mm-processor-kwargs", json.dumps(images)])
     return "vllm serve " + " \\\n  ".join(map(shlex.join, lines))
+
+
+def request_fields(template: ChatTemplate) -> dict[str, Any]:
+    """What a chat request must hold beside OpenAI's fields, to be given our prompt."""
+    more: dict[str, Any] = {"chat_template_kwargs": template.options} if template.options else {}
+    if template.needs_start(template.text(Prompt(("Question",)))) and template.encode(
+        "", start=True
+    ):
+        more["add_special_tokens"] = True
+    return more
 
 
 def _check(backbone: Chat, images: Mapping[str, Any]) -> None:
@@ -77,6 +93,12 @@ def _adapter_lines(backbone: Chat, folder: Path) -> list[list[str]]:
     pinned = [] if Path(name).is_dir() else ["--revision", backbone.tokens.processor.base.revision]
     return [
         [public_name(name), *pinned],
-        ["--enable-lora", "--lora-modules", "mmicl=.", "--max-lora-rank", str(ranks[0])],
+        [
+            "--enable-lora",
+            "--lora-modules",
+            f"{served_name(folder)}=.",
+            "--max-lora-rank",
+            str(ranks[0]),
+        ],
         ["--chat-template", "chat_template.jinja", "--generation-config", "vllm"],
     ]
