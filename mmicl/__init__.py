@@ -35,6 +35,7 @@ __all__ = [
     "tasks",
     "train",
     "validate_pid",
+    "verify",
 ]
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from mmicl.api.score import score
     from mmicl.api.shared.load import load
     from mmicl.api.train import train
+    from mmicl.api.verify import verify
     from mmicl.recipes.running import report, run
     from mmicl.serve.starting import serve
 else:  # Hidden from a type checker, which would take any name for valid.

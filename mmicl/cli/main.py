@@ -7,7 +7,17 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from mmicl.cli import asking, classifying, data, evaluation, machine, release, scoring, training
+from mmicl.cli import (
+    asking,
+    classifying,
+    data,
+    evaluation,
+    machine,
+    release,
+    scoring,
+    training,
+    verifying,
+)
 from mmicl.io.errors import exit_on_error, plain_output
 from mmicl.io.processes import follow_supervisors
 from mmicl.io.startup import skip_last_collection
@@ -26,7 +36,11 @@ JOBS: dict[str, dict[str, Any]] = {
     "Train": {"run": training.run, "train": training.train, "report": training.report},
     "Evaluate": {"eval": evaluation.evaluate, "score": scoring.score, "compare": scoring.compare},
     "Audit": {"audit": evaluation.audit},
-    "Release": {"export": release.export, "import": release.import_model},
+    "Release": {
+        "export": release.export,
+        "import": release.import_model,
+        "verify": verifying.verify,
+    },
     "Answer": {
         "ask": asking.ask,
         "predict": classifying.predict,

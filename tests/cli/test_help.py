@@ -15,7 +15,7 @@ def test_help_lists_each_command_under_its_job_in_one_whole_line(cli, monkeypatc
     assert " ".join(listed) == "Build data: Train: Evaluate: Audit: Release: Answer: This machine:"
     assert [line.split()[0] for line in listed["Evaluate:"]] == ["eval", "score", "compare"]
     lines = [line for job in listed.values() for line in job]
-    assert len(lines) == 23
+    assert len(lines) == 24
     assert [line for line in lines if not re.fullmatch(r"  [a-z-]+  +[A-Z].*[^.]\.", line)] == []
 
 
