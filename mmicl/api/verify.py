@@ -59,9 +59,8 @@ class Verification(Result):
         figures = self._figures
         lines = [f"Agreement: {figures.percent:.1f}% over {figures.n:,} answers"]
         if figures.ours is not None and figures.served is not None:
-            lines.append(
-                f"Score ({figures.metric}): {figures.ours:.1f} in mmicl, {figures.served:.1f} served"
-            )
+            scores = f"{figures.ours:.1f} in mmicl, {figures.served:.1f} served"
+            lines.append(f"Score ({figures.metric}): {scores}")
         lines.append(self._token_line())
         for name, ours, served in figures.other_replies[:_REPLIES_SHOWN]:
             lines.append(f"  {name!r}: {ours!r:.200} in mmicl, {served!r:.200} served")

@@ -72,7 +72,15 @@ class ServedExport(EndpointPredictor):
         return super().reply(prompts, lambda key: self._sent(images(key)), decodings, listener)
 
     def _complete(self, body: dict[str, Any]) -> _Completion:
-        return super()._complete(body | self._more_fields)
+        """A server that writes our prompt unasked may refuse vLLM's fields, as mmicl's does."""
+        more = self._more_fields
+        try:
+            return super()._complete(body | more)
+        except UserError as error:
+            if not any(name in str(error) for name in more):
+                raise
+        self._more_fields = {}
+        return super()._complete(body)
 
     def _sent(self, image: Image.Image) -> Image.Image:
         if self._layout:

@@ -38,7 +38,7 @@ class ByColour(Fake):
 def test_every_command_that_does_work_is_a_documented_call():
     renamed = {"eval": "evaluate", "import": "import_model", "export-data": "export_data"}
     commands = {name for job in JOBS.values() for name in job} - {"settings"}
-    assert len(commands) == 21
+    assert len(commands) == 23
     for command in commands:
         call = inspect.unwrap(getattr(mmicl, renamed.get(command, command)))
         assert f"`mmicl {command}`" in " ".join(call.__doc__.split())
