@@ -74,8 +74,8 @@ class Classifier:
         self._members = [np.flatnonzero(classes == n) for n in range(len(examples.labels))]
         self._folds = deal_folds(classes)
         self._ridge = Ridge.tune(self._vectors, classes, self._folds, mixtures)
-        self.threshold = self._choose_threshold()
-        """Below this familiarity, an image is "none of these"."""
+        self._calibrated_from, self.threshold = self._choose_thresholds()
+        """Familiarities: below the first confidence falls, and below the second it rejects."""
         self.share, self._reason = self._choose_share(between_steps)
         """The model's share of the vote."""
 
@@ -126,8 +126,8 @@ class Classifier:
             shares = voting.mix(row, votes[n].shares, self.share) if counts[n] else row
             best = int(shares.argmax())
             familiarity = float(likeness[n].max().clip(0, 1))
-            if familiarity < self.threshold:  # Calibration has seen no image so far away.
-                shares = shares ** max((familiarity / self.threshold) ** 2, 1e-3)
+            if familiarity < self._calibrated_from:  # Calibration has seen no image so far away.
+                shares = shares ** max((familiarity / self._calibrated_from) ** 2, 1e-3)
                 shares /= shares.sum()
             members = self._members[best]
             unanswered = self.share == 1 and counts[n] and not votes[n].shares
@@ -165,10 +165,11 @@ class Classifier:
         shots = range(self.config.shots)
         return [int(rows[shot]) for shot in shots for rows in ranked if shot < len(rows)]
 
-    def _choose_threshold(self) -> float:
-        """Between the familiarity that examples have among other labels', and among all others.
+    def _choose_thresholds(self) -> tuple[float, float]:
+        """The familiarity that the examples have among each other, and a lower one to reject at.
 
-        A few examples may be alike by chance, so the fewer there are, the nearer the first.
+        A few examples may be alike by chance. So the fewer there are, the nearer the second lies
+        to the familiarity that they have among other labels' examples.
         """
         classes, among_all, among_other_labels = self.examples.classes, [], []
         for start in range(0, min(len(classes), 64 * CHUNK), 8 * CHUNK):  # A fair sample.
@@ -183,7 +184,9 @@ class Classifier:
         least, most = self._features.familiar
         cautious, strict = np.maximum(levels, least)
         trust = len(classes) / (len(classes) + EXAMPLES_FOR_HALF_TRUST)
-        return float(min(cautious + trust * (strict - cautious), most))
+        twice_as_far = 1 - 2 * (1 - strict)
+        rejecting = max(cautious + trust * (strict - cautious), twice_as_far)
+        return float(min(strict, most)), float(min(rejecting, most))
 
     def _choose_share(self, between_steps: Callable[[], None]) -> tuple[float, str]:
         """Test the model on the left-out examples about which the features are least sure."""

@@ -47,7 +47,7 @@ class ClassifierPredictor(Predictor):
 def voter(predictor: Predictor) -> Predictor:
     """The model behind a way of answering, for a classifier of other examples."""
     if isinstance(predictor, NearestExample):
-        raise UserError("The nearest example has no model to vote. Give a model.")
+        raise UserError("The nearest example has no model, and takes only its own examples.")
     return predictor.model if isinstance(predictor, ClassifierPredictor) else predictor
 
 

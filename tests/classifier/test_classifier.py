@@ -104,6 +104,15 @@ def test_a_class_with_one_example_is_not_drowned_by_a_large_one():
     assert tried(classifier, pixels([1], range(1, 60)))[1].mean() > 0.8
 
 
+def test_few_examples_seldom_reject_images_of_their_own_classes():
+    rejected = []
+    for first in range(0, 60, 2):
+        classes = [first, first + 1]
+        classifier = fitted(World(0.7), pixels(classes, range(3)), context=0)
+        rejected += [not p.familiar for p in tried(classifier, pixels(classes, range(3, 13)))[0]]
+    assert np.mean(rejected) <= 0.05
+
+
 def test_an_image_of_another_class_is_unfamiliar():
     classifier = fitted(World(0.4), pixels(range(3), range(6)))
     own, others = (tried(classifier, pixels(c, range(6, 16)))[0] for c in ([0, 1], [8, 9]))
