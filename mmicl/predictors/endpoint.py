@@ -4,7 +4,7 @@ import base64
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -137,6 +137,8 @@ def _token(entry: Any) -> TokenChoice:
 class EndpointPredictor(ReplyingPredictor):
     scores_any_text = False
     follows_schemas = True
+    more_fields: Mapping[str, Any] = {}
+    """Sent with each request, unless the server refuses them by name."""
 
     def __init__(self, url: str, config: EndpointConfig) -> None:
         self._url, self._config = url.rstrip("/"), config
@@ -271,7 +273,8 @@ class EndpointPredictor(ReplyingPredictor):
 
         A temperature that the user chose is never left out.
         """
-        optional = {"max_tokens"} if body["temperature"] else _REFUSED.keys()
+        body = {**self.more_fields, **body}
+        optional = {*self.more_fields, *({"max_tokens"} if body["temperature"] else _REFUSED)}
         while True:
             left_out = self._refused & optional
             sent = {key: value for key, value in body.items() if key not in left_out}
@@ -284,7 +287,7 @@ class EndpointPredictor(ReplyingPredictor):
                 if not named:
                     raise
                 with self._lock:
-                    for key in sorted(named - self._refused):
+                    for key in sorted((named - self._refused) & _REFUSED.keys()):
                         note(f"{self._url} refuses {key}: {_REFUSED[key]}.")
                     self._refused |= named
                     self.settings = {**self.settings, "sampled": "temperature" in self._refused}

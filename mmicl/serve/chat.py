@@ -47,11 +47,12 @@ def routes(service: Service) -> APIRouter:
         """OpenAI's chat completions, with inline images."""
         asked = await run_in_threadpool(ChatRequest.read, await request.body())
         check_name(asked.model)
-        decodings = asked.decodings(usual_decoding(model, model.way))
+        way = None if asked.as_written else model.way
+        decodings = asked.decodings(usual_decoding(model, way))
         conversation = await run_in_threadpool(Conversation.read, asked.messages)
 
         def prepare() -> list[Question]:
-            posed = conversation.pose(model, model.way, decodings[0])
+            posed = conversation.pose(model, way, decodings[0], as_written=asked.as_written)
             return [Question(posed, conversation.images, decoding) for decoding in decodings]
 
         completion, ended = _Completion(asked, service.name), request.state.ended

@@ -116,6 +116,8 @@ class ChatRequest(_Fields):
     top_logprobs: int = Field(0, ge=0, le=20)
     stream: bool = False
     stream_options: StreamOptions | None = None
+    as_written: bool = False
+    """Ours: the messages are the whole prompt, so no way and no text of the model's is added."""
     user: str = ""
     """The caller's name for its own user. It changes no reply."""
 

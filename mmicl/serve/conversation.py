@@ -70,13 +70,16 @@ class Conversation:
         system = EXAMPLE_SEPARATOR.join(t.text for t in turns if t.role == "system" and t.text)
         return cls([turn for turn in turns if turn.role != "system"], bank, system)
 
-    def pose(self, model: Predictor, way: Way | None, decoding: Decoding) -> Posed:
+    def pose(
+        self, model: Predictor, way: Way | None, decoding: Decoding, *, as_written: bool = False
+    ) -> Posed:
         """Nothing that the client sent is dropped to make room."""
+        form = Format(model.format.turns) if as_written else model.format
         if way:
             posed = self._in_way(model, way, decoding)
         else:
-            posed = Posed(self._as_it_is(model.format), (), {})
-        is_known = self.system == model.format.system
+            posed = Posed(self._as_it_is(form), (), {})
+        is_known = self.system == form.system
         prompt = posed.prompt if is_known else _with_system(posed.prompt, self.system)
         model.measure(prompt.images, self.images)
         if not model.fits(prompt):

@@ -276,8 +276,9 @@ def test_a_way_adds_its_examples_wording_and_schema(tmp_path):
     with client_of(model) as client:
         chat(client, user(photograph("green")))
         chat(client, *earlier, user("Shop?", photograph("green")), response_format={"type": "text"})
-    (alone, held), (with_turns, free) = (batch[0] for batch in model.batches)
-    assert alone.text == f"{shown}User: 图Read."
+        chat(client, user(photograph("green")), extra_body={"as_written": True})
+    (alone, held), (with_turns, free), (bare, _) = (batch[0] for batch in model.batches)
+    assert (alone.text, bare.text) == (f"{shown}User: 图Read.", "User: 图")
     assert list(held.schema["properties"]) == ["shop", "total"] and free.schema is None
     assert with_turns.text == f"{shown}User: 图Read.\nAssistant: Mine\nUser: 图Shop?"
 

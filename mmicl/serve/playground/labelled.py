@@ -94,7 +94,10 @@ def _explained(prediction: Prediction, examples: Examples, reject: bool) -> dict
         }
         for shown in prediction.vote.shown
     ]
-    return Answer.of(prediction).columns(reject) | {
+    return {
+        "label": Answer.of(prediction).columns(reject)["label"],
+        "confidence": prediction.confidence,
+        "familiarity": prediction.familiarity,
         "familiar": prediction.familiar,
         "bars": bars(prediction.probabilities)[:BARS],
         "vote": bars({examples.labels[n]: share for n, share in prediction.vote.shares.items()}),
