@@ -1,8 +1,9 @@
 """Asking a model one prompt, or for the labels of a few images."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from mmicl.io.errors import UserError, note
 from mmicl.io.images.decoding import ImageInput, load_image
 from mmicl.io.jsonfiles import parse_json, read_json
 from mmicl.predictors.base import Predictor, probabilities
+from mmicl.ways.asking import decoding_of
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ def ask(
     seed: int | None = None,
     stop: str | Sequence[str] | None = None,
     schema: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    precision: str = "auto",
 ) -> Answer:
     """Answer one prompt, or score its `choices`, as `mmicl ask` does. A `str` is text.
 
@@ -99,10 +102,10 @@ def ask(
         raise UserError(f"With --examples or --choice no reply is written. Remove {options}.")
     if examples is not None:
         each = None if shots is None else as_integer("shots", shots, 1)
-        return _classify(listed, model, examples, each)
+        return _classify(listed, partial(_loaded, model, precision), examples, each)
     Decoding(**given).refuse_without_effect()  # Before the model loads.
     prompt = [_opened(part) for part in listed]
-    predictor = _loaded(model)
+    predictor = _loaded(model, precision)
     return _choose(prompt, predictor, choices) if choices else _reply(prompt, predictor, given)
 
 
@@ -112,11 +115,14 @@ def _read_schema(schema: Any) -> Any:
     return read_json(Path(schema)) if isinstance(schema, str | os.PathLike) else schema
 
 
-def _loaded(model: Model) -> Predictor:
+def _loaded(model: Model, precision: str) -> Predictor:
     """One copy will do for so little work."""
-    if isinstance(model, Predictor):
-        return model
-    return load(as_text("model", model, "a path, a name, a URL, or a model from mmicl.load"))
+    if not isinstance(model, Predictor):
+        name = as_text("model", model, "a path, a name, a URL, or a model from mmicl.load")
+        return load(name, precision=precision)
+    if precision != "auto":
+        raise UserError("The model is loaded already, so give its precision to mmicl.load.")
+    return model
 
 
 def _opened(part: Any) -> Any:
@@ -124,7 +130,9 @@ def _opened(part: Any) -> Any:
     return load_image(Path(part)) if isinstance(part, os.PathLike) else part
 
 
-def _classify(parts: Sequence[Any], model: Model, examples: Data, shots: int | None) -> Answer:
+def _classify(
+    parts: Sequence[Any], load_model: Callable[[], Predictor], examples: Data, shots: int | None
+) -> Answer:
     images = [as_image(part) for part in parts]
     for image in images:
         _opened(image)
@@ -133,7 +141,7 @@ def _classify(parts: Sequence[Any], model: Model, examples: Data, shots: int | N
         for image, label in given.pairs:
             by_label.setdefault(label_text(label), []).append((image, label))
         checked = Examples.check([pair for pairs in by_label.values() for pair in pairs[:shots]])
-        classifier = Classifier(_loaded(model), checked)
+        classifier = Classifier(load_model(), checked)
         note(classifier.describe())
         predictions = classifier.predict(images)
     rows = [
@@ -157,10 +165,12 @@ def _choose(prompt: list[Any], predictor: Predictor, choices: Sequence[str]) -> 
 
 
 def _reply(prompt: list[Any], predictor: Predictor, settings: dict[str, Any]) -> Answer:
-    settings = {"max_new_tokens": max(REPLY_TOKENS, predictor.least_new_tokens)} | settings
-    (reply,) = predictor.generate([prompt], **settings)
+    if not predictor.way:
+        settings = {"max_new_tokens": max(REPLY_TOKENS, predictor.least_new_tokens)} | settings
+    decoding = decoding_of(predictor, predictor.way, **settings)
+    (reply,), is_json = predictor.generate([prompt], **settings), decoding.schema is not None
     if not isinstance(reply, CutReply):
-        return Answer(reply, is_json="schema" in settings)
-    limit = settings["max_new_tokens"]
+        return Answer(reply, is_json=is_json)
+    limit = decoding.max_new_tokens
     note(f"The reply was cut at its limit of {limit:,} tokens. --max-new-tokens raises it.")
-    return Answer(reply, cut_at=limit, is_json="schema" in settings)
+    return Answer(reply, cut_at=limit, is_json=is_json)

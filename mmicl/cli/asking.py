@@ -37,6 +37,7 @@ def ask(
     schema: Annotated[
         str | None, typer.Option(help="A JSON Schema for the reply to follow: a file, or its text.")
     ] = None,
+    precision: Annotated[str, typer.Option(help="auto, fp32, bf16, or int8 on a CPU.")] = "auto",
     as_json: Json = False,
 ) -> None:
     """Answer one prompt, or label a few images from examples."""
@@ -60,6 +61,7 @@ def ask(
         seed=seed,
         stop=stop or None,
         schema=schema,
+        precision=precision,
     )
     reply: dict[str, Any] = {"answer": answer.value}
     if answer.cut:

@@ -44,6 +44,10 @@ class StockPredictor(LocalPredictor):
         if remote_code:
             fetch_folder(str(config.pretrained), base.revision, ["*"])
         self._processor = processor = Processor(base, config, remote_code=remote_code)
+        if processor.follows_shape:
+            raise UserError(
+                "From pixels, all images are laid out alike: set model.tiling to true or false."
+            )
         self._template = ChatTemplate(processor.stock, think=config.think)
         model = load_stock(processor, dtype, trust_remote_code=remote_code)
         self._model, self.parameters = model.to(device).eval(), weights.count(model)

@@ -56,6 +56,7 @@ def test_ask_samples_stops_and_follows_a_schema(cli, trained, tmp_path):
     (tmp_path / "schema.json").write_text(schema, encoding="utf-8-sig")
     (text,) = json.loads(cli(*words, "--schema", tmp_path / "schema.json").out)
     assert json.loads(cli(*words, "--schema", schema, "--json").out)["answer"] == [text]
+    assert "Unknown precision" in cli(*words, "--precision", "fp8", status=2).err
     assert "no effect at temperature 0" in cli(*words, "--seed", 1, status=2).err
     assert "Remove --max-new-tokens, --stop" in cli(*words, "--stop=a", "--choice=a", status=2).err
 
