@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import islice
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from pydantic import Field, TypeAdapter, field_validator, model_validator
@@ -19,6 +19,7 @@ FAISS_FROM = 50_000
 """Pools of this size or more are searched with faiss."""
 _QUERY_BLOCK = 256
 _RANDOM_TRIES = 32
+_MOST_WHITENING_ROWS = 2000
 _COMMON = 64
 """A key is common if one in so many of a pool's members has it."""
 
@@ -29,7 +30,11 @@ class SelectionConfig(Section):
     `mmices`, of `shortlist` similar images the most similar questions; or your own selector, as
     `module:name`."""
     image_encoder: str = "facebook/dinov2-small"
-    """A DINOv2, ViT, CLIP or SigLIP model, by hub name or folder."""
+    """A DINOv2, ViT, CLIP or SigLIP model, by hub name or folder. Or a chat model, whose features
+    hold an image's text too: that finds like documents far more often."""
+    image_settings: dict[str, Any] = {}
+    """For a chat model as `image_encoder`: its `tiling` and `max_pixels`. With those of the model
+    that answers, each image is encoded once for both."""
     text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
     """For `mmices`: a sentence encoder, by hub name or folder."""
     shortlist: int = Field(200, ge=1)
@@ -56,6 +61,7 @@ class SelectionConfig(Section):
     def _all_have_an_effect(self) -> "SelectionConfig":
         users = {
             "image_encoder": ("rices", "mmices"),
+            "image_settings": ("rices", "mmices"),
             "text_encoder": ("mmices",),
             "shortlist": ("mmices",),
         }
@@ -267,8 +273,26 @@ class MeanVectors:
         means = np.zeros((len(samples), self.vectors.shape[1]), dtype=np.float32)
         for position, sample in enumerate(samples.tolist()):
             means[position] = self.vectors[list(self.items[sample])].sum(axis=0, dtype=np.float32)
-        means /= np.maximum(np.linalg.norm(means, axis=1, keepdims=True), 1e-12)
-        return means
+        return unit_vectors(means)
+
+
+class WhitenedVectors:
+    """Vectors without their pool's mean, in which its commonest ways of varying count for less."""
+
+    def __init__(self, vectors: Vectors, pool: np.ndarray) -> None:
+        some = vectors[pool[:: 1 + len(pool) // _MOST_WHITENING_ROWS]]
+        self._vectors, self._mean = vectors, some.mean(0)
+        _, spreads, self._axes = np.linalg.svd(some - self._mean, full_matrices=False)
+        usual = np.mean(spreads**2) + 1e-12
+        self._removed = 1 - np.sqrt(usual / (spreads**2 + usual))
+
+    def __getitem__(self, samples: np.ndarray, /) -> np.ndarray:
+        centred = self._vectors[samples] - self._mean
+        return unit_vectors(centred - (centred @ self._axes.T * self._removed) @ self._axes)
+
+
+def unit_vectors(vectors: np.ndarray) -> np.ndarray:
+    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12))
 
 
 class SimilarSelector:

@@ -1,7 +1,7 @@
 """Embeddings of images and texts for retrieving demonstrations, cached by content."""
 
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -9,14 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from mmicl.episodes.selection import unit_vectors
+from mmicl.io.config import MODEL_ORIGINS, validate
 from mmicl.io.errors import UserError
 from mmicl.io.files import cache_root, fingerprint, note_unusable_cache
 from mmicl.io.images.decoding import ImageLoader, content_hash
 from mmicl.io.progress import Progress
+from mmicl.models.config import ModelConfig
 from mmicl.models.hub import fetch_base
 
 BATCH = 32
 MAX_TEXT_TOKENS = 128
+IMAGE_SETTINGS = {"tiling", "max_pixels", "image_size", "processor"}
+"""Those of a chat model that decide its features."""
 
 
 @contextmanager
@@ -60,8 +65,7 @@ class Embedder:
         with Progress(f"Embedding with {self._name}", len(missing)) as progress:
             for start in range(0, len(missing), BATCH):
                 rows = missing[start : start + BATCH]
-                vectors = compute(rows).float().cpu().numpy()
-                vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+                vectors = unit_vectors(compute(rows).float().cpu().numpy())
                 pairs = zip(rows, vectors, strict=True)
                 entries = [(keys[row], vector.astype("<f2").tobytes()) for row, vector in pairs]
                 blobs.update(entries)
@@ -113,3 +117,45 @@ class Embedder:
         if hasattr(self._model, "get_text_features"):
             return self._model.get_text_features(**tokens).pooler_output
         return (self._model(**tokens).last_hidden_state * tokens.attention_mask[..., None]).sum(1)
+
+
+class ChatEmbedder(Embedder):
+    """The mean of the features that a chat model is given of an image. It shares their cache."""
+
+    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
+        super().__init__(name)
+        for key in sorted(settings.keys() - IMAGE_SETTINGS):
+            raise UserError(f"selection.image_settings.{key} has no effect on an image's features.")
+        values = {"pretrained": name, **settings}
+        self._config = validate(ModelConfig, values, "selection.image_settings")
+        own = self._config.model_dump(exclude_defaults=True, exclude=set(MODEL_ORIGINS))
+        self.fingerprint = fingerprint([self.fingerprint, own])
+
+    def images(self, hashes: Sequence[str], images: ImageLoader) -> np.ndarray:
+        return self._cached(hashes, lambda rows: self._pooled([hashes[i] for i in rows], images))
+
+    def _pooled(self, hashes: list[str], images: ImageLoader) -> Any:
+        import torch
+
+        return torch.stack([each.float().mean(0) for each in self._features.get(hashes, images)])
+
+    @cached_property
+    def _features(self) -> Any:
+        """Only the vision encoder is kept."""
+        from mmicl.models.chat.layout import answering_layout
+        from mmicl.models.features import FeatureStore
+        from mmicl.models.hardware import inference_hardware
+        from mmicl.models.loading import build_model
+
+        device, dtype = inference_hardware("auto", "auto")
+        backbone = build_model(answering_layout(self._config), dtype).backbone
+        return FeatureStore(backbone.freeze([], device, dtype), cache_root() / "features")
+
+
+def image_embedder(name: str, settings: Mapping[str, Any]) -> Embedder:
+    """`settings` are those of a chat model, which is known by its token for an image's slots."""
+    if fetch_base(name).read().keys() & {"image_token_id", "image_token_index"}:
+        return ChatEmbedder(name, settings)
+    if settings:
+        raise UserError(f"selection.image_settings has no effect: {name} is no chat model.")
+    return Embedder(name)

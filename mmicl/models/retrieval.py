@@ -16,10 +16,12 @@ from mmicl.episodes.selection import (
     SelectionConfig,
     Selector,
     SimilarSelector,
+    Vectors,
+    WhitenedVectors,
 )
 from mmicl.io.errors import UserError
 from mmicl.io.images.decoding import ImageLoader
-from mmicl.models.embedding import Embedder
+from mmicl.models.embedding import ChatEmbedder, Embedder, image_embedder
 
 
 @dataclass(frozen=True)
@@ -77,12 +79,15 @@ def make_selector(
             f"selection={config.method} compares images, and these rows have none. "
             "Set selection=random for them."
         )
-    embed = partial(Embedder(config.image_encoder).images, images=samples.images)
-    images = _Embedded(
+    embedder = image_embedder(config.image_encoder, config.image_settings)
+    embed = partial(embedder.images, images=samples.images)
+    images: Vectors = _Embedded(
         MeanVectors(embed(hashes), shown),
         embed,
         lambda row: [image.hash for image in samples.sample(row).images],
     )
+    if isinstance(embedder, ChatEmbedder) and len(pool):  # Its features are mostly alike.
+        images = WhitenedVectors(images, pool)
     texts = None
     if config.method == "mmices":
 

@@ -11,9 +11,11 @@ from mmicl.episodes.fewshot import Classes, Draw, draw_episode
 from mmicl.episodes.selection import (
     BalancedSelector,
     Guard,
+    MeanVectors,
     NearestNeighbours,
     RandomSelector,
     SimilarSelector,
+    WhitenedVectors,
 )
 
 
@@ -98,3 +100,16 @@ def test_a_query_does_not_look_at_each_member_of_its_group(monkeypatch, labels, 
     chosen = selector.choose(range(50), [4] * 50, random.Random(0))
     assert [sorted(shown) for shown in chosen] == [list(range(2000 - outside, 2000))] * 50
     assert len(looks) < 2 * 2000 + 50 * 200
+
+
+def test_whitening_finds_the_same_shop_under_a_strong_common_variation():
+    rng = np.random.default_rng(0)
+    shops = np.tile(rng.normal(size=(10, 64)), (4, 1))
+    lighting = 5 * rng.normal(size=(40, 2)) @ rng.normal(size=(2, 64))
+    plain = MeanVectors(20 + shops + lighting, {n: [n] for n in range(40)})
+    pool, queries = np.arange(30), np.arange(30, 40)
+
+    def same_shop(vectors):
+        return ((vectors[queries] @ vectors[pool].T).argmax(1) % 10 == queries % 10).sum()
+
+    assert same_shop(plain) <= 5 and same_shop(WhitenedVectors(plain, pool)) == 10

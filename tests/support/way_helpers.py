@@ -19,14 +19,14 @@ def by_colour(monkeypatch):
     calls = []
 
     class Colours:
-        def __init__(self, name):
+        def __init__(self, name, settings):
             pass
 
         def images(self, hashes, images):
             calls.append(len(hashes))
             return np.array([np.asarray(images(digest)).mean((0, 1)) for digest in hashes])
 
-    monkeypatch.setattr(retrieval, "Embedder", Colours)
+    monkeypatch.setattr(retrieval, "image_embedder", Colours)
     return calls
 
 
