@@ -19,7 +19,7 @@ def run(
     overrides: Overrides = None,
     out: Annotated[Path | None, typer.Option(help="[default: runs/DATA-seedN]")] = None,
     data: Annotated[
-        str | None, typer.Option(help="Class folders; for a recipe with arms, its data sets.")
+        str | None, typer.Option(help="Class folders, labelled rows, or a folder of data sets.")
     ] = None,
     seed: Seed = None,
     dry_run: Annotated[

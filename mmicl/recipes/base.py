@@ -20,8 +20,8 @@ class Recipe(Section, ABC):
     """Each section of a recipe holds the settings of one workflow."""
 
     data: str | None = None
-    """Class folders; for quickstart, generated scenes by default. With arms, the folder that
-    holds the data sets."""
+    """Class folders; for quickstart, generated scenes by default. For adapt, any labelled rows.
+    With arms, the folder that holds the data sets."""
     seed: int = 0
     """For every step."""
     model: str | Settings

@@ -6,12 +6,14 @@ from typing import Any
 from mmicl.io.config import suggest
 from mmicl.io.errors import UserError
 from mmicl.outputs import migrations
+from mmicl.recipes.adapt.recipe import Adapt
 from mmicl.recipes.base import Recipe
 from mmicl.recipes.quickstart import Quickstart
 from mmicl.recipes.study import Study
 from mmicl.recipes.teach import Teach
 
 KINDS: dict[str, type[Recipe]] = {
+    "adapt": Adapt,
     "quickstart": Quickstart,
     "study": Study,
     "teach": Teach,

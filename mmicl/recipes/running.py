@@ -34,7 +34,7 @@ def run(
     with OutputFolder(path).claim(KIND, {}):
         _write_record(kind, chosen, path)
         for step in planned:
-            note(f"\n$ mmicl {shlex.join(step.command)}")
+            note(f"\n$ {step}")
             step.run()
         note(f"\n$ mmicl {shlex.join(['report', str(path)])}")
         return report(path)
@@ -70,9 +70,8 @@ def describe(
     _, recipe, out = _load(name, gather(overrides, {}), out)
     OutputFolder(out).check_owner(KIND)
     trainings = recipe.check(out)
-    commands = [step.command for step in recipe.steps(out)]
-    commands.append(["report", str(out), name, *overrides])
-    lines = [f"mmicl {shlex.join(command)}" for command in commands]
+    lines = [str(step) for step in recipe.steps(out)]
+    lines.append(f"mmicl {shlex.join(['report', str(out), name, *overrides])}")
 
     from mmicl.training.dry_run import describe_job, job_text
     from mmicl.training.ranks.launch import usual_ranks

@@ -1,5 +1,6 @@
 """The steps of a recipe. Each is a call of a workflow, and the command that would do the same."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -28,8 +29,14 @@ Place = str | Path
 @dataclass(frozen=True)
 class Step:
     command: list[str]
-    """What follows `mmicl`. It is printed before the step, and by a dry run."""
+    """What follows `mmicl`."""
     run: Callable[[], object]
+    purpose: str = ""
+    """For a step of the recipe's own, which has no command."""
+
+    def __str__(self) -> str:
+        """It is printed before the step, and by a dry run."""
+        return f"mmicl {shlex.join(self.command)}" if self.command else f"# {self.purpose}"
 
 
 def build(source: Place, out: Path, settings: Settings) -> Step:
