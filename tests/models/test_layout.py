@@ -10,6 +10,7 @@ from mmicl.io.errors import UserError
 from mmicl.models.chat.layout import fitted_layout
 from mmicl.models.checkpoint import find_checkpoint, read_info
 from mmicl.models.config import ModelConfig
+from mmicl.release.export import export
 from stock_loop import Stock, processor_of
 from tiny_models import saved_model
 
@@ -60,6 +61,11 @@ def test_the_budget_limits_the_tiles_and_the_cache_keeps_layouts_apart(models):
     limited = mmicl.load(folder, precision="fp32", max_pixels=(2 * TILE) ** 2)
     assert score(limited, LINE) == stock_score(Stock(folder, **CUT_IN_TWO["smolvlm"]), LINE)
     assert tiles(mmicl.load(folder, max_pixels=TILE**2), LINE) == 1
+
+
+def test_an_export_that_names_no_tiling_keeps_one_tile(models, tmp_path):
+    export(ModelConfig(pretrained=str(saved_model("smolvlm", models))), tmp_path / "export")
+    assert tiles(mmicl.load(tmp_path / "export"), RECEIPT) == 1
 
 
 def test_auto_is_refused_where_another_setting_decides(models):

@@ -20,6 +20,9 @@ from helpers import built, save_image, save_table, save_text
 from jobs import run
 from mmicl.io.errors import UserError
 from mmicl.models.checkpoint import read_info
+from mmicl.models.config import ModelConfig
+from mmicl.release.export import export
+from mmicl.release.gguf import Conversion
 from mmicl_eval.compare.agreement import agreement
 from mmicl_eval.metrics.questions import Prediction
 from served import served
@@ -151,19 +154,19 @@ def failing_checkout(tmp_path):
 @pytest.mark.parametrize(
     ("name", "settings", "reason"),
     [
-        ("smolvlm", ["model.blank_line=false"], "model.blank_line=true"),
-        ("smolvlm", ["model.max_pixels=256"], "only tiles of 32 pixels"),
-        ("gemma3", ["model.tiling=true"], "does not cut Gemma's images"),
-        ("llava", [], "not known to lay out the images of llava"),
-        ("qwen3-vl", [], "did not write mmicl-.*: No such tensor"),
+        ("smolvlm", {}, "model.blank_line=true"),
+        ("smolvlm", {"max_pixels": 256}, "only tiles of 32 pixels"),
+        ("gemma3", {"tiling": True}, "does not cut Gemma's images"),
+        ("llava", {}, "not known to lay out the images of llava"),
+        ("qwen3-vl", {}, "did not write mmicl.gguf: No such tensor"),
     ],
 )
 def test_what_llama_cpp_cannot_run_is_refused(
-    name, settings, reason, world, data, models, failing_checkout, tmp_path
+    name, settings, reason, models, failing_checkout, tmp_path
 ):
-    out = trained_on(world, data, saved_model(name, models), tmp_path / "run", *settings)
+    config = ModelConfig(pretrained=str(saved_model(name, models)), **settings)
     with pytest.raises(UserError, match=reason):
-        mmicl.export(out, tmp_path / "gguf", form="gguf", llama_cpp=failing_checkout)
+        export(config, tmp_path / "gguf", conversion=Conversion.of(failing_checkout, "auto"))
     assert not (tmp_path / "gguf").exists()
 
 
@@ -200,11 +203,11 @@ def test_llama_server_started_by_the_card_gives_our_prompts_and_answers(world, q
     """The training's own default is one tile, where llama.cpp would cut 13."""
     built(questions, data := tmp_path / "data")
     out = trained_on(world, data, small_smolvlm(tmp_path / "base"), tmp_path / "run")
-    mmicl.export(out, export := tmp_path / "gguf", form="gguf", llama_cpp=CHECKOUT)
-    card = (export / "README.md").read_text().replace("\\\n", "")
+    mmicl.export(out, folder := tmp_path / "gguf", form="gguf", llama_cpp=CHECKOUT)
+    card = (folder / "README.md").read_text().replace("\\\n", "")
     _, *words = shlex.split(re.search(r"^llama-server .*", card, re.MULTILINE)[0])
     asking = {"max_new_tokens": 1, "training_images": "keep", "shots": 2}
-    with llama_server([*words, "--threads", "1"], export) as url:
-        result = mmicl.verify(export, url, questions, demonstrations=questions, **asking)
+    with llama_server([*words, "--threads", "1"], folder) as url:
+        result = mmicl.verify(folder, url, questions, demonstrations=questions, **asking)
     assert result.agrees, result
     assert result.to_dict()["prompts_counted"] == len(SIZES)

@@ -13,6 +13,8 @@ from mmicl.models.checkpoint import read_export
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import SETTINGS, Base, fetch_folder
 
+_THINNEST = (4096, 1)
+"""An image that is cut into tiles if the budget has room for any."""
 _FEW, _MOST = 0.05, 0.5
 """Shares of a data set's images that are tall or wide."""
 
@@ -53,13 +55,14 @@ def _fit_tiling(
 def exported_layout(config: ModelConfig, tiling: bool | None) -> ModelConfig:
     """Settings that other engines can follow. `tiling` is the user's choice between two taught."""
     base = _base_with_tiles(config) if config.tiling == "auto" else None
-    if not base:
+    processor = Processor(base, config) if base else None
+    if not processor or processor.tiles_along(_THINNEST) == 1:
         if tiling is not None:
             raise UserError(
                 "--tiling and --no-tiling are for a model with model.tiling=auto, and this one "
                 "has a single layout. Leave it out."
             )
-        return config
+        return config.model_copy(update={"tiling": False}) if processor else config
     if tiling is None:
         raise UserError(
             "This model cuts only tall and wide images into tiles (model.tiling=auto), and other "
@@ -68,7 +71,7 @@ def exported_layout(config: ModelConfig, tiling: bool | None) -> ModelConfig:
         )
     if not tiling:
         return config.model_copy(update={"tiling": False})
-    return config.model_copy(update=Processor(base, config).tiled_settings(2))
+    return config.model_copy(update=processor.tiled_settings(2))
 
 
 def _open_base(config: ModelConfig) -> Base | None:

@@ -100,6 +100,8 @@ class Processor:
 
         It takes the place of white space before the image, which would join it in one token.
         """
+        if not self.family.blank_line:
+            raise UserError("model.blank_line is for SmolVLM and Idefics3 models. Remove it.")
         image = self.stock.image_token
         changes = [(image, f"\\n\\n{image}"), (f" {image}", image), (f"\\n{image}", image)]
         start = "".join(f"{{% filter replace('{old}', '{new}') %}}" for old, new in changes)
