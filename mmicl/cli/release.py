@@ -19,7 +19,9 @@ class Form(StrEnum):
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A run, a checkpoint or a recipe's output.")],
+    run: Annotated[
+        Path, typer.Argument(help="A run, a checkpoint, a recipe's output or a peft adapter.")
+    ],
     out: Out,
     form: Annotated[
         Form,
@@ -46,6 +48,10 @@ def export(
     llama_cpp: Annotated[
         Path | None, typer.Option(help="For gguf: a checkout of llama.cpp, with its converter.")
     ] = None,
+    with_examples: Annotated[
+        bool,
+        typer.Option("--with-examples", help="For an adapted folder: put your examples in too."),
+    ] = False,
 ) -> None:
     """Write a model that transformers loads, with its card."""
     from mmicl.api.export import export
@@ -60,6 +66,7 @@ def export(
         public=public,
         tiling=tiling,
         llama_cpp=llama_cpp,
+        with_examples=with_examples,
     )
 
 

@@ -7,8 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from mmicl.episodes.fewshot import TERSE
 from mmicl.episodes.prompt import Prompt, render
 from mmicl.episodes.records import Episode, ImageRef, Sample
@@ -20,24 +18,31 @@ from mmicl.models.blip.instructblip import InstructBlip
 from mmicl.models.chat.backbone import Chat
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import fetch_folder
-from mmicl.outputs.pages import markdown_text
 from mmicl.release import gguf, vllm
 from mmicl.release.portable import older_obstacle
 from mmicl.release.provenance import Provenance, public_name, served_name
+from mmicl.release.templates import render_card
+from mmicl.release.ways import ExportedWay
 
 _ASKING = ("answer_by", "max_new_tokens", "letters", "calibrate", "abstain", "limit", "seed")
 _ORIGIN = {"pretrained", "assemble", "family", "max_target_tokens"}
 
 
-def model_card(backbone: Backbone, provenance: Provenance, form: str, folder: Path) -> str:
+def model_card(
+    backbone: Backbone, provenance: Provenance, form: str, folder: Path, way: ExportedWay | None
+) -> str:
     """`folder` holds the rest of the export already."""
     config, tokens, trainings = backbone.config, backbone.tokens, provenance.trainings
     made_up = bool(trainings) and trainings[-1].info.made_up_labels
+    episode = way.sample_episode() if way and isinstance(backbone, Chat) else _labelling(made_up)
+    samples = (*episode.demonstrations, episode.query)
     causal = not backbone.language_model.config.is_encoder_decoder
     around = tokens.prompt_ids(Prompt(()))
     values = {
         "form": form,
-        "bases": [(public_name(name), _licence(name)) for name in config.sources() if trainings],
+        "bases": [
+            (public_name(name), _licence(name)) for name in config.sources() if trainings or way
+        ],
         "hub_bases": [name for name in config.sources() if not Path(name).is_dir()],
         "trainings": trainings,
         "results": [
@@ -46,13 +51,15 @@ def model_card(backbone: Backbone, provenance: Provenance, form: str, folder: Pa
         "config": config,
         "slots": tokens.slots,
         "blip": isinstance(backbone, InstructBlip) and backbone.stock_class,
-        "chat": isinstance(backbone, Chat) and _chat_example(backbone, made_up=made_up),
+        "chat": isinstance(backbone, Chat) and _chat_example(backbone, episode),
         "causal": causal,
         "start": around if causal else [],
         "end": [] if causal else around,
         "space": tokens.tokenizer.convert_tokens_to_ids(["▁"] if config.space_before_proxy else []),
         "stop_ids": sorted(tokens.stop_ids),
-        "files": ["a.jpg", "b.jpg", "query.jpg"],
+        "files": [sample.images[0].hash for sample in samples],
+        "way": way and way.facts(),
+        "reply_tokens": way.way.reply_tokens if way else 8,
         "older_obstacle": _older_obstacle(backbone, folder),
         "engines": _engines(backbone, folder, form),
         "vllm_version": vllm.VERSION,
@@ -60,11 +67,7 @@ def model_card(backbone: Backbone, provenance: Provenance, form: str, folder: Pa
         "has_gguf": gguf.is_gguf(folder),
         "llama_cpp": _llama_cpp_layout(backbone),
     }
-    environment = Environment(
-        loader=PackageLoader("mmicl.release", "."), undefined=StrictUndefined, trim_blocks=True
-    )
-    environment.filters["text"] = markdown_text
-    return environment.get_template("card.md.jinja").render(values) + "\n"
+    return render_card("card.md.jinja", values)
 
 
 def _llama_cpp_layout(backbone: Backbone) -> gguf.Layout | None:
@@ -99,22 +102,28 @@ def _engines(backbone: Backbone, folder: Path, form: str) -> dict[str, dict[str,
     return engines
 
 
-def _chat_example(backbone: Chat, *, made_up: bool) -> dict[str, Any]:
-    """The parts of a stock program that asks a chat model as `classify` does."""
-    processor, template = backbone.tokens.processor, backbone.tokens.template
-    cat, dog, query = (
-        Sample(name, "classification", (ImageRef(name),), answers=(name,))
-        for name in (*(("lamp", "river") if made_up else ("cat", "dog")), "")
+def _labelling(made_up: bool) -> Episode:
+    """As `classify` asks. Its images are file names."""
+    labels = ("lamp", "river", "") if made_up else ("cat", "dog", "")
+    first, second, query = (
+        Sample(label, "classification", (ImageRef(file),), answers=(label,))
+        for label, file in zip(labels, ("a.jpg", "b.jpg", "query.jpg"), strict=True)
     )
     wording = TERSE if made_up else builtin_templates()["classification"][0]
-    prompt = render(Episode(query, (cat, dog), wording), backbone.config.prompt_format)
+    return Episode(query, (first, second), wording)
+
+
+def _chat_example(backbone: Chat, episode: Episode) -> dict[str, Any]:
+    """The parts of a stock program that asks a chat model."""
+    processor, template = backbone.tokens.processor, backbone.tokens.template
+    prompt = render(episode, backbone.config.prompt_format)
     bits = backbone.config.quantization and quantization.settings(processor.stock_config)
     options = [f", {key}={value!r}" for key, value in processor.model_changes.items()]
     if bits:
         options.append(", quantization_config=bits")
     return {
         "extra_body": vllm.request_fields(template),
-        "turns": [ascii(turn).replace("`", "\\x60") for turn in template.messages(prompt)],
+        "turns": template.messages(prompt),
         "thinking": "".join(f", {key}={value}" for key, value in template.options.items()),
         "ending": f" + {template.ending!r}" if template.ending else "",
         "quantization": bits,

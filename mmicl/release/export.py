@@ -32,6 +32,7 @@ from mmicl.predictors.loading import known_training_images
 from mmicl.release import gguf, portable
 from mmicl.release.card import model_card
 from mmicl.release.provenance import Provenance, figures_of, find_provenance, public_name
+from mmicl.release.ways import ExportedWay
 
 Form = Literal["full", "small", "adapter"]
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.5}
@@ -58,6 +59,7 @@ def export(
     *,
     tiling: bool | None = None,
     conversion: gguf.Conversion | None = None,
+    way: ExportedWay | None = None,
 ) -> float:
     """Export a run, or a pretrained model. Returns how far the reloaded model's scores are off."""
     check_new_folder(out)
@@ -73,6 +75,9 @@ def export(
             None, [], figures_of(results, trained.fingerprint if trained else "")
         )
     checkpoint = provenance.checkpoint
+    if way:
+        config = way.model_config(checkpoint)
+        provenance.results[:0] = way.figures(trained.fingerprint if trained else "")
     if form != "full" and not checkpoint:
         raise UserError(f"The {form} form is for a training run.")
     if form != "full" and precision == "bf16":
@@ -100,7 +105,9 @@ def export(
         portable.drop_local_paths(folder)
         if conversion:
             conversion.write(model.backbone, folder)
-        card = model_card(model.backbone, provenance, form, folder)
+        if way:
+            way.write(folder)
+        card = model_card(model.backbone, provenance, form, folder, way)
         write_bytes(folder / "README.md", card.encode())
         del model
         expected = _scores(_loaded(checkpoint, config, dtype), dtype)

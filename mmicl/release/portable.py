@@ -9,7 +9,6 @@ from typing import Any
 
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer
 
 from mmicl.io.files import to_json, write_bytes, writing
 from mmicl.models.adapters.files import TOKENIZER_FILES, VOCABULARY_FILES
@@ -42,7 +41,6 @@ _TOWER_START = re.compile(
 )
 _EXPERTS = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
 _USUAL_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-_TRICKY_TEXT = ' It\'s  12345.60 €,\n\n\t{"Ünï": [1, 2]} 图像 e\u0301 🙂\r\n'
 
 
 def older_obstacle(config: Mapping[str, Any], *, is_whole: bool = True) -> str:
@@ -186,12 +184,9 @@ def _copy_tokenizer(base: Path, folder: Path, images: Settings) -> None:
     """The base's own files, but for what we keep in them: image settings, and the template."""
     saved = json.loads((folder / "tokenizer_config.json").read_bytes())
     for name in (*TOKENIZER_FILES, *VOCABULARY_FILES):
-        if not (base / name).is_file():
-            continue
-        if name == "tokenizer.json" and not _read_alike(base / name, folder / name):
-            continue  # Version 5 built other rules from it, and the model was trained with those.
-        with writing(folder / name):
-            shutil.copyfile(base / name, folder / name)
+        if (base / name).is_file():
+            with writing(folder / name):
+                shutil.copyfile(base / name, folder / name)
 
     def with_ours(settings: Settings) -> Settings:
         if "chat_template" in settings:
@@ -199,13 +194,6 @@ def _copy_tokenizer(base: Path, folder: Path, images: Settings) -> None:
         return settings | {key: saved[key] for key in saved.keys() & images.keys()}
 
     _edit(folder / "tokenizer_config.json", with_ours)
-
-
-def _read_alike(own: Path, saved: Path) -> bool:
-    if not saved.is_file():
-        return True
-    one, other = (Tokenizer.from_file(str(path)).encode(_TRICKY_TEXT).ids for path in (own, saved))
-    return bool(one == other)
 
 
 def _older_tokenizer_settings(settings: Settings) -> Settings:

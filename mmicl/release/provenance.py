@@ -72,6 +72,18 @@ def find_provenance(source: Path, results: Sequence[Path]) -> Provenance:
     return Provenance(checkpoint, trainings, figures + figures_of(results, info.fingerprint))
 
 
+def figures_of_way(recipe: Path, way: str, weights: str) -> list[dict[str, Any]]:
+    """Those of a recipe's results that are of the way and the weights with these fingerprints."""
+    names = stored.read_recipe(recipe)["results"] if (recipe / stored.RECIPE_INFO).is_file() else []
+    figures = []
+    for name in names:
+        results = read_results(recipe / name) if (recipe / name / RESULTS).is_file() else {}
+        ways = {trial.get("way", {}).get("fingerprint") for trial in results.get("trials", ())}
+        if ways == {way} and results.get("trained_weights") == [weights]:
+            figures.append(_for_card(results, results["trials"]))
+    return figures
+
+
 def figures_of(folders: Sequence[Path], weights: str) -> list[dict[str, Any]]:
     """The results in some folders, which must be of the weights with this fingerprint alone."""
     return [each for folder in folders for each in _figures(folder, weights, of_own_recipe=False)]
@@ -100,8 +112,12 @@ def _figures(folder: Path, weights: str, *, of_own_recipe: bool) -> list[dict[st
     elif any("chosen" in trial for trial in trials):
         problem = "holds the figures of the classifier, not of the weights. Evaluate again"
     else:
-        return [{"verdict_text": ""} | results | {"trials": trials, "subject": subject(results)}]
+        return [_for_card(results, trials)]
     raise UserError(f"{folder} {problem}.")
+
+
+def _for_card(results: dict[str, Any], trials: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"verdict_text": ""} | results | {"trials": trials, "subject": subject(results)}
 
 
 def _trainings(checkpoint: Path) -> Iterator[Training]:

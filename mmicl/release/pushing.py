@@ -12,10 +12,16 @@ from huggingface_hub.utils import validate_repo_id
 
 from mmicl.io.errors import UserError, first_line
 from mmicl.io.files import Folder
-from mmicl.models.checkpoint import EXPORT_INFO, INFO
+from mmicl.models.checkpoint import EXPORT_INFO, INFO, WAY_INFO
 from mmicl.outputs.receipts import Receipt
 
-_MODEL_FILES = ("*.safetensors", "*.safetensors.index.json", "mmicl*.json", "adapter_config.json")
+_MODEL_FILES = (
+    "*.safetensors",
+    "*.safetensors.index.json",
+    "mmicl*.json",
+    "adapter_config.json",
+    WAY_INFO,
+)
 """Left from another model, any of these could be loaded in place of the new one."""
 
 
@@ -36,7 +42,7 @@ def check_repository(repository: str, *, public: bool) -> None:
 
 def check_export(folder: Path) -> None:
     """Refuse a folder that is no export, or whose weights have changed since it was made."""
-    if not any((folder / name).is_file() for name in (INFO, EXPORT_INFO)) or not (
+    if not any((folder / name).is_file() for name in (INFO, EXPORT_INFO, WAY_INFO)) or not (
         (folder / "README.md").is_file()
     ):
         raise UserError(f"{folder} is no export. Give --out a new folder.")

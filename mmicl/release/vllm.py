@@ -57,9 +57,8 @@ def command(backbone: Chat, folder: Path, form: str) -> str:
 def request_fields(template: ChatTemplate) -> dict[str, Any]:
     """What a chat request must hold beside OpenAI's fields, to be given our prompt."""
     more: dict[str, Any] = {"chat_template_kwargs": template.options} if template.options else {}
-    if template.needs_start(template.text(Prompt(("Question",)))) and template.encode(
-        "", start=True
-    ):
+    has_start = bool(template.encode("", start=True))
+    if has_start and template.needs_start(template.text(Prompt(("Question",)))):
         more["add_special_tokens"] = True
     return more
 
@@ -93,12 +92,7 @@ def _adapter_lines(backbone: Chat, folder: Path) -> list[list[str]]:
     pinned = [] if Path(name).is_dir() else ["--revision", backbone.tokens.processor.base.revision]
     return [
         [public_name(name), *pinned],
-        [
-            "--enable-lora",
-            "--lora-modules",
-            f"{served_name(folder)}=.",
-            "--max-lora-rank",
-            str(ranks[0]),
-        ],
+        ["--enable-lora", "--lora-modules", f"{served_name(folder)}=."],
+        ["--max-lora-rank", str(ranks[0])],
         ["--chat-template", "chat_template.jinja", "--generation-config", "vllm"],
     ]
