@@ -107,8 +107,8 @@ def _write(
                 f"{path} has no weights. Leave out --precision, --tiling and --results."
             )
         way.write_alone(folder)
-        note(f"Exported to {folder}.")
-        return Export(folder, None)
+        note(str(result := Export(folder, None)))
+        return result
     source = way.source() if way else _source(path)
     if isinstance(source, Path):
         find_provenance(source, shown)  # What is wrong with them is named before torch loads.

@@ -121,13 +121,13 @@ class Export(Stored):
     path: Path
     gap: float | None
     """The largest difference in log-probability between the run and its reloaded export. An export
-    that was only pushed has none."""
+    that was only pushed, or holds no weights, has none."""
     url: str | None = None
     """Where it was pushed."""
 
     def __str__(self) -> str:
         if self.gap is None:
-            return f"Pushed to {self.url}"
+            return f"Pushed to {self.url}" if self.url else f"Exported to {self.path}."
         return (
             f"Exported to {self.path}. Reloaded, its log-probabilities are within {self.gap:.1g}."
         )
