@@ -95,7 +95,7 @@ class ModelConfig(Section):
     """For chat models: cut every image into tiles, or none. `auto` cuts only tall and wide ones.
     Default: a run's or an export's own, and else `auto`. A new training chooses from its images."""
     blank_line: bool | None = None
-    """For chat models: a blank line stands before each image. Default: only in training a SmolVLM
+    """For SmolVLM: a blank line stands before each image. Default: only in training a SmolVLM
     without tiles, since llama.cpp writes one there."""
     image_size: int | None = Field(None, ge=8, le=4096)
     """Images are squashed to this many pixels a side, with no crop. Default: a BLIP model's own.

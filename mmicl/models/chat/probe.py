@@ -131,7 +131,7 @@ def _shallow(tokens: ChatTokenizer) -> Any:
             setattr(text, name, min(getattr(text, name), _WINDOW))
     from_the_end = getattr(config, "vision_feature_layer", -1) in (-1, -2)
     if vision and from_the_end and _depth(config) == 1 and "num_hidden_layers" in vars(vision):
-        vision.num_hidden_layers = min(vision.num_hidden_layers, 2)
+        vision.num_hidden_layers = 1  # Most of a probe's time goes to these layers.
     model_class, folder = transformers.AutoModelForImageTextToText, tokens.processor.base.folder
     with torch.random.fork_rng(devices=[]):  # Weights that stay random are the same each time.
         torch.manual_seed(0)

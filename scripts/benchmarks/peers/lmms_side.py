@@ -22,14 +22,14 @@ def messages(row: dict[str, str]) -> list[dict[str, Any]]:
     return [{"role": "user", "content": [image, {"type": "text", "text": row["question"]}]}]
 
 
-def main(table: Path, name: str, batch_size: str) -> None:
+def main(table: Path, name: str, batch_size: str, precision: str) -> None:
     with table.open() as stream:
         rows = list(csv.DictReader(stream))
     device = "cuda" if torch.cuda.is_available() else "cpu"
     # It does not find this model's class, and falls back on one that cannot generate.
     huggingface.AutoModel = AutoModelForImageTextToText
     model = huggingface.Huggingface(name, device=device, device_map=device, batch_size=batch_size)
-    if device == "cpu":  # It always loads bf16, which most CPUs only emulate.
+    if precision == "fp32":  # It always loads bf16.
         model.model.float()
     processor = model.processor
     processor.image_processor.do_image_splitting, processor.tokenizer.padding_side = False, "left"
