@@ -189,7 +189,7 @@ class _Reader:
         return set(map(group_of, rows)) - {""}
 
     def queries(self, images: Any, labels: Collection[str]) -> Iterator[Query]:
-        inputs = open_inputs(images, self.settings, self.stack)
+        inputs = open_inputs("images", images, self.settings, self.stack)
         self.inputs = own_paths(inputs)
         for given in inputs:
             if not given.source:

@@ -90,7 +90,7 @@ def as_benchmark(
 ) -> Iterator[Benchmark]:
     """A benchmark with these settings, whose data is on disk for the length of the block."""
     checked = validate(find_benchmark(name), values | {"data": ""})
-    if way and isinstance(checked, Table):
+    if way and type(checked) is Table:
         checked = checked.answered_in(way, values)
     else:
         _use_only_the_model(way, name)

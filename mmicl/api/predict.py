@@ -97,7 +97,7 @@ class Predictions(Stored):
 @workflow
 @freeing_models()
 def predict(
-    images: "Data | Sequence[Any]",
+    inputs: "Data | Sequence[Any]",
     model: Model,
     out: PathLike | None = None,
     *,
@@ -108,7 +108,7 @@ def predict(
 ) -> Predictions:
     """Answer images or a table's rows, or carry on with that, as `mmicl predict` does.
 
-    `images` is a path or a table in memory, or a list of paths or images. `schema` is a JSON
+    `inputs` is a path or a table in memory, or a list of paths or images. `schema` is a JSON
     Schema, its text or its file. It takes the place of the examples' own.
     """
     values = gather(overrides, settings)
@@ -120,8 +120,8 @@ def predict(
         if file:
             stack.enter_context(file.claim())
         reader = config.reader
-        inputs = open_inputs(images, reader, stack)
-        sources = [each.source for each in inputs if each.source]
+        given = open_inputs("inputs", inputs, reader, stack)
+        sources = [each.source for each in given if each.source]
         example_set = None
         if examples is not None:
             path = stack.enter_context(as_path("examples", examples, reader))
@@ -130,13 +130,13 @@ def predict(
             raise UserError("answer_form describes the examples. Give --examples, or leave it out.")
         check_reader(reader, sources)
         way = _way_of(chosen.way, example_set, values)
-        count = _check_queries(queries_of(inputs, reader), way, values)
+        count = _check_queries(queries_of(given, reader), way, values)
         _check_decoding(config, way, schema)
         if file:
-            file.check_inputs(own_paths(inputs))
+            file.check_inputs(own_paths(given))
         predictor = chosen.load()
         answerer = Answerer(predictor, way, _decoding(predictor, way, config, schema))
-        rows = _answer(answerer, queries_of(inputs, reader), count, file)
+        rows = _answer(answerer, queries_of(given, reader), count, file)
     return Predictions(file.path if file else "", rows)
 
 
@@ -219,8 +219,7 @@ def _check_decoding(config: Predicting, way: Way, schema: Mapping[str, Any] | No
             raise UserError(f"{name} has no effect: the way {way.method} writes no reply.")
     if not config.constrain and (schema is not None or way.schema is None):
         raise UserError("constrain=false frees a reply from the examples' schema. Leave it out.")
-    is_drawn = way.shots and way.selection and not way.selection.encoders
-    if "seed" in changed and not (config.temperature or is_drawn):
+    if "seed" in changed and not (config.temperature or way.draws_examples):
         raise UserError("seed has no effect: nothing is drawn at random. Leave it out.")
     held_to = schema or (way.schema if config.constrain else None)
     if config.stop and held_to and not schema:

@@ -42,8 +42,6 @@ def way_with(examples: Any, own: Way | None) -> Way:
         settings = {"shots": len(chosen), "selection": "fixed"}
     if own and own.method != "model":
         raise UserError(f"The way {own.method} answers from its own examples. Leave out examples.")
-    if own and not own.shots:
-        own = replace(own, examples=ExampleSet())  # The examples then decide how many are shown.
     return own.changed(settings, chosen) if own else make_way(chosen, settings)
 
 

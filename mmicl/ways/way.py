@@ -116,14 +116,21 @@ class Way:
             return self
         way = self if examples is None else self._with_facts_of(examples)
         own: dict[str, Any] = {"question": way.question, "template": way.template, "seed": way.seed}
-        if self.shots or self.examples:
-            own["selection"] = selection_settings(self.selection)
+        if self.shots or examples is None:
             own["shots"] = self.shots if examples is None else min(self.shots, len(examples))
-        if isinstance(settings.get("selection"), str) or not self.shots:
-            own.pop("selection", None)
-        way = way._with_settings(merge(own, settings))
+        changes = dict(settings)
+        if "selection" in changes:
+            changes["selection"] = SelectionConfig.expand(changes["selection"])
+        if self.shots and not self._is_chosen_otherwise(changes.get("selection")):
+            own["selection"] = selection_settings(self.selection)
+        way = way._with_settings(merge(own, changes))
         way._refuse_without_effect(settings)
         return way
+
+    @property
+    def draws_examples(self) -> bool:
+        """Whether `seed` can decide which are shown."""
+        return bool(self.shots and self.selection and not self.selection.encoders)
 
     @property
     def fingerprint(self) -> str:
@@ -131,6 +138,11 @@ class Way:
         texts = [self.method, self.question, self.template, self.task, self.schema, self.labels]
         choice = [self.shots, selection_settings(self.selection), self.seed]
         return fingerprint([texts, choice, self.examples.digest])
+
+    def _is_chosen_otherwise(self, selection: Any) -> bool:
+        """Whether a change names another method, to which this one's encoders do not apply."""
+        own = self.selection.method if self.selection else FIXED
+        return isinstance(selection, dict) and selection.get("method", own) != own
 
     def _with_settings(self, values: Mapping[str, Any]) -> "Way":
         settings, count = validate(WaySettings, dict(values)), len(self.examples)

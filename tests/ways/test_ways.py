@@ -80,6 +80,15 @@ def test_a_random_draw_is_one_for_all_and_spares_the_querys_own_image(tmp_path):
     assert kept == draw[1:] and substitute not in draw
 
 
+def test_a_change_keeps_the_encoder_unless_it_names_another_method(tmp_path):
+    examples = ExampleSet.of_source(receipts(tmp_path / "train.jsonl", 3))
+    way = make_way(examples, {"shots": 2, "selection": {"method": "rices", "image_encoder": "own"}})
+    for change in ({"shots": 1}, {"selection": "rices"}, {"selection": {"method": "rices"}}):
+        assert way.changed(change).selection.image_encoder == "own"
+    assert way.changed({"selection": {"method": "random"}}).selection.encoders == []
+    assert way.changed({"selection": "fixed"}).selection is None
+
+
 def test_the_nearest_comes_last_and_the_index_is_made_once(tmp_path, by_colour):  # noqa: F811
     examples = ExampleSet.of_source(receipts(tmp_path / "train.jsonl", 3))
     way = make_way(examples, {"shots": 2})

@@ -53,6 +53,8 @@ class Table(Published):
             examples = open_example_set(self.demonstrations, self._reader_settings)
         way = way.changed(changes, examples)
         way.require_examples()
+        if self.seeds > 1 and not way.draws_examples:
+            raise UserError("seeds has no effect: this way draws no examples. Leave it out.")
         shown = {"selection": way.selection} if way.shots and way.selection else {}
         copy = self.model_copy(update={"template": way.template, **shown})
         copy._way = way
@@ -132,7 +134,7 @@ def _has_no_answers(source: Source) -> bool:
     try:
         rows = table.first_cells(Path(source.path), table.sheet)
         keys = {key for row in rows for key in row}
-        meaning = find_meaning(keys, table.columns, labels=False, classes=False)
+        meaning = find_meaning(keys, table.columns, labels=False, classes=False, unlabelled=True)
     except UserError:  # The reader says what is wrong.
         return False
     if not meaning.has_images or keys - {*meaning.named.values(), *meaning.letters}:

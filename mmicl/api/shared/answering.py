@@ -65,6 +65,11 @@ def queries_of(inputs: Sequence[Input], reader: Settings) -> Iterator[Query]:
 
 
 def _of_row(row: Row, written: list[str], given: Input, number: int) -> Query:
+    if row.demonstrations:
+        raise UserError(
+            f"{row.where} names its own demonstrations, and --examples are chosen for every row. "
+            "Remove that column, or ask the table with mmicl eval table."
+        )
     names = [given.name_of(name, number) for name in written]
     columns = {"id": row.id, "image": names if len(names) > 1 else next(iter(names), None)}
     if row.question:

@@ -70,22 +70,24 @@ class Input:
         return f"row {number}" if is_ours else written
 
 
-def open_inputs(images: Any, reader: Settings, stack: ExitStack) -> list[Input]:
+def open_inputs(argument: str, images: Any, reader: Settings, stack: ExitStack) -> list[Input]:
     """From a path, a table in memory, or a list of paths, images or (image, label) pairs."""
     if isinstance(images, np.ndarray) and images.ndim == 4:
         images = list(images)
     items = [images] if isinstance(images, (str, os.PathLike, *_IMAGES)) else images
     if not isinstance(items, list | tuple) or any(isinstance(item, Mapping) for item in items):
-        path = stack.enter_context(as_table("images", images, reader))
+        path = stack.enter_context(as_table(argument, images, reader))
         return [Input(str(path), path, is_temporary=True)]
     if not items:
-        raise UserError("There are no images to label.")
+        raise UserError("There are no images to answer.")
     inputs = []
     for number, item in enumerate(items):
         is_paired = isinstance(item, tuple | list) and len(item) == 2
         image = as_image(item[0] if is_paired else item)
         if not isinstance(image, (Path, *_IMAGES)):
-            raise wrong_type(f"images[{number}]", image, "a path, bytes, a PIL image or an array")
+            raise wrong_type(
+                f"{argument}[{number}]", image, "a path, bytes, a PIL image or an array"
+            )
         name = str(image) if isinstance(image, Path) else f"number {number}"
         inputs.append(Input(name, image, item[1] if is_paired else None, is_paired))
     return inputs
