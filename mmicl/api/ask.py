@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mmicl.api.arguments import as_integer, as_text, workflow, wrong_type
+from mmicl.api.arguments import as_integer, as_schema, as_text, workflow, wrong_type
 from mmicl.api.in_memory import Data
 from mmicl.api.shared.examples import as_image, open_examples
 from mmicl.api.shared.load import load
@@ -15,10 +15,11 @@ from mmicl.api.shared.models import Model, freeing_models
 from mmicl.api.shared.results import Result
 from mmicl.classifier.core import Classifier
 from mmicl.classifier.examples import Examples, label_text
+from mmicl.classifier.predictor import voter
 from mmicl.episodes.replies import REPLY_TOKENS, CutReply, Decoding
 from mmicl.io.errors import UserError, note
 from mmicl.io.images.decoding import ImageInput, load_image
-from mmicl.io.jsonfiles import parse_json, read_json
+from mmicl.io.jsonfiles import parse_json
 from mmicl.predictors.base import Predictor, probabilities
 from mmicl.ways.asking import decoding_of
 
@@ -95,7 +96,7 @@ def ask(
         "temperature": temperature,
         "top_p": top_p,
     }
-    settings |= {"top_k": top_k, "seed": seed, "stop": stop, "schema": _read_schema(schema)}
+    settings |= {"top_k": top_k, "seed": seed, "stop": stop, "schema": as_schema(schema)}
     given = {name: value for name, value in settings.items() if value is not None}
     if given and (examples is not None or choices):
         options = ", ".join(f"--{name.replace('_', '-')}" for name in given)
@@ -107,12 +108,6 @@ def ask(
     prompt = [_opened(part) for part in listed]
     predictor = _loaded(model, precision)
     return _choose(prompt, predictor, choices) if choices else _reply(prompt, predictor, given)
-
-
-def _read_schema(schema: Any) -> Any:
-    if isinstance(schema, str) and schema.lstrip().startswith("{"):
-        return parse_json(schema, "--schema")
-    return read_json(Path(schema)) if isinstance(schema, str | os.PathLike) else schema
 
 
 def _loaded(model: Model, precision: str) -> Predictor:
@@ -141,7 +136,7 @@ def _classify(
         for image, label in given.pairs:
             by_label.setdefault(label_text(label), []).append((image, label))
         checked = Examples.check([pair for pairs in by_label.values() for pair in pairs[:shots]])
-        classifier = Classifier(load_model(), checked)
+        classifier = Classifier(voter(load_model()), checked)
         note(classifier.describe())
         predictions = classifier.predict(images)
     rows = [
@@ -165,8 +160,8 @@ def _choose(prompt: list[Any], predictor: Predictor, choices: Sequence[str]) -> 
 
 
 def _reply(prompt: list[Any], predictor: Predictor, settings: dict[str, Any]) -> Answer:
-    if not predictor.way:
-        settings = {"max_new_tokens": max(REPLY_TOKENS, predictor.least_new_tokens)} | settings
+    usual = decoding_of(predictor, predictor.way).max_new_tokens
+    settings = {"max_new_tokens": max(REPLY_TOKENS, predictor.least_new_tokens, usual)} | settings
     decoding = decoding_of(predictor, predictor.way, **settings)
     (reply,), is_json = predictor.generate([prompt], **settings), decoding.schema is not None
     if not isinstance(reply, CutReply):

@@ -66,8 +66,10 @@ def test_ask_marks_a_reply_that_was_cut(cli, monkeypatch, reply):
     model, is_cut = Fake(None), isinstance(reply, CutReply)
     model.generate_prompts = lambda *_: [reply]
     monkeypatch.setattr("mmicl.predictors.loading.load_predictor", lambda *_: model)
-    assert ("cut" in cli("ask", "--model", "m", "What?").out) == is_cut
-    assert json.loads(cli("ask", "--model", "m", "What?", "--json").out).get("cut", False) == is_cut
+    assert ("cut" in cli("ask", "--model", "tiny", "What?").out) == is_cut
+    assert (
+        json.loads(cli("ask", "--model", "tiny", "What?", "--json").out).get("cut", False) == is_cut
+    )
 
 
 @pytest.mark.parametrize(

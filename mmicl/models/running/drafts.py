@@ -2,7 +2,9 @@
 
 import numpy as np
 
-LEAST_MATCH, MOST_DRAFTED = 2, 8
+LEAST_MATCH = 3
+"""In prose, drafts after a match of two tokens cost more than they spare."""
+MOST_DRAFTED = 8
 
 
 def draft(text: np.ndarray) -> list[int]:

@@ -65,24 +65,27 @@ class Pool(Batch):
         self.blocks: dict[int, Block] = {}
         """Of each row."""
         self._last_prefix: tuple[Past, Block] | None = None
-        self._cache, self._axes = _InPlace(), torch.Size()
+        self._cache = _InPlace()
+        self._axes = torch.Size()
+        """The shape of one token's position."""
         self._most_rows, self._most_bytes = MOST_ROWS.get(device.type, MOST_ROWS["cpu"]), CPU_BYTES
         if device.type == "cuda":
             total = torch.cuda.get_device_properties(device).total_memory
             self._most_bytes = int(total * GPU_SHARE)
-        self._taken: int | None = None
+        self._bytes: int | None = None
+        """The bytes of all blocks, until they change."""
 
     def keep(self, rows: Sequence[int]) -> None:
         if len(rows) < len(self.blocks):
-            self.blocks, self._taken = {row: self.blocks[row] for row in rows}, None
+            self.blocks, self._bytes = {row: self.blocks[row] for row in rows}, None
         if not rows:
             self._cache, self._last_prefix = _InPlace(), None
 
     def has_room(self, *, filling: bool) -> bool:
         """Since a row that joins moves the others, filling starts only when half is free."""
-        if self._taken is None:
-            self._taken = sum(block.bytes for block in self._in_order())
-        share = max(len(self.blocks) / self._most_rows, self._taken / self._most_bytes)
+        if self._bytes is None:
+            self._bytes = sum(block.bytes for block in self._in_order())
+        share = max(len(self.blocks) / self._most_rows, self._bytes / self._most_bytes)
         return share < (1 if filling else 0.5)
 
     def read(self, rows: Sequence[int], prompts: Sequence[Tokens], past: Past | None) -> Tensor:
@@ -94,7 +97,7 @@ class Pool(Batch):
                 own = {number: [part.clone() for part in parts] for number, parts in own.items()}
             self.blocks[row] = Block(own, len(prompt.ids), prefix, int(prompt.positions.max()) + 1)
             first += len(prompt.ids)
-        self._axes, self._taken = prompts[0].positions.shape[1:], None
+        self._axes, self._bytes = prompts[0].positions.shape[1:], None
         return logits
 
     def step(self, feeds: Sequence[Feed], ids: Tensor) -> Tensor:
@@ -137,7 +140,7 @@ class Pool(Batch):
                 for view, old in zip(views, block.layers[number], strict=True):
                     view[:, :, :filled] = old[:, :, :filled]
                 block.layers[number] = views
-        self._taken = None
+        self._bytes = None
 
 
 def _allocate(like: Tensor, tokens: int) -> Tensor:
@@ -169,8 +172,9 @@ class _Step(attention.Layout):
     """Which of the pool's keys each token of a pass sees."""
 
     def __init__(self, pairs: Sequence[tuple[Block, Feed]]) -> None:
-        self._rows, first = [], 0
+        self._rows: list[tuple[slice, range, range]] = []
         """Each row's queries, its prefix's columns, and its own."""
+        first = 0
         for block, feed in pairs:
             shared = block.prefix.columns if block.prefix else range(0)
             own = block.columns[: block.length + feed.start + feed.size]
