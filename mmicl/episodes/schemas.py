@@ -153,16 +153,20 @@ def _type_of(value: Any) -> str:
     return names.get(type(value), "null")
 
 
-def outline(schema: Mapping[str, Any]) -> str:
-    """A schema's keys, for a prompt: `shop, items [{name, price}]`. Empty if it has none."""
+def outline(schema: Any, depth: int = 0) -> str:
+    """Any schema's keys, for a prompt: `shop, items [{name, price}]`. Empty if it has none."""
+    if not isinstance(schema, Mapping) or depth > 2 * MAX_NESTING:
+        return ""
     if "items" in schema:
-        return outline(schema["items"])
+        return outline(schema["items"], depth + 1)
 
-    def nested(inner: Mapping[str, Any]) -> str:
-        keys = outline(inner)
+    def nested(inner: Any) -> str:
+        keys = outline(inner, depth + 1)
         keys = f"{{{keys}}}" if keys else ""
-        if "array" in inner.get("type", ""):
+        if isinstance(inner, Mapping) and "array" in str(inner.get("type")):
             return f" [{keys}]"
         return f" {keys}" if keys else ""
 
-    return ", ".join(key + nested(inner) for key, inner in schema.get("properties", {}).items())
+    properties = schema.get("properties")
+    pairs = properties.items() if isinstance(properties, Mapping) else ()
+    return ", ".join(f"{key}{nested(inner)}" for key, inner in pairs)

@@ -137,6 +137,7 @@ def test_a_schema_has_keys_and_types_but_no_values():
         "additionalProperties": False,
     }
     assert outline(schema) == "a, b [{n}], c"
+    assert outline({"properties": {"a": True, "b": {"type": "array", "items": []}}}) == "a, b []"
     assert schema_of(json.dumps({name: 1}) for name in "wxyz") == {"type": "object"}
     assert schema_of(['{"a": 1}', "[1]"]) is schema_of(['{"a": 1}', "text"]) is None
     assert canonical(structured('{"é":[1.10,null]}')) == '{"é": [1.10, null]}'

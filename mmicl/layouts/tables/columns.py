@@ -94,8 +94,8 @@ def find_meaning(
         if key and name not in mapping:
             named[name] = meaning.guessed[name] = key
 
-    if "question" not in named and "answer" in named and not classes:
-        is_answered = "answer" in mapping or named["answer"] in ("answer", "answers")
+    if "question" not in named and ("answer" in named or unlabelled) and not classes:
+        is_answered = "answer" in mapping or named.get("answer", "answer") in ("answer", "answers")
         prompts = [key for key in _QUESTION_NAMES if key in free()] if is_answered else []
         if len(prompts) > 1:
             raise UserError(
