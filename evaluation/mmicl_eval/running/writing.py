@@ -31,12 +31,12 @@ def write_replies(
     prompts: Sequence[Prompt],
     images: ImageLoader,
     limits: Sequence[int],
-    schemas: Sequence[Schema | None] = (),
+    schemas: Sequence[Schema | None],
 ) -> list[str]:
     """Each prompt's reply. One that is cut is asked for again, under the next limit."""
     replies, waiting = [""] * len(prompts), list(range(len(prompts)))
     for limit in limits:
-        decodings = [Decoding(limit, schema=schemas[row] if schemas else None) for row in waiting]
+        decodings = [Decoding(limit, schema=schemas[row]) for row in waiting]
         written = predictor.reply([prompts[row] for row in waiting], images, decodings)
         for row, reply in zip(waiting, written, strict=True):
             has_answered = isinstance(reply, CutReply) and goes_on_to_next_question(reply)
