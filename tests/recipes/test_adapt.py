@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 import mmicl
-from helpers import save_image, save_lines, tinted
+from helpers import save_image, save_lines, save_text, tinted
 from jobs import log_of
 from mmicl.api.rank.monitoring import train_with_benchmark
 from mmicl.io.errors import UserError
@@ -94,12 +94,19 @@ def test_both_trainings_read_as_many_images_and_no_held_out_row(adapted):
         assert json.loads((run / "run.json").read_text())["config"]["batch_size"] == batch_size
 
 
-def test_with_several_folds_the_tested_weights_train_on_all_rows(tmp_path, tiny, in_process):
+def test_with_several_folds_the_tested_weights_train_on_all_rows(
+    tmp_path, tiny, in_process, monkeypatch
+):
     bills(tmp_path / "bills", "train.jsonl", range(10))
-    bills(tmp_path / "bills", "test.jsonl", [20])
+    bills(tmp_path / "bills", "test.jsonl", [21])
     settings = {"holdout.least_validation": 4, "evaluate.max_new_tokens": 30, **tiny}
     out, ways = tmp_path / "out", "nearest_example,lora"
+    save_text(tmp_path / "odd.py", "def shopless(reply, truths): return 'Red' not in reply")
+    monkeypatch.syspath_prepend(tmp_path)
+    settings["evaluate.metric"] = "odd:shopless"
     summary = mmicl.run("adapt", out, data=tmp_path / "bills", methods=ways, **settings).to_dict()
+    assert (summary["metric"], summary["methods"]["lora"]["test"]) == ("shopless", 100)
+    assert summary["methods"]["nearest_example"]["test"] == 0  # The test's one bill is Red's.
     assert (summary["folds"], summary["rows"]["validation"]) == (2, 4)
     assert learnt(out, "all", "lora") == set(range(10))
     first, second = (set(range(10)) - learnt(out, fold, "lora") for fold in ("fold1", "fold2"))

@@ -11,7 +11,7 @@ from mmicl.io.errors import UserError, note
 from mmicl.outputs.results import RESULTS, read_results
 from mmicl_eval.benchmarks import find_benchmark
 from mmicl_eval.benchmarks.base import Benchmark
-from mmicl_eval.benchmarks.scoring import groups_of, read_predictions
+from mmicl_eval.benchmarks.scoring import groups_of, read_predictions, scores_of
 from mmicl_eval.compare.pairing import pair
 from mmicl_eval.metrics.questions import Item, as_items
 from mmicl_eval.metrics.scores import Scores
@@ -67,13 +67,13 @@ class Comparison:
 class _Run:
     """Scored predictions: a whole file's, or one category's."""
 
-    def __init__(self, path: Path, category: str | None = None) -> None:
+    def __init__(self, path: Path, category: str | None = None, metric: str | None = None) -> None:
         self.path, (self.name, predictions) = path, read_predictions(path)
         if not all(prediction.truths for prediction in predictions):
             raise UserError(f"{path} is of a split without published answers, so has no scores.")
-        self.benchmark: Benchmark = find_benchmark(self.name)(data="")
+        self.benchmark: Benchmark = find_benchmark(self.name)(data="", metric=metric)
         self.items, self._category = as_items(predictions), category
-        scores, asked = self.benchmark.score(self.items), self._asked(self.items)
+        scores, asked = scores_of(self.benchmark, self.items), self._asked(self.items)
         figures = estimate(scores.measure, groups_of(self.items), scores.shares, asked)
         self.n: int = figures["n"]
         self.cells = {
@@ -93,7 +93,7 @@ class _Run:
         )
         if ((asked := self._asked(sides[0])) != first._asked(sides[0])).any():
             raise UserError(f"A line is of other categories in {self.path} than in {first.path}.")
-        before, after = (self.benchmark.score(side) for side in sides)
+        before, after = (scores_of(self.benchmark, side) for side in sides)
         groups, gains = groups_of(*sides), (after.values - before.values)[asked]
         if warning := views.few_draws(count_draws(groups[asked])):
             note(f"{self.path}: {warning}")
@@ -131,14 +131,19 @@ def predictions_in(path: Path) -> Path:
     return path
 
 
-def compare(paths: Sequence[Path]) -> Comparison:
-    """Each path is a predictions file or an evaluation's folder, or else each is a suite's."""
+def compare(paths: Sequence[Path], metric: str | None = None) -> Comparison:
+    """Each path is a predictions file or an evaluation's folder, or else each is a suite's.
+
+    Evaluations are also compared by the user's own `metric`, as `module:name`.
+    """
     if len(paths) < 2:
         raise UserError("Give two or more evaluations, or two or more suites.")
     kinds = {read_results(path)["kind"] if path.is_dir() else "": path for path in paths}
     names = views.distinct_names(paths)
     if "suite" not in kinds:
-        return _compare_evaluations(names, [_Run(predictions_in(path)) for path in paths])
+        return _compare_evaluations(
+            names, [_Run(predictions_in(path), metric=metric) for path in paths]
+        )
     if others := [path for kind, path in kinds.items() if kind != "suite"]:
         raise UserError(
             f"{kinds['suite']} is a suite, and {others[0]} is not. Each run of a suite is an "

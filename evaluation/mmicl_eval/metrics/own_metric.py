@@ -13,9 +13,13 @@ from mmicl_eval.metrics.questions import Item, Prediction
 from mmicl_eval.metrics.scores import Metrics, Scores, ratio
 
 
+def metric_name(spec: str) -> str:
+    return spec.partition(":")[2].rpartition(".")[2]
+
+
 def with_own_metric(scores: Scores, items: Sequence[Item], spec: str) -> Scores:
     """Add the mean of the function's values, in percent, under the function's name."""
-    function, name = load_hook("metric", spec), spec.partition(":")[2].rpartition(".")[2]
+    function, name = load_hook("metric", spec), metric_name(spec)
     if name in scores.measure(np.ones(len(items))):
         raise UserError(f"metric={spec}: the results have a '{name}' already. Rename the function.")
 

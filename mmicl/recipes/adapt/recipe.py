@@ -26,6 +26,7 @@ from mmicl.recipes.steps import Step
 from mmicl.training.config import TrainConfig
 from mmicl.ways.folder import write_way
 from mmicl_eval.benchmarks.table import Table
+from mmicl_eval.metrics.own_metric import metric_name
 
 _SIZES_SEEN = 200
 """So many images decide how all are cut into tiles."""
@@ -87,7 +88,7 @@ class Adapt(Recipe):
             "methods": self._names,
             "folds": list(self._division.folds),
             "final": self._final,
-            "metric": str(self.evaluate.get("metric") or "").rpartition(":")[2],
+            "metric": metric_name(self.evaluate.get("metric") or ""),
         }
 
     def check(self, out: Path) -> dict[str, TrainConfig]:
@@ -118,9 +119,11 @@ class Adapt(Recipe):
         choice = f"Choose by the validation rows: {out / verdict.CHOSEN}"
         yield Step([], partial(verdict.keep_best, out), choice)
         for name in self._names:
-            yield self._evaluate(f"ways/{ALL}/{name}", f"{ALL}/test", out, name)
+            yield self._evaluate(f"ways/{ALL}/{name}", verdict.TEST, out, name)
         given = self.asking(out) | self.evaluate  # Its answers are saved by now.
-        yield steps.evaluate("table", out, data / ALL / "test", out / "eval", given)
+        yield steps.evaluate("table", out, data / verdict.TEST, out / "eval", given)
+        pairing = partial(verdict.pair_tests, out, self.evaluate.get("metric"))
+        yield Step([], pairing, "Pair the ways' answers to the test rows")
 
     def _tune(self, name: Name, part: str, out: Path) -> Iterator[Step]:
         """Build from a part's training rows, and train, if the way has weights of its own."""

@@ -2,14 +2,14 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mmicl.io.errors import note
-from mmicl.io.files import link_or_copy, to_json
+from mmicl.io.files import Folder, link_or_copy, to_json
 from mmicl.models.checkpoint import read_recipe
 from mmicl.outputs.owning import OutputFolder, new_folder
 from mmicl.outputs.pages import render_page
@@ -23,6 +23,8 @@ from mmicl_eval.reports.views import REPORT, aligned, audit_view, signed_figure
 from mmicl_eval.running.runner import last_predictions
 
 CHOSEN, AUDIT = "chosen", "audit-demos"
+TEST = f"{ALL}/test"
+_PAIRED, _PAIRED_FORMAT = "paired.json", "mmicl-paired"
 AS_GOOD = 2.0
 """A way that is at most so many points behind is as good."""
 
@@ -109,23 +111,30 @@ class TriedWay:
         return record | more | {"from_chosen": paired}
 
 
+def pair_tests(out: Path, own_metric: str | None) -> None:
+    """Store each way's test figure beside the chosen one's. A report then runs no user's code."""
+    choice = Choice.read(out)
+    names = list(dict.fromkeys([choice.best, *choice.figures]))
+    files = [last_predictions(scores_folder(out, TEST, name)) for name in names]
+    (row,) = (row for row in compare(files, own_metric).rows if row.metric == choice.metric)
+    cells = {name: asdict(cell) for name, cell in zip(names, row.cells, strict=True) if cell}
+    head = {"format": _PAIRED_FORMAT, "version": 1}
+    OutputFolder(out).publish(_PAIRED, to_json(head | {"methods": cells}))
+
+
 def _tried_ways(out: Path, choice: Choice) -> list[TriedWay]:
     """Every way, the chosen one first."""
-    names = list(dict.fromkeys([choice.best, *choice.figures]))
-    folders = [scores_folder(out, f"{ALL}/test", name) for name in names]
-    rows = compare([last_predictions(folder) for folder in folders]).rows
-    (row,) = (row for row in rows if row.metric == choice.metric)
+    cells = Folder(out).read_record(_PAIRED, _PAIRED_FORMAT)["methods"]
     runs = out / "train" / read_recipe(out)["final"]
     return [
         TriedWay(
             name,
             choice.figures[name],
-            cell,
-            read_results(folder)["trials"][-1],
+            Cell(**cells[name]),
+            read_results(scores_folder(out, TEST, name))["trials"][-1],
             read_steps(runs / name) if METHODS[name].trains else [],
         )
-        for name, folder, cell in zip(names, folders, row.cells, strict=True)
-        if cell
+        for name in dict.fromkeys([choice.best, *choice.figures])
     ]
 
 
