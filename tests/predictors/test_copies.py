@@ -8,6 +8,7 @@ import pytest
 
 import mmicl
 from helpers import class_folders, image, save_image
+from mmicl.episodes.replies import Decoding
 from mmicl.io.errors import TrainingError, UserError
 from mmicl.io.images.bank import ImageBank
 from mmicl.predictors import copies
@@ -29,6 +30,8 @@ def test_two_copies_answer_as_one_and_report_their_failures(trained, tmp_path):
     ):
         np.testing.assert_allclose(ask(two), ask(one), atol=1e-4)
     assert two.generate_prompts(prompts, bank, 3) == one.generate_prompts(prompts, bank, 3)
+    drawn = [Decoding(3, temperature=1, seed=row) for row in range(len(prompts))]
+    assert two.reply(prompts, bank, drawn) == one.reply(prompts, bank, drawn)
     assert (two.fingerprint, two.copies) == (one.fingerprint, 2)
 
     unseen = bank.add(Path(save_image(tmp_path / "unseen.png", 905)))
