@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from PIL import Image
 
@@ -13,7 +12,7 @@ from mmicl.io.images.decoding import ImageLoader
 from mmicl.models.chat.backbone import Chat
 from mmicl.predictors.backbone import BackbonePredictor
 from mmicl.predictors.base import Predictor
-from mmicl.predictors.endpoint import EndpointConfig, EndpointPredictor, _Completion
+from mmicl.predictors.endpoint import EndpointConfig, EndpointPredictor
 from mmicl.release import gguf, vllm
 from mmicl.release.provenance import served_name
 
@@ -52,7 +51,8 @@ class ServedExport(EndpointPredictor):
         super().__init__(url, EndpointConfig.model_validate({"name": name} | _PATIENT))
         self._own, self._processor = own, backbone.tokens.processor
         self._layout = gguf.layout_of(backbone) if gguf.is_gguf(folder) else None
-        self._more_fields = vllm.request_fields(backbone.tokens.template)
+        # `as_written` keeps mmicl's own server from adding the way's examples a second time.
+        self.more_fields = {"as_written": True} | vllm.request_fields(backbone.tokens.template)
         self.format, self.way, self.least_new_tokens = own.format, own.way, own.least_new_tokens
         self.training_images, self.trained_weights = own.training_images, own.trained_weights
 
@@ -70,17 +70,6 @@ class ServedExport(EndpointPredictor):
         listener: Listener | None = None,
     ) -> list[str]:
         return super().reply(prompts, lambda key: self._sent(images(key)), decodings, listener)
-
-    def _complete(self, body: dict[str, Any]) -> _Completion:
-        """A server that writes our prompt unasked may refuse vLLM's fields, as mmicl's does."""
-        more = self._more_fields
-        try:
-            return super()._complete(body | more)
-        except UserError as error:
-            if not any(name in str(error) for name in more):
-                raise
-        self._more_fields = {}
-        return super()._complete(body)
 
     def _sent(self, image: Image.Image) -> Image.Image:
         if self._layout:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 import time
@@ -23,10 +24,12 @@ from mmicl.models.checkpoint import read_info
 from mmicl.models.config import ModelConfig
 from mmicl.release.export import export
 from mmicl.release.gguf import Conversion
+from mmicl.ways.folder import add_way, write_way
 from mmicl_eval.compare.agreement import agreement
 from mmicl_eval.metrics.questions import Prediction
 from served import served
 from tiny_models import saved_model
+from way_helpers import predictions, receipts
 
 SERVER, CHECKOUT = os.environ.get("MMICL_LLAMA_SERVER"), os.environ.get("MMICL_LLAMA_CPP")
 SIZES = [(90, 60), (40, 100), (70, 70), (130, 50)]
@@ -111,6 +114,22 @@ def test_verify_passes_on_its_own_export_and_fails_on_another_tiling(two_layouts
         assert int(ours) > int(theirs) and "4 of 4 prompts have another count" in report
     down = cli("verify", whole, *asking, status=2)
     assert "does not answer" in down.err and not down.out
+
+
+def test_verify_asks_in_the_way_of_an_export_that_lacks_its_examples(two_layouts, tmp_path):
+    examples = receipts(tmp_path / "data/train.jsonl", 3)
+    receipts(tmp_path / "data/test.jsonl", 2, first=3)
+    shutil.copytree(two_layouts / "whole", folder := tmp_path / "export")
+    way = write_way(tmp_path / "way", str(folder), examples, shots=2, selection="fixed")
+    add_way(folder, way, model=".", examples=False)
+    with served(mmicl.load(tmp_path / "way", precision="fp32")) as address:
+        asking = {"name": "vlm", "out": tmp_path / "out", "max_new_tokens": 24}
+        result = mmicl.verify(folder, f"{address}/v1", tmp_path / "data", **asking)
+    assert result.agrees, result
+    assert result.to_dict()["metric"] == "fields"
+    rows = predictions(tmp_path / "out/served")
+    assert [len(row["demonstrations"]) for row in rows] == [2, 2]
+    assert all(row["reply"].startswith('{"shop"') for row in rows)
 
 
 @pytest.mark.parametrize(
