@@ -106,10 +106,10 @@ class _Completion:
 
     @classmethod
     def read(cls, record: Any) -> "_Completion":
-        choice = next(iter(record.get("choices") or ()), {})
+        choice: Any = next(iter(record.get("choices") or ()), {})
         content = (choice.get("message") or {}).get("content")
         usage = record.get("usage") or {}
-        counts = usage.get("prompt_tokens"), usage.get("completion_tokens")
+        counts: tuple[Any, Any] = usage.get("prompt_tokens"), usage.get("completion_tokens")
         return cls(
             content.strip() if isinstance(content, str) else "",
             choice.get("finish_reason"),

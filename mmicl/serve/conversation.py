@@ -75,10 +75,7 @@ class Conversation:
     ) -> Posed:
         """Nothing that the client sent is dropped to make room."""
         form = Format(model.format.turns) if as_written else model.format
-        if way:
-            posed = self._in_way(model, way, decoding)
-        else:
-            posed = Posed(self._as_it_is(form), (), {})
+        posed = self._in_way(model, way, decoding) if way else Posed(self._as_it_is(form), (), {})
         is_known = self.system == form.system
         prompt = posed.prompt if is_known else _with_system(posed.prompt, self.system)
         model.measure(prompt.images, self.images)
@@ -106,11 +103,13 @@ class Conversation:
         *earlier, last = self.turns
         if [turn.role for turn in earlier] != ["user", "assistant"] * (len(earlier) // 2):
             raise Refusal("Here each earlier message of the user needs one answer.", "messages")
-        if way.method != "model" and (
-            earlier or self.system or last.text not in ("", way.question)
-        ):
+        has_text = earlier or self.system or last.text not in ("", way.question)
+        if has_text and way.method != "model":
             raise Refusal(f"The way {way.method} reads no text. Send only an image.", "messages")
-        (episode,) = way.episodes([self._sample(last, "query")], self.images)
+        query = self._sample(last, "query")
+        if not query.images and way.examples and all(each.images for each in way.examples.samples):
+            raise Refusal("The last message needs an image, as each example has.", "messages")
+        (episode,) = way.episodes([query], self.images)
         asked = [self._sample(turn, f"turn {2 * n}") for n, turn in enumerate(earlier[::2])]
         worded = [each.query for each in replace(way, shots=0).episodes(asked, self.images)]
         added = [*map(_answered, worded, earlier[1::2])]

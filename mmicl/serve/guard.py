@@ -77,10 +77,13 @@ class Guard:
             if "expect" not in headers:
                 await _discard(receive, {"more_body": True})
             return await refuse(scope["path"], refusal)(scope, receive, send)
+        return await _while_connected(self._holding_a_place, scope, limited, send)
+
+    async def _holding_a_place(self, scope: Scope, receive: Receive, send: Send) -> None:
         ended = scope.setdefault("state", {})["ended"] = threading.Event()
         self._in_hand += 1
         try:
-            return await _while_connected(self._app, scope, limited, send)
+            await self._app(scope, receive, send)
         finally:
             self._in_hand -= 1
             ended.set()

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import groupby
 from typing import NamedTuple, ParamSpec, TypeVar
 
@@ -55,7 +54,7 @@ class _Request:
     model: Predictor
     prepare: Prepare
     ended: threading.Event
-    send: Callable[[Event | Exception], object]
+    send: Callable[[Event | Exception], None]
     questions: Sequence[Question] = ()
     has_heard: bool = False
 
@@ -79,8 +78,11 @@ class Worker:
         `prepare` runs in the model's thread, as tokenizers serve one thread at a time.
         Once `ended` is set, no more is written.
         """
-        events = asyncio.Queue[Event | Exception]()
-        send = partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait)
+        events, loop = asyncio.Queue[Event | Exception](), asyncio.get_running_loop()
+
+        def send(event: Event | Exception) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
         self._waiting.append(_Request(model, prepare, ended, send))
         self._thread.submit(self._answer_waiting)
         while isinstance(event := await events.get(), Piece):

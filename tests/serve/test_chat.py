@@ -6,6 +6,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from http.client import HTTPConnection
 
 import httpx
 import openai
@@ -13,10 +14,11 @@ import pydantic
 import pytest
 
 import mmicl
-from fakes import Fake
+from fakes import Fake, guess
 from helpers import image, image_bytes, save_image, tinted
 from mmicl.episodes.formats import FLAT, Format
 from mmicl.io.images.decoding import encode_image
+from mmicl.serve import server
 from mmicl.serve.worker import Worker
 from mmicl.ways.examples import ExampleSet
 from mmicl.ways.folder import write_way
@@ -233,16 +235,21 @@ def test_requests_that_wait_share_a_batch_and_a_failure_stays_its_own(arrivals, 
         assert failure.status_code == 502 if first == "fail" else len(model.batches) == 2
 
 
-def test_a_client_that_goes_away_frees_the_model_and_the_queue():
-    with client_of(model := Parrot(), queue=2) as client:
+def test_a_client_that_goes_away_frees_the_model_and_the_queue(arrivals):
+    with client_of(model := Parrot(), queue=2) as client, ThreadPoolExecutor() as threads:
         with chat(client, "a wait", stream=True):
-            assert model.waiting.wait(60)
-            for _ in range(3):  # Each takes the last place in the queue, and gives it back.
-                with pytest.raises(openai.APITimeoutError):
-                    chat(client.with_options(timeout=0.2, max_retries=0), "never")
-        assert model.cancelled.wait(60)
-        assert texts(chat(client, "next")) == ["next"]
-        assert [batch[0][0].words for batch in model.batches] == ["a wait", "next"]
+            assert model.waiting.wait(60) and arrivals.acquire(timeout=60)
+            leaving = HTTPConnection(client.base_url.host, client.base_url.port)
+            leaving.request("POST", "/v1/chat/completions", json.dumps({"messages": [user("No")]}))
+            assert arrivals.acquire(timeout=60)
+            leaving.close()
+            later = threads.submit(chat, client.with_options(max_retries=5), "next")
+            assert arrivals.acquire(timeout=60)  # It has the place of the one that left.
+        assert model.cancelled.wait(60) and texts(later.result()) == ["next"]
+        assert [prompt.words for batch in model.batches for prompt, _ in batch] == [
+            "a wait",
+            "next",
+        ]
 
 
 def test_a_full_queue_and_a_failure_within_a_stream_are_errors():
@@ -261,6 +268,13 @@ def test_a_model_that_only_generates_refuses_the_rest():
         for settings in ({"temperature": 1}, {"logprobs": True}):
             with pytest.raises(openai.BadRequestError, match="This model"):
                 chat(client, "Hi", **settings)
+
+
+def labelled(folder, labels):
+    for label in labels:
+        for number in range(2):
+            save_image(folder / label / f"{number}.png", f"{label} {number}")
+    return folder
 
 
 def photograph(colour):
@@ -293,3 +307,29 @@ def test_the_nearest_example_answers_an_image_and_refuses_text(tmp_path):
         ]
         with pytest.raises(openai.BadRequestError, match="reads no text"):
             chat(client, user(photograph("blue"), "In French"))
+
+
+def test_a_way_of_labels_chooses_one_and_needs_an_image(tmp_path):
+    examples = ExampleSet.of_source(labelled(tmp_path, ["tiger", "cat", "horse"]))
+    (model := Parrot()).way = make_way(examples)
+    with client_of(model) as client:
+        chunks = chat(client, user(image_bytes(1)), stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "cat"
+        with pytest.raises(openai.BadRequestError, match="needs an image"):
+            chat(client, "Hi")
+
+
+def test_a_classifiers_folder_serves_both_routes(tmp_path, monkeypatch):
+    write_way(tmp_path / "way", tmp_path, labelled(tmp_path / "ex", COLOURS), method="classifier")
+    monkeypatch.setattr("mmicl.predictors.loading.load_predictor", lambda *_: Fake(guess))
+    monkeypatch.setattr(server, "run", lambda service, *_: started.append(service))
+    monkeypatch.setattr(server, "reserve", lambda *_, real=server.reserve: real("127.0.0.1", 0))
+    started = []
+    mmicl.serve(tmp_path / "way", reject=True)
+    (service,) = started
+    assert (service.name, service.classifier.examples.labels) == (
+        str(tmp_path / "way"),
+        sorted(COLOURS),
+    )
+    with client_of(service.predictor) as client:
+        assert texts(chat(client, user(photograph("blue"))))[0] in COLOURS
