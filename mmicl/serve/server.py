@@ -32,7 +32,7 @@ def application(service: Service, access: Access) -> FastAPI:
     keyed = [Depends(HTTPBearer(auto_error=False))] if access.key else []
     app.include_router(api.routes(service, access, keyed))
     app.include_router(chat.routes(service), dependencies=keyed)
-    app.include_router(playground.routes(service, access))
+    app.include_router(playground.routes(service))
     for file in (file for file in _STATIC.iterdir() if file.suffix in _KINDS):
         path = "/" if file.name == "index.html" else f"/{file.name}"
         app.add_api_route(path, _page(file), include_in_schema=False)

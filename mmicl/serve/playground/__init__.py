@@ -11,7 +11,7 @@ from starlette.datastructures import FormData
 
 from mmicl.io.images.bank import ImageBank
 from mmicl.io.images.decoding import thumbnail_uri
-from mmicl.serve.guard import MAX_PLAYGROUND_BYTES, Access
+from mmicl.serve.guard import MAX_PLAYGROUND_BYTES
 from mmicl.serve.playground import forms, free, labelled, open_answers
 from mmicl.serve.service import Service, read_upload
 
@@ -19,17 +19,13 @@ Action = Callable[[FormData, threading.Event], Awaitable[dict[str, Any]]]
 """It takes a form, and the event that tells that nobody waits for it any more."""
 
 
-def routes(service: Service, access: Access) -> APIRouter:
+def routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/playground", include_in_schema=False)
 
     @router.get("/setup")
     async def setup() -> dict[str, Any]:
         """The page refuses what is past a limit before it reads a file."""
-        examples = service.classifier and service.classifier.examples
         return {
-            "needs_key": bool(access.key),
-            "examples": len(examples.hashes) if examples else 0,
-            "labels": len(examples.labels) if examples else 0,
             "has_way": bool(service.predictor.way),
             "most": {
                 "examples": labelled.MAX_EXAMPLES,

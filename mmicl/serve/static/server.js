@@ -2,8 +2,10 @@
 
 import { byId } from "./elements.js";
 
-/** Its limits, and what it was started with. */
-export const server = await (await fetch("playground/setup")).json();
+const get = async (path) => (await fetch(path)).json();
+
+/** What it was started with, and its limits. */
+export const server = { ...(await get("health")), ...(await get("playground/setup")) };
 
 export async function post(route, fields, signal) {
   const body = new FormData();
