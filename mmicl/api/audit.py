@@ -54,12 +54,13 @@ def audit(
     if not given:
         raise wrong_type("model", model, "a model, or a list of one or more")
     chosen_models = (find_model(each, values) for each in given)
-    loaders, weights, trained, ways = zip(*chosen_models, strict=True)
+    loaders, weights, trained, ways, encoders = zip(*chosen_models, strict=True)
     models, training_images = dict(zip(_names(given), loaders, strict=True)), reduce(or_, trained)
     way = _shared_way(ways)
     if way and kind == "demos":
         values = _demonstrations_of(way, benchmark) | values
-    with as_benchmark(benchmark, data, values, way) as chosen:
+    with as_benchmark(benchmark, data, values, way) as asked:
+        chosen = asked.retrieving_by(encoders[0])
         results = runner.run_audit(
             kind, benchmark, chosen, models, folder, layer, weights, training_images
         )

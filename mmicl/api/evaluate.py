@@ -36,16 +36,19 @@ def evaluate(
     """Evaluate a model on a benchmark or a suite, or carry on with it, as `mmicl eval` does."""
     name = as_text("benchmark", benchmark, "the name of a benchmark, or a suite's name or file")
     folder, values = Path(as_text("out", out)), _launcher_ranks() | gather(overrides, settings)
-    load, weights, training_images, way = find_model(model, values)
+    load, weights, training_images, way, encoder = find_model(model, values)
     if _is_suite(name):
         _use_only_the_model(way, name)
         root = Path(as_text("data", data, "the path of the folder that holds the suite's data"))
         suite = load_config(suites.Suite, name, "suites")
-        results = suites.run_suite(suite, root, values, load, folder, weights, training_images)
+        results = suites.run_suite(
+            suite, root, values, load, folder, weights, training_images, encoder
+        )
         return SuiteEvaluation(
             folder, results, _runs(suite.benchmarks(root, values), results, folder)
         )
-    with as_benchmark(name, data, values, way) as chosen:
+    with as_benchmark(name, data, values, way) as given:
+        chosen = given.retrieving_by(encoder)
         return Evaluation(
             folder, runner.evaluate(name, chosen, load, folder, weights, training_images), chosen
         )

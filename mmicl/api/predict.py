@@ -28,7 +28,7 @@ from mmicl.predictors.base import Predictor
 from mmicl.ways.asking import decoding_of, is_scored
 from mmicl.ways.examples import ExampleSet
 from mmicl.ways.folder import find_way, open_example_set
-from mmicl.ways.way import Way, WaySettings
+from mmicl.ways.way import Way, WaySettings, names_encoder
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -135,6 +135,9 @@ def predict(
         if file:
             file.check_inputs(own_paths(given))
         predictor = chosen.load()
+        if encoding := predictor.encoding:
+            is_chosen = (chosen.way and chosen.way.shots) or names_encoder(config.selection)
+            way = replace(way, encoding=encoding) if is_chosen else way.by_own_features(encoding)
         answerer = Answerer(predictor, way, _decoding(predictor, way, config, schema))
         rows = _answer(answerer, queries_of(given, reader), count, file)
     return Predictions(file.path if file else "", rows)

@@ -21,7 +21,7 @@ from mmicl.episodes.selection import (
 )
 from mmicl.io.errors import UserError
 from mmicl.io.images.decoding import ImageLoader
-from mmicl.models.embedding import ChatEmbedder, Embedder, image_embedder
+from mmicl.models.embedding import ChatEmbedder, Embedder, Encoding, image_embedder
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,11 @@ class _Embedded:
 
 
 def make_selector(
-    config: SelectionConfig, samples: NumberedSamples, pool: np.ndarray, guard: Guard
+    config: SelectionConfig,
+    samples: NumberedSamples,
+    pool: np.ndarray,
+    guard: Guard,
+    encoding: Encoding | None = None,
 ) -> Selector:
     """`pool` numbers the samples that may be demonstrations.
 
@@ -79,7 +83,7 @@ def make_selector(
             f"selection={config.method} compares images, and these rows have none. "
             "Set selection=random for them."
         )
-    embedder = image_embedder(config.image_encoder, config.image_settings)
+    embedder = image_embedder(config.image_encoder, config.image_settings, encoding or Encoding())
     embed = partial(embedder.images, images=samples.images)
     images: Vectors = _Embedded(
         MeanVectors(embed(hashes), shown),

@@ -17,6 +17,7 @@ from mmicl.io.images.decoding import ImageInput, ImageLoader
 from mmicl.io.images.sets import ImageSet
 
 if TYPE_CHECKING:
+    from mmicl.models.embedding import Encoding
     from mmicl.ways.way import Way
 
 Parts = Sequence[str | ImageInput]
@@ -90,6 +91,8 @@ class Predictor(ABC):
     """How many copies share its work. Callers hand it as many times the prompts at once."""
     follows_schemas: bool = False
     """Whether its replies can be constrained to a JSON Schema."""
+    encoding: "Encoding | None" = None
+    """What retrieval can share with it, if it runs here."""
     way: "Way | None" = None
     """The way of answering that it was loaded from. `generate` and `score` then answer in it."""
 
@@ -182,7 +185,7 @@ class Predictor(ABC):
         """
         from mmicl.ways import asking, parts
 
-        way = self.way if examples is None else parts.way_with(examples, self.way)
+        way = self.way if examples is None else parts.way_with(examples, self.way, self.encoding)
         sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
         decoding = asking.decoding_of(
             self, way, max_new_tokens=max_new_tokens, stop=stop, schema=schema, **sampling

@@ -1,5 +1,6 @@
 """Finding the kind of model that a name stands for, and loading it."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from mmicl.models.checkpoint import (
     trained_config,
 )
 from mmicl.models.config import ModelConfig
+from mmicl.models.embedding import Encoding, Vision, is_chat_model, own_encoder
 from mmicl.models.hub import SETTINGS, adapter_base, fetch_base, fetch_folder
 from mmicl.predictors.base import Predictor
 from mmicl.shards.streaming import open_dataset
@@ -98,6 +100,15 @@ def model_config(name: str, checkpoint: Path | None, changes: dict[str, Any]) ->
     )
 
 
+def chat_encoder(name: str, changes: dict[str, Any]) -> dict[str, Any]:
+    """The settings that retrieve by a local chat model's features, if it is one. No torch."""
+    if is_endpoint(name) or changes.keys() & Trust.model_fields:
+        return {}
+    config = model_config(name, locate(name), changes)
+    is_chat = config.pretrained and config.family != "stock" and is_chat_model(config.pretrained)
+    return own_encoder(config) if is_chat else {}
+
+
 def is_endpoint(name: str) -> bool:
     return name.startswith(("http://", "https://"))
 
@@ -166,9 +177,25 @@ def _load(name: str, device: str, precision: str, settings: dict[str, Any]) -> P
         predictor.training_images = read_training_images(checkpoint)
     elif config.pretrained:
         predictor.training_images = training_images_of(config.pretrained)
+    predictor.encoding = Encoding(device, precision, _base_vision(predictor, checkpoint))
     hardware = {"device": chosen_device.type, "precision": _PRECISIONS[str(dtype)]}
     predictor.settings = used | hardware | {"format": "chat" if predictor.format.turns else "mic"}
     return predictor
+
+
+def _base_vision(predictor: Predictor, checkpoint: Path | None) -> Vision | None:
+    """A chat model's image path, unless it was trained."""
+    from mmicl.models.chat.backbone import Chat
+    from mmicl.predictors.backbone import BackbonePredictor
+
+    if not isinstance(predictor, BackbonePredictor):
+        return None
+    if not isinstance(model := predictor.backbone, Chat):
+        return None
+    trained = read_info(checkpoint).tensors if checkpoint else []
+    if any(re.fullmatch(group, name) for group in model.image_groups.values() for name in trained):
+        return None
+    return Vision(predictor.features.encoder, model.tokens)
 
 
 def _of_its_kind(

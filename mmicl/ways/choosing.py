@@ -13,6 +13,7 @@ from mmicl.episodes.records import Sample
 from mmicl.episodes.selection import Guard, SelectionConfig
 from mmicl.io.files import derive_seed
 from mmicl.io.images.bank import ImageBank
+from mmicl.models.embedding import Encoding
 from mmicl.models.retrieval import NumberedSamples, make_selector
 from mmicl.ways.examples import ExampleSet
 
@@ -45,7 +46,9 @@ class ExampleChooser:
     A query is never shown an example with its own image or group: the next best takes its place.
     """
 
-    def __init__(self, examples: ExampleSet, selection: SelectionConfig | None) -> None:
+    def __init__(
+        self, examples: ExampleSet, selection: SelectionConfig | None, encoding: Encoding
+    ) -> None:
         """Without a `selection`, the examples are taken in their order."""
         self._examples, self._selection = examples, selection
         self._samples = list(examples.samples)
@@ -60,7 +63,9 @@ class ExampleChooser:
         numbered = NumberedSamples(
             pool, labels, self._samples.__getitem__, self._image, self._pixel_hash
         )
-        self._selector = selection and make_selector(selection, numbered, pool, self._guard)
+        self._selector = selection and make_selector(
+            selection, numbered, pool, self._guard, encoding
+        )
 
     def choose(
         self, queries: Sequence[Sample], images: ImageBank, shots: int, seed: int

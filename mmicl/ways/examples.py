@@ -15,8 +15,9 @@ from mmicl.io.images.decoding import content_hash, read_image_file
 from mmicl.io.images.sets import ImageSet
 from mmicl.io.progress import track
 from mmicl.layouts.folders.stored_examples import LISTING, listing_record, read_listing, row_of
-from mmicl.layouts.rows import BadRow, Row, at_place, sound_rows
+from mmicl.layouts.rows import MAX_LIST_ITEMS, BadRow, Row, at_place, sound_rows
 from mmicl.layouts.source import Source
+from mmicl.models.embedding import VECTORS
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,10 @@ class ExampleSet:
         rows = list(_sound(Source.resolve(path, reader).questions().rows()))
         if not rows:
             raise UserError(f"{path} has no labelled examples.")
-        folder = Path(path) if Path(path).is_dir() else Path(path).parent
-        return cls.of_rows([row for row in rows if row.split == "train"] or rows, folder)
+        rows = [row for row in rows if row.split == "train"] or rows
+        if all(row.task == "caption" for row in rows) and closed_labels([r.answers for r in rows]):
+            rows = [replace(row, task="classification") for row in rows]  # Captions seldom repeat.
+        return cls.of_rows(rows, Path(path) if Path(path).is_dir() else Path(path).parent)
 
     @classmethod
     def of_rows(cls, rows: Sequence[Row], folder: Path | None = None) -> "ExampleSet":
@@ -78,13 +81,21 @@ class ExampleSet:
     def write(self, folder: Path) -> None:
         """Images that another way holds already take no more room, where links are possible."""
         folder.mkdir(parents=True, exist_ok=True)
-        for digest in self._hashes:
+        for digest in self.hashes:
             if file := self.files.get(digest):
                 link_or_copy(file, folder / file.name)
             else:
                 data, extension = self.images.stored(digest)
                 (folder / f"{digest}.{extension}").write_bytes(data)
+        for file in self.folder.glob(f"{VECTORS}*") if self.folder else ():
+            if not file.is_symlink():
+                link_or_copy(file, folder / file.name)
         (folder / LISTING).write_bytes(self._listing)
+
+    @property
+    def folder(self) -> Path | None:
+        """Where they are stored, if they have images and are."""
+        return next((file.parent for file in self.files.values()), None)
 
     @cached_property
     def digest(self) -> str:
@@ -92,18 +103,25 @@ class ExampleSet:
         return content_hash(self._listing)
 
     def image_set(self) -> ImageSet:
-        return ImageSet.of([*self._hashes, *map(self.images.pixel_hash, self._hashes)])
+        return ImageSet.of([*self.hashes, *map(self.images.pixel_hash, self.hashes)])
 
     @cached_property
-    def _hashes(self) -> list[str]:
+    def hashes(self) -> list[str]:
+        """Of their images, each once."""
         return list(dict.fromkeys(i.hash for sample in self.samples for i in sample.images))
 
     @cached_property
     def _listing(self) -> bytes:
         if self.stored_listing:
             return self.stored_listing
-        pixels = {digest: self.images.pixel_hash(digest) for digest in self._hashes}
+        pixels = {digest: self.images.pixel_hash(digest) for digest in self.hashes}
         return to_json_lines(listing_record(sample, pixels) for sample in self.samples)
+
+
+def closed_labels(answers: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    """All that some rows have, unless most occur once: those are open answers, such as codes."""
+    names = sorted({answer for row in answers for answer in row})
+    return tuple(names) if 1 < len(names) <= min(len(answers) / 2, MAX_LIST_ITEMS) else ()
 
 
 def _bad_example(problem: str) -> UserError:

@@ -20,6 +20,7 @@ from mmicl.layouts.rows import Row
 from mmicl.models import checkpoint as stored
 from mmicl.models.checkpoint import WAY_INFO, WAY_MODEL
 from mmicl.models.config import ModelConfig
+from mmicl.models.embedding import ChatEmbedder, Encoding, image_embedder
 from mmicl.outputs.owning import new_folder
 from mmicl.outputs.receipts import RECEIPT
 from mmicl.ways.examples import ExampleSet
@@ -119,6 +120,7 @@ def write_way(
             if checkpoint:
                 _take_in(checkpoint, folder / WAY_MODEL)
             add_way(folder, way, str(model))
+            _store_vectors(way, folder / EXAMPLES)
     return read_way(out)
 
 
@@ -149,6 +151,9 @@ def read_way(folder: str | Path) -> Way:
     fields = {name: getattr(record, name) for name in _SHARED_FIELDS}
     if record.model in (THIS_FOLDER, OWN_WEIGHTS):
         fields["model"] = str(folder.absolute() / record.model)
+    if record.selection and record.selection.image_encoder == THIS_FOLDER:
+        own = {"image_encoder": str(folder.absolute())}
+        fields["selection"] = record.selection.model_copy(update=own)
     if record.examples:
         fields["examples"] = ExampleSet.read(folder.absolute() / EXAMPLES)
         if fields["examples"].digest != record.examples:
@@ -193,6 +198,20 @@ def _record(way: Way, model: str) -> _Record:
         "examples": way.examples.digest if way.examples else "",
     }
     return validate(_Record, values, "The way cannot be stored")
+
+
+def _store_vectors(way: Way, folder: Path) -> None:
+    """A chat model would take minutes to encode the examples, before its first answer."""
+    selection = way.selection
+    if (
+        not (selection and way.examples)
+        or selection.image_encoder == SelectionConfig().image_encoder
+    ):
+        return
+    encoding = Encoding(stored=folder)
+    embedder = image_embedder(selection.image_encoder, selection.image_settings, encoding)
+    if isinstance(embedder, ChatEmbedder):
+        embedder.store(folder, way.examples.hashes, way.examples.images)
 
 
 def _holds(folder: Path, record: _Record, checkpoint: Path | None) -> bool:

@@ -10,9 +10,10 @@ from mmicl.episodes.schemas import canonical
 from mmicl.io.errors import UserError
 from mmicl.io.images.bank import ImageBank
 from mmicl.io.text import is_missing, text_of
+from mmicl.models.embedding import Encoding
 from mmicl.ways.examples import ExampleSet
 from mmicl.ways.folder import open_example_set
-from mmicl.ways.way import Way, make_way
+from mmicl.ways.way import Way
 
 
 def samples_of(prompts: Sequence[Any], images: ImageBank) -> list[Sample]:
@@ -33,7 +34,7 @@ def sample_of(parts: Sequence[Any], name: str, images: ImageBank) -> Sample:
     return Sample(name, task, refs, " ".join(pieces), links="placed")
 
 
-def way_with(examples: Any, own: Way | None) -> Way:
+def way_with(examples: Any, own: Way | None, encoding: Encoding | None) -> Way:
     """`examples` are a path, or pairs that are all shown, in their order."""
     if isinstance(examples, str | Path):
         chosen, settings = open_example_set(examples), {}
@@ -42,7 +43,8 @@ def way_with(examples: Any, own: Way | None) -> Way:
         settings = {"shots": len(chosen), "selection": "fixed"}
     if own and own.method != "model":
         raise UserError(f"The way {own.method} answers from its own examples. Leave out examples.")
-    return own.changed(settings, chosen) if own else make_way(chosen, settings)
+    way = (own or Way()).changed(settings, chosen)
+    return way.by_own_features(encoding) if encoding and not (own and own.shots) else way
 
 
 def example_pairs(pairs: Any) -> ExampleSet:

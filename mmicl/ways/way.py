@@ -19,9 +19,9 @@ from mmicl.io.config import Section, merge, validate
 from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint
 from mmicl.io.images.bank import ImageBank
-from mmicl.layouts.rows import MAX_LIST_ITEMS
+from mmicl.models.embedding import Encoding, own_encoder
 from mmicl.ways.choosing import ExampleChooser
-from mmicl.ways.examples import ExampleSet
+from mmicl.ways.examples import ExampleSet, closed_labels
 
 Method = Literal["model", "nearest_example", "classifier"]
 FIXED = "fixed"
@@ -87,6 +87,8 @@ class Way:
     examples: ExampleSet = field(default_factory=ExampleSet, repr=False)
     folder: Path | None = None
     """Where it was read from."""
+    encoding: Encoding = field(default=Encoding(), repr=False, compare=False)
+    """What retrieval can share with the model that answers."""
 
     def episodes(self, queries: Sequence[Sample], images: ImageBank) -> list[Episode]:
         """What a model is shown for each query. The examples' images go into `images`."""
@@ -126,6 +128,17 @@ class Way:
         way = way._with_settings(merge(own, changes))
         way._refuse_without_effect(settings)
         return way
+
+    def by_own_features(self, encoding: Encoding) -> "Way":
+        """Retrieving with the model that answers, if it is a chat model and the answers are open.
+
+        It is for a way whose encoder nobody has chosen.
+        """
+        way = replace(self, encoding=encoding)
+        is_retrieved = self.shots and self.selection and self.selection.encoders
+        if not (is_retrieved and encoding.vision) or self.task == "classification":
+            return way
+        return way.changed({"selection": own_encoder(encoding.vision.tokens.config)})
 
     @property
     def draws_examples(self) -> bool:
@@ -198,7 +211,11 @@ class Way:
     @cached_property
     def _chooser(self) -> ExampleChooser:
         samples = [self.with_question(sample) for sample in self.examples.samples]
-        return ExampleChooser(ExampleSet(samples, self.examples.images), self.selection)
+        return ExampleChooser(
+            ExampleSet(samples, self.examples.images),
+            self.selection,
+            replace(self.encoding, stored=self.examples.folder),
+        )
 
     def with_question(self, sample: Sample) -> Sample:
         """A sample that has no question of its own is asked the way's."""
@@ -226,10 +243,9 @@ def selection_settings(selection: SelectionConfig | None) -> dict[str, Any] | No
     return {"method": selection.method} | encoders | selection.model_dump(exclude_defaults=True)
 
 
-def closed_labels(answers: Sequence[Sequence[str]]) -> tuple[str, ...]:
-    """All that some rows have, unless most occur once: those are open answers, such as codes."""
-    names = sorted({answer for row in answers for answer in row})
-    return tuple(names) if 1 < len(names) <= min(len(answers) / 2, MAX_LIST_ITEMS) else ()
+def names_encoder(selection: SelectionConfig | None) -> bool:
+    given = selection.model_fields_set if selection else set()
+    return not given.isdisjoint(("image_encoder", "image_settings"))
 
 
 def make_way(

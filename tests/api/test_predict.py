@@ -83,6 +83,13 @@ def test_a_table_keeps_its_ids_questions_options_and_several_images(tmp_path):
     assert five is None and "does not exist" in rows[4]["error"]
 
 
+def test_answers_that_repeat_are_labels_and_are_scored(photos, tmp_path):
+    rows = [{"image": f"e{n}.png", "label": ("cat", "dog")[n % 2]} for n in range(4)]
+    model = with_way(rule=lambda prompt, labels: labels[-1])
+    result = mmicl.predict(photos, model, examples=save_table(tmp_path / "t.csv", rows))
+    assert result.predictions == ["dog"] * 7
+
+
 def test_data_in_memory_is_answered(tmp_path):
     examples = pandas.DataFrame({"image": [image(1), image(2)], "answer": [{"n": 1}, {"n": 2}]})
     model = with_way(rule=copier)

@@ -19,7 +19,7 @@ def by_colour(monkeypatch):
     calls = []
 
     class Colours:
-        def __init__(self, name, settings):
+        def __init__(self, name, settings, encoding):
             pass
 
         def images(self, hashes, images):

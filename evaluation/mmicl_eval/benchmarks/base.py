@@ -1,7 +1,7 @@
 """A benchmark: its data, its questions and its scoring rule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
@@ -19,6 +19,8 @@ from mmicl_eval.benchmarks.submissions import ReplyFile
 from mmicl_eval.metrics import open_answers, scores
 from mmicl_eval.metrics.questions import Item, Prediction, Trial
 
+OwnEncoder = Callable[[], dict[str, Any]]
+"""Gives the settings of a selection that retrieves by a model's own features, if it can."""
 RUNNING = {
     "data",
     "images",
@@ -102,6 +104,10 @@ class Benchmark(AskingSettings, ABC):
         copy = self.model_copy()
         copy._left_out = images
         return copy
+
+    def retrieving_by(self, encoder: OwnEncoder) -> Self:
+        """The same benchmark, with the model's own encoder where that suits its answers."""
+        return self
 
     @abstractmethod
     def trials(self, images: ImageBank) -> list[Trial]:

@@ -14,6 +14,7 @@ from mmicl.episodes.selection import (
 from mmicl.io.errors import UserError
 from mmicl.io.files import derive_seed
 from mmicl.io.images.bank import ImageBank
+from mmicl.models.embedding import Encoding
 from mmicl.models.retrieval import NumberedSamples, make_selector
 from mmicl.ways.choosing import content_keys, guarded_keys
 
@@ -32,12 +33,14 @@ class Chooser:
         fixed: Mapping[str, list[Sample]],
         images: ImageBank,
         block: int | None = None,
+        encoding: Encoding | None = None,
     ) -> None:
         if block and config and config.method not in ("random", "balanced"):
             raise UserError(
                 f"selection.method={config.method} chooses for each query. Remove block."
             )
         self._config, self._block, self._images = config, block, images
+        self._encoding = encoding
         self._queries, self._samples, self._fixed = queries, [*queries, *pool], fixed
         for query in queries:
             for shown in fixed.get(query.id, ()):
@@ -62,7 +65,8 @@ class Chooser:
             self._images,
             self._images.pixel_hash,
         )
-        return make_selector(config, numbered, np.arange(len(self._queries), len(samples)), guard)
+        pool = np.arange(len(self._queries), len(samples))
+        return make_selector(config, numbered, pool, guard, self._encoding)
 
     def _draws(self, shots: int, seed: int) -> list[str]:
         """For each query, the name of the draw that it shares, or nothing."""

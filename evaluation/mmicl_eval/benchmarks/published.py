@@ -27,6 +27,7 @@ from mmicl.layouts.published.questions import Questions
 from mmicl.layouts.rows import Row, sound_rows
 from mmicl.layouts.source import nest_reader_settings
 from mmicl.layouts.splits import Split
+from mmicl.models.embedding import Encoding
 from mmicl_eval.benchmarks import submissions
 from mmicl_eval.benchmarks.base import Benchmark
 from mmicl_eval.benchmarks.demonstrations import Chooser, apart_from_queries
@@ -172,8 +173,9 @@ class Published(Benchmark):
         self._check_template(queries)
         pool = self._pool(shown_rows, queries, images)
         fixed = self._named(given, [*others, *everything], images)
+        encoding = Encoding(self.device, self.precision)
         choose = Chooser(
-            self.selection if draws else None, queries, pool, fixed, images, self.block
+            self.selection if draws else None, queries, pool, fixed, images, self.block, encoding
         )
         labels = self.labels([*everything, *others])
         usual_schema = self._schema(split, everything, others)

@@ -19,8 +19,10 @@ from mmicl.layouts.splits import Split
 from mmicl.layouts.tables.cells import is_filled
 from mmicl.layouts.tables.columns import find_meaning
 from mmicl.layouts.tables.table import Table as TableLayout
+from mmicl.ways.examples import closed_labels
 from mmicl.ways.folder import open_example_set
-from mmicl.ways.way import FIXED, Way, closed_labels
+from mmicl.ways.way import FIXED, Way, names_encoder
+from mmicl_eval.benchmarks.base import OwnEncoder
 from mmicl_eval.benchmarks.built import built_rows
 from mmicl_eval.benchmarks.published import Published
 from mmicl_eval.metrics.questions import Question, Trial
@@ -59,6 +61,16 @@ class Table(Published):
         copy = self.model_copy(update={"template": way.template, **shown})
         copy._way = way
         return copy
+
+    def retrieving_by(self, encoder: OwnEncoder) -> Self:
+        """Documents are found by their text, unless the user or a way has named an encoder."""
+        if self._way or not self.selection.encoders or names_encoder(self.selection):
+            return self
+        rows = (row for split in self.splits for row in self.rows(self.data, split))
+        first = next((row for row in rows if isinstance(row, Row) and row.answers), None)
+        if not first or first.task not in ("fields", "list") or not (own := encoder()):
+            return self
+        return self.model_copy(update={"selection": self.selection.model_copy(update=own)})
 
     def trials(self, images: ImageBank) -> list[Trial]:
         try:

@@ -16,7 +16,7 @@ from mmicl.outputs.owning import OutputFolder
 from mmicl.outputs.pages import render_page
 from mmicl.outputs.results import RESULTS, read_results, results_head
 from mmicl_eval.benchmarks import find_benchmark
-from mmicl_eval.benchmarks.base import Benchmark
+from mmicl_eval.benchmarks.base import Benchmark, OwnEncoder
 from mmicl_eval.benchmarks.leaks import WITHOUT_TRAINING_IMAGES
 from mmicl_eval.benchmarks.table import Table as OwnQuestions
 from mmicl_eval.reports import views
@@ -110,12 +110,15 @@ def run_suite(
     out: Path,
     weights: str = "",
     trained: ImageSet = runner.NO_IMAGES,
+    encoder: OwnEncoder = dict,
 ) -> dict[str, Any] | None:
     """Runs whose data is absent are passed over, and shown as not run."""
     chosen, present = {}, suite.present(root, changes)
     for run, (name, benchmark) in suite.benchmarks(root, changes).items():
         if run in present:
-            chosen[run] = runner.check(name, benchmark, out / Path(run).name, trained)
+            chosen[run] = runner.check(
+                name, benchmark.retrieving_by(encoder), out / Path(run).name, trained
+            )
         else:
             note(f"Not run: {run}, as {benchmark.data} is absent.")
     _check_lines(suite, chosen, changes)

@@ -1,5 +1,6 @@
 """Loading a model."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,5 +39,5 @@ def nearest_example(way: Way, values: dict[str, Any]) -> Predictor:
 def answering_in(way: Way, model: Predictor) -> Predictor:
     """What answers in a way, given the model that it names."""
     predictor = ClassifierPredictor(model, way) if way.method == "classifier" else model
-    predictor.way = way
+    predictor.way = replace(way, encoding=model.encoding or way.encoding)
     return predictor

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,10 +16,12 @@ from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint
 from mmicl.io.images.sets import ImageSet
 from mmicl.models.checkpoint import read_info
+from mmicl.models.embedding import Encoding, own_encoder
 from mmicl.outputs.identity import of_settings
 from mmicl.predictors.base import Predictor
 from mmicl.predictors.copies import load_copies
 from mmicl.predictors.loading import (
+    chat_encoder,
     check_local,
     is_endpoint,
     known_training_images,
@@ -26,6 +29,7 @@ from mmicl.predictors.loading import (
     training_images_of,
 )
 from mmicl.ways.way import Way
+from mmicl_eval.benchmarks.base import OwnEncoder
 from mmicl_eval.running.runner import Loader
 
 Model = PathLike | Predictor
@@ -52,6 +56,7 @@ class ChosenModel(NamedTuple):
     """The digest of its weights, if it is a checkpoint."""
     training_images: ImageSet
     way: Way | None = None
+    encoder: OwnEncoder = dict
 
 
 def images_unseen_by(run: object) -> ImageSet:
@@ -78,7 +83,10 @@ def find_model(model: Model, values: Mapping[str, Any]) -> ChosenModel:
         trained = model.training_images
         if not trained and model.checkpoint:
             trained = known_training_images(model.checkpoint)
-        return ChosenModel(lambda: model, "", trained | unseen | _learnt(model.way), model.way)
+        trained |= unseen | _learnt(model.way)
+        vision = model.encoding and model.encoding.vision
+        encoder = partial(own_encoder, vision.tokens.config) if vision else dict
+        return ChosenModel(lambda: model, "", trained, model.way, encoder)
     name = as_text("model", model, "a path, a name, a URL, or a model from mmicl.load")
     if not isinstance(values.get("model", {}), dict):
         raise UserError("Name the model with --model, and change its settings with model.KEY=…")
@@ -91,6 +99,8 @@ def _of_way(way: Way, values: Mapping[str, Any]) -> ChosenModel:
     if way.method == "nearest_example":
         predictor = nearest_example(way, {} if "rank" in values else dict(values))
         return ChosenModel(lambda: predictor, "", ImageSet(), way)
+    device, precision = (str(values.get(name, "auto")) for name in ("device", "precision"))
+    way = replace(way, encoding=Encoding(device, precision))
     plain = _by_name(way.model, merge({"model": dict(way.model_settings)}, values))
     is_known = plain.weights and way.method == "model"
     return ChosenModel(
@@ -98,6 +108,7 @@ def _of_way(way: Way, values: Mapping[str, Any]) -> ChosenModel:
         fingerprint([plain.weights, way.model_settings]) if is_known else "",
         plain.training_images | _learnt(way),
         way,
+        plain.encoder,
     )
 
 
@@ -112,7 +123,13 @@ def _by_name(name: str, values: Mapping[str, Any]) -> ChosenModel:
         raise UserError("device has no effect on an endpoint: its server decides. Leave it out.")
     weights = of_settings(read_info(checkpoint)) if checkpoint else ""
     trained = training_images_of(str(checkpoint or changes.get("pretrained") or name))
-    return ChosenModel(partial(load_copies, name, values), weights, trained)
+    return ChosenModel(
+        partial(load_copies, name, values),
+        weights,
+        trained,
+        None,
+        partial(chat_encoder, name, changes),
+    )
 
 
 @contextmanager
