@@ -11,8 +11,7 @@ from mmicl.io.errors import UserError
 from mmicl.layouts.labelling import usual_spellings
 from mmicl.layouts.rows import Row, sound_rows
 from mmicl.layouts.source import Source
-from mmicl.ways.examples import ExampleSet
-from mmicl.ways.way import closed_labels
+from mmicl.ways.examples import ExampleSet, closed_labels
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from mmicl.io.errors import UserError, note
 from mmicl.layouts.rows import refusal
 from mmicl.layouts.source import nest_reader_settings
 from mmicl.models.config import ModelConfig
-from mmicl.models.embedding import IMAGE_SETTINGS
+from mmicl.models.embedding import own_encoder
 from mmicl.recipes import steps
 from mmicl.recipes.adapt import verdict
 from mmicl.recipes.adapt.division import ALL, Division, Holdout, divide
@@ -233,8 +233,7 @@ class Adapt(Recipe):
         given = self.selection.model_dump(exclude_unset=True)
         if "image_encoder" in given or self._labelled.are_classes:
             return given
-        layout = {k: v for k, v in self._model_changes.items() if k in IMAGE_SETTINGS}
-        return {"image_encoder": self._model.pretrained, "image_settings": layout} | given
+        return own_encoder(self._model) | given
 
     @cached_property
     def _model(self) -> ModelConfig:
