@@ -16,6 +16,8 @@ BLOCK = 64
 LARGEST, ZERO = 127, 128
 """The largest size of a rounded number, and the byte that stands for an input of zero."""
 _TINY = 1e-20
+_IN_FP32: tuple[object, ...] = (1.0, 0, torch.float32, "none", [], "")
+"""The kernel's arguments for an output that is not rounded, and has no activation."""
 
 
 def float_type(dtype: torch.dtype) -> torch.dtype:
@@ -62,8 +64,7 @@ class Int8Linear(nn.Module):
         scales = largest.clamp_(min=_TINY).div_(LARGEST)
         rounded = rotated.div_(scales).add_(ZERO + 0.5).to(torch.uint8)
         weights = self.packed, self.scales, self._no_offsets
-        in_fp32 = 1.0, 0, torch.float32, "none", [], ""
-        products = torch.ops.onednn.qlinear_pointwise(rounded, 1.0, ZERO, *weights, None, *in_fp32)
+        products = torch.ops.onednn.qlinear_pointwise(rounded, 1.0, ZERO, *weights, None, *_IN_FP32)
         if self.bias is None:
             outputs: Tensor = products.mul_(scales)
         else:

@@ -215,7 +215,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="smolvlm")
     parser.add_argument("--precision", default="auto")
-    parser.add_argument("--size", type=int, default=2, help="The smaller one.")
+    parser.add_argument("--size", type=int, default=2, help="The smaller one; an audit needs 2.")
     parser.add_argument("--small", action="store_true", help="Leave out the larger size.")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--through", nargs="+", choices=INTERFACES, default=INTERFACES)
