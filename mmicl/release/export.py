@@ -106,7 +106,8 @@ def export(
         if conversion:
             conversion.write(model.backbone, folder)
         if way:
-            way.write(folder)
+            sees_as_base = form == "full" and all(".lora_" in name for name in model.own_weights)
+            way.write(folder, encodes_as=config.pretrained if sees_as_base else None)
         card = model_card(model.backbone, provenance, form, folder, way)
         write_bytes(folder / "README.md", card.encode())
         del model

@@ -88,9 +88,8 @@ def rewrite_processor(folder: Path, base: Path | None) -> None:
     if (path := folder / "processor_config.json").is_file():
         processor = json.loads(path.read_bytes())
         if images := processor.get("image_processor", {}):
-            apart = _older_image_settings(images) | {
-                "processor_class": processor["processor_class"]
-            }
+            apart = _older_image_settings(images)
+            apart["processor_class"] = processor["processor_class"]
             write_bytes(folder / "preprocessor_config.json", to_json(apart))
     if base:
         _copy_tokenizer(base, folder, images)
@@ -175,7 +174,7 @@ def _rewrite_weights(folder: Path, config: Settings) -> None:
 def _older_image_settings(images: Settings) -> Settings:
     """4.57's Qwen processor ignores `size`."""
     if not images["image_processor_type"].startswith("Qwen2VL"):
-        return images
+        return dict(images)
     size = images["size"]
     return images | {"min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.episodes.records import Episode, ImageRef, Sample
+from mmicl.episodes.selection import SelectionConfig
 from mmicl.io.errors import UserError, note
 from mmicl.io.files import write_bytes
 from mmicl.io.images.bank import ImageBank
@@ -65,15 +66,17 @@ class ExportedWay:
     def figures(self, weights: str) -> list[dict[str, Any]]:
         return figures_of_way(self.origin, self.way.fingerprint, weights)
 
-    def write(self, folder: Path, model: str = THIS_FOLDER) -> None:
-        """An export with weights has the model's settings in its own record."""
+    def write(self, folder: Path, model: str = THIS_FOLDER, encodes_as: str | None = None) -> None:
+        """`encodes_as` is a model whose image features the export has too.
+
+        An export with weights has the model's settings in its own record.
+        """
         way = replace(self.way, model_settings={}) if model == THIS_FOLDER else self.way
         if self.needs_examples and not self.with_examples:
             way = replace(way, labels=())  # They come back with the examples.
             note("The export holds no examples, and needs some. --with-examples puts yours in.")
         if way.selection:
-            local = {key: public_name(name) for key, name in way.selection if _is_folder(name)}
-            way = replace(way, selection=way.selection.model_copy(update=local))
+            way = replace(way, selection=_without_local_paths(way.selection, encodes_as))
         add_way(folder, way, model, examples=self.with_examples)
 
     def write_alone(self, out: Path) -> None:
@@ -124,5 +127,14 @@ def find_exported_way(path: Path, form: str, *, with_examples: bool) -> Exported
     return exported
 
 
-def _is_folder(value: object) -> bool:
-    return isinstance(value, str) and Path(value).is_absolute()
+def _without_local_paths(selection: SelectionConfig, encodes_as: str | None) -> SelectionConfig:
+    names = {}
+    for key in ("image_encoder", "text_encoder"):
+        if not (path := Path(getattr(selection, key))).is_dir():
+            continue
+        if key == "image_encoder" and encodes_as and path.resolve() == Path(encodes_as).resolve():
+            names[key] = THIS_FOLDER
+        else:
+            names[key] = public_name(str(path))
+            note(f"The export names its local encoder by name alone. Give selection.{key}=FOLDER.")
+    return selection.model_copy(update=names)

@@ -37,9 +37,10 @@ def answer(folder, **more):
 
 
 def test_it_answers_as_before_with_its_examples_and_asks_for_them_without(models, table, tmp_path):
-    way = tmp_path / "way"
-    settings = {"model_settings": {"tiling": True}, "question": QUESTION, "selection": "random"}
-    write_way(way, saved_model("smolvlm", models), table, shots=2, **settings)
+    way, base, layout = tmp_path / "way", saved_model("smolvlm", models), {"tiling": True}
+    nearest = {"method": "rices", "image_encoder": str(base), "image_settings": layout}
+    settings = {"model_settings": layout, "question": QUESTION, "selection": nearest}
+    write_way(way, base, table, shots=2, **settings)
     mmicl.export(way, bare := tmp_path / "bare")
     assert_nothing_leaks(bare, tmp_path.parent)
     kept, card = read_way(bare), (bare / "README.md").read_text()
