@@ -99,7 +99,8 @@ def verify(
     name for the export, if not the card's. `out` keeps both evaluations.
     """
     folder, url = Path(as_text("export", export)), as_text("against", against, "a URL")
-    path, values = as_text("data", data), {"limit": USUAL_LIMIT} | gather(overrides, settings)
+    path = as_text("data", data)
+    values: Settings = {"limit": USUAL_LIMIT} | gather(overrides, settings)
     if not any((folder / record).is_file() for record in (EXPORT_INFO, INFO)):
         raise UserError(f"{folder} is not an export. Give the folder that mmicl export wrote.")
     if not is_endpoint(url):
@@ -110,8 +111,8 @@ def verify(
         from mmicl.release.served import ServedExport, find_served
 
         name = find_served(url, folder, name and as_text("name", name))
-        hardware = {"device": values.pop("device", "auto")}
-        own = load(folder, **hardware, precision=values.pop("precision", "fp32"))
+        device, precision = values.pop("device", "auto"), values.pop("precision", "fp32")
+        own = load(folder, device=device, precision=precision)
         sides = {"mmicl": own, "served": ServedExport(url, name, folder, own)}
         benchmark = benchmark or _benchmark_for(own, path)
         values = _examples_for(own, path, values) | values | {"answer_by": "generation"}

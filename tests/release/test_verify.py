@@ -17,7 +17,7 @@ import torch
 import transformers as hf
 
 import mmicl
-from helpers import built, save_image, save_table, save_text
+from helpers import built, class_folders, save_image, save_json, save_table, save_text
 from jobs import run
 from mmicl.io.errors import UserError
 from mmicl.models.checkpoint import read_info
@@ -123,13 +123,24 @@ def test_verify_asks_in_the_way_of_an_export_that_lacks_its_examples(two_layouts
     way = write_way(tmp_path / "way", str(folder), examples, shots=2, selection="fixed")
     add_way(folder, way, model=".", examples=False)
     with served(mmicl.load(tmp_path / "way", precision="fp32")) as address:
-        asking = {"name": "vlm", "out": tmp_path / "out", "max_new_tokens": 24}
+        asking = {"name": "vlm", "out": tmp_path / "out", "max_new_tokens": 30}
         result = mmicl.verify(folder, f"{address}/v1", tmp_path / "data", **asking)
     assert result.agrees, result
     assert result.to_dict()["metric"] == "fields"
     rows = predictions(tmp_path / "out/served")
     assert [len(row["demonstrations"]) for row in rows] == [2, 2]
     assert all(row["reply"].startswith('{"shop"') for row in rows)
+
+
+def test_a_model_taught_labels_is_asked_classes_in_episodes(two_layouts, tmp_path):
+    shutil.copytree(two_layouts / "whole", folder := tmp_path / "export")
+    record = json.loads((folder / "mmicl-export.json").read_text())
+    save_json(folder / "mmicl-export.json", record | {"made_up_labels": True})
+    asking = {"name": "vlm", "out": tmp_path / "out", "limit": 2, "max_new_tokens": 4}
+    with served(mmicl.load(folder, precision="fp32")) as address:
+        data = class_folders(tmp_path / "classes", 5, 2)
+        assert mmicl.verify(folder, f"{address}/v1", data, split="all", **asking).agrees
+    assert [len(row["demonstrations"]) for row in predictions(tmp_path / "out/served")] == [5, 5]
 
 
 @pytest.mark.parametrize(
