@@ -48,7 +48,7 @@ BY_FOLDER["mic"] = shlex.split("export-data data --format mic --out mic")  # The
 
 @pytest.mark.parametrize("name", [name for name in BY_FOLDER if name not in OUTDATED])
 def test_a_rerun_reuses_the_folder(cli, copied, monkeypatch, name):
-    for method in ("score_prompts", "generate_prompts", "represent"):
+    for method in ("score_prompts", "reply", "represent"):
         monkeypatch.setattr(BackbonePredictor, method, lambda *_: pytest.fail("It asked again."))
     words, out = [*BY_FOLDER[name], *(["model.format=mic"] if name in FLAT else [])], Path(name)
     before, results = costly(out), out / "results.json"

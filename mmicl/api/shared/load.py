@@ -1,9 +1,9 @@
 """Loading a model."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
+from mmicl.api.arguments import PathLike, as_text
 from mmicl.classifier.predictor import ClassifierPredictor
 from mmicl.io.config import merge
 from mmicl.io.errors import UserError
@@ -14,15 +14,16 @@ from mmicl.ways.way import Way
 
 
 def load(
-    path: str | Path, *, device: str = "auto", precision: str = "auto", **settings: Any
+    path: PathLike, *, device: str = "auto", precision: str = "auto", **settings: Any
 ) -> Predictor:
     """Load a run, a checkpoint, an export, a way of answering, a hub model, or an endpoint's URL.
 
     `precision` is `fp32`, `bf16`, `int8` on a CPU, or `auto`: bf16 where the hardware has it.
     `settings` change the model's own, as in `max_tokens=1024`.
     """
-    if not (way := loading.locate_way(str(path))):
-        return loading.load_predictor(str(path), device, precision, settings)
+    name = as_text("path", path, "a path, a name or a URL")
+    if not (way := loading.locate_way(name)):
+        return loading.load_predictor(name, device, precision, settings)
     if way.method == "nearest_example":
         return nearest_example(way, {"device": device, "precision": precision, "model": settings})
     changes = merge(way.model_settings, settings)
