@@ -141,7 +141,9 @@ def _older_rope(rope: Settings) -> Settings:
         return _older_rope(rope["full_attention"]) | local
     if "rope_theta" not in rope:
         return {}
-    older = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    older: Settings = {
+        key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope
+    }
     scaling = {key: value for key, value in rope.items() if key not in older}
     return older | {"rope_scaling": scaling} if scaling.keys() - {"rope_type", "type"} else older
 

@@ -128,7 +128,7 @@ def find_exported_way(path: Path, form: str, *, with_examples: bool) -> Exported
 
 
 def _without_local_paths(selection: SelectionConfig, encodes_as: str | None) -> SelectionConfig:
-    names = {}
+    names = dict[str, str]()
     for key in ("image_encoder", "text_encoder"):
         if not (path := Path(getattr(selection, key))).is_dir():
             continue
