@@ -173,7 +173,7 @@ class Adapt(Recipe):
         return {"shots": self.shots, "selection": selection}
 
     def _tuning(self, name: Name, part: str) -> Settings:
-        """Both trainings take the same steps, and read as many images and answers in each."""
+        """Both trainings take the same steps, and read and learn as many answers in each."""
         settings = merge(self.tuning, {"model": self._model_changes})
         episodes = self.training("lora", settings).batch_size
         folds = self._division.folds
@@ -181,7 +181,7 @@ class Adapt(Recipe):
         settings["steps"] = min(math.ceil(self.epochs * rows / episodes), self.most_steps)
         if METHODS[name].examples == "none":
             return settings | {"batch_size": episodes * (self.shots + 1)}
-        return settings | {"loss_on": "later"}
+        return settings | {"loss_on": "all"}
 
     @property
     def _data(self) -> str:
