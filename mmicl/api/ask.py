@@ -21,6 +21,7 @@ from mmicl.io.errors import UserError, note
 from mmicl.io.images.decoding import ImageInput, load_image
 from mmicl.io.jsonfiles import parse_json
 from mmicl.predictors.base import Predictor, probabilities
+from mmicl.predictors.endpoint import UNSEEN
 from mmicl.ways.asking import decoding_of
 
 
@@ -155,6 +156,8 @@ def _classify(
 def _choose(prompt: list[Any], predictor: Predictor, choices: Sequence[str]) -> Answer:
     distinct = list(dict.fromkeys(choices))
     (scores,) = predictor.score([prompt], [distinct])
+    if set(scores) == {UNSEEN}:
+        raise UserError("The endpoint gave none of the choices a score. Ask without --choice.")
     shares = dict(zip(distinct, probabilities(scores), strict=True))
     return Answer(max(distinct, key=lambda choice: shares[choice]), probabilities=shares)
 

@@ -143,6 +143,12 @@ def test_a_reply_without_any_candidate_is_not_scored(server, text, top, message)
         mmicl.load(server.url).score([["a"], ["b"]], [["yes", "no"]] * 2)
 
 
+def test_choices_that_got_no_score_are_not_shown_as_even(server):
+    server.script, server.top = [(200, "The")], {"The": -0.1}
+    with pytest.raises(mmicl.UserError, match="none of the choices a score"):
+        mmicl.ask("Which?", server.url, choices=["cat", "dog"])
+
+
 def test_a_temperature_that_the_user_chose_is_never_left_out(server):
     server.refused = {"temperature"}
     with pytest.raises(mmicl.UserError, match="status 400"):
