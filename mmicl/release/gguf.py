@@ -181,7 +181,7 @@ class Conversion:
 
     def _run(self, source: Path, result: Path, *flags: str) -> None:
         note(f"Converting to {result.name}")
-        options = "--outtype", TYPES[self.precision], "--outfile", result, *flags
+        options = ["--outtype", TYPES[self.precision], "--outfile", str(result), *flags]
         ended = subprocess.run(
             [sys.executable, self.converter, source, *options],
             stdin=subprocess.DEVNULL,
