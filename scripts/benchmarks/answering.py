@@ -8,7 +8,10 @@ over their tiles beforehand, and the same index for retrieval.
 
 `predict` times the whole command with two retrieved examples, start-up included and from a cold
 cache; llama-server's own start is not timed. `story` and `json` time one reply over HTTP, less the
-time of its first token. A build of llama.cpp is only as fast as the instructions it was built for.
+time of its first token.
+
+conda-forge's llama.cpp is built without AVX. Its images are far faster with
+MTMD_BACKEND_DEVICE=BLAS and --llama-args="-fa off"; the story is faster with "-fa on".
 """
 
 import argparse
@@ -74,7 +77,7 @@ class Comparison:
     def llama(self, slots: int) -> AbstractContextManager[str]:
         model, projector = self.given.gguf
         words = [self.given.llama, "-m", model, "--mmproj", projector, *self.layout.flags]
-        words += ["-t", THREADS, "-np", slots, "-c", slots * SLOT_TOKENS, "-fa", "on"]
+        words += ["-t", THREADS, "-np", slots, "-c", slots * SLOT_TOKENS]
         return serving([*words, "--no-warmup", *shlex.split(self.given.llama_args)])
 
     def replies(self, parts: Sequence[str]) -> None:

@@ -106,7 +106,7 @@ class Parts:
 
     def train(self, size: int, out: Path) -> Call:
         settings = {"model": self.model, "data": self.made("build", 1), "out": out}
-        return Call("train", ["lora"], {}, settings | {"steps": size, "batch_size": 1})
+        return Call("train", [], {"config": "lora"}, settings | {"steps": size, "batch_size": 1})
 
     def export(self, _size: int, out: Path) -> Call:
         """Its size is the model's, so both figures are of the same work."""
