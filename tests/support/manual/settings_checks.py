@@ -61,12 +61,13 @@ def check_evaluation(name, words):
 
 def check_recipe(name, words):
     changes = parse_overrides(words)
-    if "data" in changes and kind_of(resolve(name, "recipes"), name) == "quickstart":
-        changes["data"] = stand_in("classes")  # It alone cannot be loaded without its data.
+    if "data" in changes and kind_of(resolve(name, "recipes"), name) in ("quickstart", "adapt"):
+        changes["data"] = stand_in("classes")  # These cannot be checked without their data.
     _, recipe, out = running._load(name, changes, None)
     # What a model can take is known only after downloading its tokenizer.
     with (
         patch.object(capacity, "check"),
         patch.object(capacity, "pixels", lambda model, resolution: resolution**2),
+        patch("mmicl.models.chat.layout.fitted_layout", lambda model, sizes: model),
     ):
         recipe.check(out)
