@@ -22,6 +22,8 @@ from typing import Any
 
 from measuring import MMICL, describe_machine, image_part, measure, post, serving
 
+from mmicl.io.config import preset_names
+
 INTERFACES = ("command", "python", "http")
 CLASSES, CLIENTS = 2, 4
 _IN_PYTHON = (
@@ -55,6 +57,7 @@ class Parts:
 
     def __init__(self, model: str, precision: str, work: Path, servers: ExitStack) -> None:
         self.model, self.loading, self._work = model, {"precision": precision}, work
+        self._trained = {"model" if model in preset_names("model") else "model.pretrained": model}
         self.made, self._servers = cache(self._make), servers
 
     def _make(self, part: str, size: int) -> Path:
@@ -105,7 +108,7 @@ class Parts:
         return Call("export_data", [self.made("build", size)], {"out": out, "format": "messages"})
 
     def train(self, size: int, out: Path) -> Call:
-        settings = {"model": self.model, "data": self.made("build", 1), "out": out}
+        settings = self._trained | {"data": self.made("build", 1), "out": out}
         return Call("train", [], {"config": "lora"}, settings | {"steps": size, "batch_size": 1})
 
     def export(self, _size: int, out: Path) -> Call:
@@ -156,7 +159,7 @@ class Parts:
         return path
 
     def adapt(self, size: int, out: Path) -> Call:
-        settings = {"model": self.model, "most_steps": size, "evaluate.max_new_tokens": 64}
+        settings = self._trained | {"most_steps": size, "evaluate.max_new_tokens": 64}
         return Call("run", ["adapt"], {"out": out}, settings | {"data": self._table(15 * size)})
 
 
