@@ -200,7 +200,7 @@ def test_doctor():
         (lambda: mmicl.rules("o", seeed=1), "seeed"),
         (lambda: mmicl.score("table", "p", numbered_from=2), "0 or 1"),
         (lambda: mmicl.serve("m", port=70000), "at most 65535"),
-        (lambda: mmicl.serve("m", reject=True), "goes with --examples"),
+        (lambda: mmicl.serve("smolvlm", reject=True), "goes with --examples"),
     ],
 )
 def test_a_wrong_call_is_refused_before_any_work(call, message, tmp_path, monkeypatch):
