@@ -151,7 +151,7 @@ def _allocate(like: Tensor, tokens: int) -> Tensor:
     return like.new_empty(1, tokens, heads, size).transpose(1, 2)
 
 
-class _InPlace(DynamicCache):
+class _InPlace(DynamicCache):  # type: ignore[misc]
     """What a stock model takes for its cache. Attention is handed the whole pool."""
 
     def __init__(self) -> None:
@@ -160,7 +160,7 @@ class _InPlace(DynamicCache):
         self.columns = torch.zeros(0)
         """Where the tokens of this pass go."""
 
-    def update(  # type: ignore[override]
+    def update(
         self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor]:
         all_keys, all_values = self.pool[layer]
