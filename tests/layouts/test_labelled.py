@@ -314,7 +314,7 @@ def test_examples_come_from_the_training_split_and_fewshot_asks_the_test_split(t
 def test_ask_takes_its_examples_from_a_table(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("mmicl.predictors.loading.load_predictor", lambda *_: Fake(guess))
     table = SOURCES["table"](tmp_path)
-    outcome = cli("ask", tmp_path / "1.png", "--model", "any", "--examples", table, "--shots", 1)
+    outcome = cli("ask", tmp_path / "1.png", "--model", "tiny", "--examples", table, "--shots", 1)
     assert "2 examples of 2 labels" in outcome.err
 
 

@@ -35,6 +35,7 @@ MARKS = {"": False, "0": False, "0.0": False, "false": False, "1": True, "1.0": 
 """What a column of one class may hold."""
 ROWS_AHEAD = 1000
 """How many rows are looked at to settle what a column holds."""
+_LARGE_ROWS_SEEN = 50
 _IMAGE_FOLDERS = ("images", "image", "img", "imgs")
 _IMG2DATASET = {"key", "url", "status", "error_message"}
 
@@ -214,7 +215,8 @@ class Reading:
     def _settle_answers(self, row: TableRow) -> Answers:
         """Rows that name their demonstrations may each teach another order of keys."""
         named, form = self._meaning.named, self._layout.answer_form
-        rows = [row, *islice(self._ahead(), ROWS_SEEN - 1)]
+        seen = _LARGE_ROWS_SEEN if _holds_bytes(row) else ROWS_SEEN
+        rows = [row, *islice(self._ahead(), seen - 1)]
         cells = [dict.get(each.cells, named["answer"]) for each in rows]
         if "options" in named and any(isinstance(answer, str) for answer in cells):
             form = form or "text"  # An option is text, whatever it looks like.
@@ -375,7 +377,10 @@ class Reading:
 
 def _holds_bytes(row: TableRow) -> bool:
     """Such rows are large, and come from formats whose rows all have the same columns."""
-    return any(isinstance(value, bytes | dict) for value in dict.values(row.cells))
+    return any(
+        isinstance(value, bytes) or (isinstance(value, dict) and "bytes" in value)
+        for value in dict.values(row.cells)
+    )
 
 
 def _as_class(images: tuple[ImageSource, ...], answers: tuple[str, ...]) -> dict[str, Any]:

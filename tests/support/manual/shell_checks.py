@@ -125,7 +125,7 @@ def _deepspeed(arguments):
 def _sbatch(arguments):
     script, *rest = [word for word in arguments if not word.startswith("--nodes=")]
     module = re.search(r'python -m (\S+) "\$@"', (ROOT / script).read_text())[1]
-    _training(f"{module.replace('.', '/')}.py", rest)
+    _training(f"{module.replace('.', '/')}/__main__.py", rest)
 
 
 def _python(arguments):
