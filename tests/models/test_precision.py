@@ -18,8 +18,9 @@ from mmicl.models.running.loop import Feed
 from mmicl.models.running.pool import Pool
 from tiny_models import CHAT_PRESETS, saved_model
 
-SHOWN = (Role("user"), Image("a"), "What is it? " * 30, Role("assistant"), "A fig", Role("user"))
-PROMPTS = [Prompt((*SHOWN, Image("b"), "And this?")), Prompt((*SHOWN, "No image."))]
+SHOWN_IMAGE, ASKED_IMAGE = Image("roundedfig"), Image("roundedyak")  # Keys of their own.
+SHOWN = (Role("user"), SHOWN_IMAGE, "What is it? " * 30, Role("assistant"), "A fig", Role("user"))
+PROMPTS = [Prompt((*SHOWN, ASKED_IMAGE, "And this?")), Prompt((*SHOWN, "No image."))]
 CANDIDATES = [["a goat", "no"], ["fig", "a yak"]]
 
 
@@ -56,7 +57,7 @@ def test_int8_scores_are_close_to_those_in_fp32(name, models):
     folder = saved_model(name, models)
     settings = {"max_tokens": 1900} if "blip" in name else {}
     exact, rounded = (mmicl.load(folder, precision=p, **settings) for p in ("fp32", "int8"))
-    prompts = [Prompt((Image("a"), "This?"))] * 2 if "blip" in name else PROMPTS
+    prompts = [Prompt((SHOWN_IMAGE, "This?"))] * 2 if "blip" in name else PROMPTS
     expected, scores = (
         torch.tensor(model.score_prompts(prompts, CANDIDATES, pictures))
         for model in (exact, rounded)
