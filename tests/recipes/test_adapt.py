@@ -46,9 +46,9 @@ def tiny(tmp_path_factory, models):
 @pytest.fixture(scope="module")
 def adapted(tmp_path_factory, tiny, world):
     home = tmp_path_factory.mktemp("adapt")
-    bills(home / "bills", "train.jsonl", range(50))
-    bills(home / "bills", "test.jsonl", range(60, 63))
-    settings = {"holdout.least_validation": 10, "evaluate.max_new_tokens": 30}
+    bills(home / "bills", "train.jsonl", range(15))
+    bills(home / "bills", "test.jsonl", range(60, 70))
+    settings = {"holdout.least_validation": 3, "evaluate.max_new_tokens": 30}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             "mmicl.api.train._launch",
@@ -61,7 +61,7 @@ def test_the_way_that_is_best_on_validation_rows_is_chosen_and_all_are_tested(ad
     summary = adapted.to_dict()
     assert (summary["metric"], summary["chosen"]) == ("fields", "nearest_example")
     assert summary["methods"].keys() == WAYS
-    assert (summary["folds"], summary["rows"]) == (1, {"validation": 10, "test": 3})
+    assert (summary["folds"], summary["rows"]) == (1, {"validation": 3, "test": 10})
     for name, figures in summary["methods"].items():  # A random model reads nothing.
         expected = 50 if name == "nearest_example" else 0
         assert (figures["validation"], figures["test"]) == (expected, expected)
@@ -71,7 +71,7 @@ def test_the_way_that_is_best_on_validation_rows_is_chosen_and_all_are_tested(ad
     page = (adapted.path / "report.html").read_text()
     for part in (
         "answer is chosen",
-        "on 10 validation rows",
+        "on 3 validation rows",
         "By field",
         "What do the examples add?",
     ):
@@ -86,10 +86,10 @@ def learnt(out, part, name):
 
 
 def test_both_trainings_read_as_many_images_and_no_held_out_row(adapted):
-    assert len(mmicl.load(adapted).way.examples) == 50  # Validation rows have joined them.
+    assert len(mmicl.load(adapted).way.examples) == 15  # Validation rows have joined them.
     for name, batch_size in (("lora", 3), ("in_context_tuned", 1)):
         totals, run = learnt(adapted.path, "fold1", name), adapted.path / "train/fold1" / name
-        assert len(totals) == 40 and totals < set(range(50))
+        assert len(totals) == 12 and totals < set(range(15))
         assert len(log_of(run, "loss")) == 2
         assert json.loads((run / "run.json").read_text())["config"]["batch_size"] == batch_size
 

@@ -58,7 +58,7 @@ class Adapt(Recipe):
     evaluate: Settings = {}
     """For every evaluation. With `metric=MODULE:FUNCTION`, that metric chooses the way."""
     audit: Settings | None = {}
-    """The demonstration audit of the in-context tuned model, on validation rows, or `null`."""
+    """The demonstration audit of the in-context tuned model, after the test, or `null`."""
 
     @classmethod
     def expand(cls, values: Any) -> Any:
@@ -110,8 +110,6 @@ class Adapt(Recipe):
                 yield from self._tune(name, fold, out)
                 yield self._store(name, fold, fold, out)
                 yield self._evaluate(f"ways/{fold}/{name}", f"{fold}/validation", out, name)
-        if self._audits:
-            yield self._audit(next(iter(folds)), out)
         for name in self._names:
             if self._final == ALL:
                 yield from self._tune(name, ALL, out)
@@ -124,6 +122,8 @@ class Adapt(Recipe):
         yield steps.evaluate("table", out, data / verdict.TEST, out / "eval", given)
         pairing = partial(verdict.pair_tests, out, self.evaluate.get("metric"))
         yield Step([], pairing, "Pair the ways' answers to the test rows")
+        if self._audits:
+            yield self._audit(out)
 
     def _tune(self, name: Name, part: str, out: Path) -> Iterator[Step]:
         """Build from a part's training rows, and train, if the way has weights of its own."""
@@ -157,10 +157,11 @@ class Adapt(Recipe):
         folder = verdict.scores_folder(out, rows, name)
         return steps.evaluate("table", out / way, out / "data" / rows, folder, settings)
 
-    def _audit(self, fold: str, out: Path) -> Step:
+    def _audit(self, out: Path) -> Step:
+        """It decides nothing, so it may use the test rows, which are usually the more."""
         shared = {key: value for key, value in self.evaluate.items() if key != "metric"}
         settings = merge(self.asking(out) | shared, self.audit or {})
-        way, rows = out / "ways" / fold / "in_context_tuned", out / "data" / fold / "validation"
+        way, rows = out / "ways" / ALL / "in_context_tuned", out / "data" / verdict.TEST
         return steps.audit(
             "demos", "table", way, rows, out / verdict.AUDIT, settings, optional=True
         )
