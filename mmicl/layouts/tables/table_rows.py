@@ -1,10 +1,11 @@
 """Turning each row of a user's table into a `Row`."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
-from itertools import chain, compress, islice, takewhile, tee
+from itertools import chain, compress, islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,8 @@ class Reading:
         self._file = file
         self._split = split
         self._table = iter(table)
+        self._waiting = deque[TableRow]()
+        """The rows that were looked at ahead of their turn."""
         self._folder = layout.image_folder if layout.images or not file.is_file() else file.parent
         self._keys: dict[str, None] = {}
         self._meaning = Meaning({})
@@ -64,18 +67,22 @@ class Reading:
         self._other_folders = cache(self._find_other_folders)
 
     def rows(self, prefix: str, first: int) -> Rows:
-        # Not a for loop, since looking ahead replaces the iterator.
-        table = iter(lambda: next(self._table, None), None)
+        table = iter(self._next_row, None)
         records = ((row.where, (f"{prefix}{n}", row)) for n, row in enumerate(table, first))
         yield from convert(records, lambda _, record: [self._row(*record)])
         if self._keys:
             self._check_settings()
 
+    def _next_row(self) -> TableRow | None:
+        return self._waiting.popleft() if self._waiting else next(self._table, None)
+
     def _ahead(self) -> Iterator[TableRow]:
         """The next rows, which are still read in their turn."""
-        self._table, ahead = tee(self._table)
+        yield from list(self._waiting)
         try:
-            yield from islice(ahead, ROWS_AHEAD)
+            for row in islice(self._table, ROWS_AHEAD - len(self._waiting)):
+                self._waiting.append(row)
+                yield row
         except UserError as error:
             raise UnreadableSource(str(error)) from None
 
