@@ -1,7 +1,7 @@
 """Choosing demonstrations, for building and for evaluation alike."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import islice
@@ -12,6 +12,7 @@ from pydantic import Field, TypeAdapter, field_validator, model_validator
 
 from mmicl.io.config import Section, suggest
 from mmicl.io.errors import UserError
+from mmicl.io.files import derive_seed
 from mmicl.io.hooks import HookName
 
 METHODS = ("random", "balanced", "rices", "mmices")
@@ -110,6 +111,12 @@ class Guard:
         for candidate in _distinct(candidates):
             if candidate != query and banned.isdisjoint(self.keys_of(candidate)):
                 yield candidate
+
+
+def guard_of(keys: Sequence[Collection[str]]) -> Guard:
+    """From each sample's keys as texts."""
+    starts = np.cumsum([0, *map(len, keys)])
+    return Guard(starts, np.array([derive_seed(key) for row in keys for key in row]))
 
 
 class Selector(Protocol):

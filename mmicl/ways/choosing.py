@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from mmicl.episodes.records import Sample
-from mmicl.episodes.selection import Guard, SelectionConfig
+from mmicl.episodes.selection import Guard, SelectionConfig, guard_of
 from mmicl.io.files import derive_seed
 from mmicl.io.images.bank import ImageBank
 from mmicl.models.embedding import Encoding
@@ -55,9 +55,8 @@ class ExampleChooser:
         self._query_images = ImageBank()
         self._own_hashes = {i.hash for sample in examples.samples for i in sample.images}
         self._lock = threading.Lock()
-        keys = [_numbered_keys(sample, examples.images) for sample in examples.samples]
-        starts = np.cumsum([0, *map(len, keys)])
-        self._guard = _OpenGuard(starts, np.array([key for row in keys for key in row]), [])
+        own = guard_of([guarded_keys(sample, examples.images) for sample in examples.samples])
+        self._guard = _OpenGuard(own.starts, own.keys, [])
         pool = np.arange(len(examples))
         labels = np.array([derive_seed(sample.answers[:1]) for sample in examples.samples])
         numbered = NumberedSamples(

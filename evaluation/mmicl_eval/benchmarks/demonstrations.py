@@ -7,9 +7,9 @@ import numpy as np
 
 from mmicl.episodes.records import Sample
 from mmicl.episodes.selection import (
-    Guard,
     SelectionConfig,
     Selector,
+    guard_of,
 )
 from mmicl.io.errors import UserError
 from mmicl.io.files import derive_seed
@@ -56,8 +56,7 @@ class Chooser:
         return guarded_keys(sample, self._images)
 
     def _make_selector(self, config: SelectionConfig, keys: Sequence[set[str]]) -> Selector:
-        samples, starts = self._samples, np.cumsum([0, *map(len, keys)])
-        guard = Guard(starts, np.array([derive_seed(key) for row in keys for key in row]))
+        samples, guard = self._samples, guard_of(keys)
         numbered = NumberedSamples(
             np.arange(len(samples)),
             np.array([derive_seed(sample.answers[:1]) for sample in samples]),

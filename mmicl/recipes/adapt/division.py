@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from pydantic import Field
 
 from mmicl.episodes.records import Sample
-from mmicl.episodes.selection import Guard
+from mmicl.episodes.selection import guard_of
 from mmicl.io.config import Section
 from mmicl.io.errors import UserError, note
 from mmicl.io.files import derive_seed
@@ -117,10 +116,9 @@ def _apart(splits: Sequence[str], keys: Sequence[set[str]], where: str) -> dict[
 
 def _groups(rows: Numbers, keys: Sequence[set[str]], seed: int) -> list[Numbers]:
     """The sets of rows that must stay together, in random order."""
-    starts = np.cumsum([0, *(len(keys[row]) for row in rows)])
-    numbered = np.array([derive_seed(key) for row in rows for key in keys[row]])
+    guard = guard_of([keys[row] for row in rows])
     groups: dict[int, Numbers] = {}
-    for row, group in zip(rows, linked_groups(Guard(starts, numbered), {}), strict=True):
+    for row, group in zip(rows, linked_groups(guard, {}), strict=True):
         groups.setdefault(group, []).append(row)
     return random.Random(derive_seed(seed, "division")).sample([*groups.values()], len(groups))
 

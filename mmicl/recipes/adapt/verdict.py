@@ -65,6 +65,10 @@ class Choice:
     def best(self) -> Name:
         return max(self.figures, key=lambda name: round(self.figures[name], 6))
 
+    @property
+    def best_first(self) -> list[Name]:
+        return list(dict.fromkeys([self.best, *self.figures]))
+
 
 def keep_best(out: Path) -> None:
     """Copy the best way to the folder that the recipe's output stands for."""
@@ -114,7 +118,7 @@ class TriedWay:
 def pair_tests(out: Path, own_metric: str | None) -> None:
     """Store each way's test figure beside the chosen one's. A report then runs no user's code."""
     choice = Choice.read(out)
-    names = list(dict.fromkeys([choice.best, *choice.figures]))
+    names = choice.best_first
     files = [last_predictions(scores_folder(out, TEST, name)) for name in names]
     (row,) = (row for row in compare(files, own_metric).rows if row.metric == choice.metric)
     cells = {name: asdict(cell) for name, cell in zip(names, row.cells, strict=True) if cell}
@@ -134,7 +138,7 @@ def _tried_ways(out: Path, choice: Choice) -> list[TriedWay]:
             read_results(scores_folder(out, TEST, name))["trials"][-1],
             read_steps(runs / name) if METHODS[name].trains else [],
         )
-        for name in dict.fromkeys([choice.best, *choice.figures])
+        for name in choice.best_first
     ]
 
 
