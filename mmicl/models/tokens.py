@@ -3,7 +3,7 @@
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self
@@ -90,8 +90,13 @@ class PromptTokenizer(ABC):
         """What each image's features are stored under."""
         return prompt.images
 
-    def answer_places(self, prompt: Prompt, loss_on: LossOn = "all") -> list[int]:
-        """Which of `prompt_ids` spell the earlier answers with loss, and their end tokens."""
+    def answer_places(
+        self, prompt: Prompt, loss_on: LossOn = "all", without: Sequence[str] = ()
+    ) -> list[int]:
+        """Which of `prompt_ids` spell the earlier answers with loss, and their end tokens.
+
+        Those that spell a text of `without` are left out.
+        """
         return []
 
     def text(self, prompt: Prompt) -> str:

@@ -77,6 +77,10 @@ class TrainConfig(Section):
     repeat an earlier one (`repeated`), all but the first (`later`), or `all`. Nothing tells the
     first answer's form. Nor can a made-up label be known before it is shown, so with those `later`
     is `repeated`."""
+    respell: float = Field(0, ge=0, le=1)
+    """For JSON answers: the chance that the fields of three words or more that a query shares with
+    a demonstration are misspelt in both alike. That teaches the model to copy them. They carry
+    loss only in the query."""
     too_long: Literal["refuse", "skip"] = "refuse"
     """What to do about episodes that do not fit the model with their whole answer and the
     demonstrations that it needs. They are found before step 1. `skip` shows others instead."""

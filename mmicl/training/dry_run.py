@@ -121,7 +121,9 @@ def _sample(
     positions: dict[str, list[int]] = {}
     for shard, position in sorted({*usual, *longest}):
         positions.setdefault(shard, []).append(position)
-    maker = ExampleMaker(backbone.tokens, config.loss_on, config.keep_demonstrations)
+    maker = ExampleMaker(
+        backbone.tokens, config.loss_on, config.keep_demonstrations, config.respell
+    )
     chosen = {shard: np.array(some) for shard, some in positions.items()}
     sizes = Fitting(config, dataset, maker).measure("sampled", chosen)
     parts = sizes.of(usual), sizes.of(sorted(set(longest) - set(usual)))

@@ -110,7 +110,9 @@ class Trainer:
             backbone.tokens.slots,
             grouped=config.group_by_length,
         )
-        self.maker = ExampleMaker(backbone.tokens, config.loss_on, config.keep_demonstrations)
+        self.maker = ExampleMaker(
+            backbone.tokens, config.loss_on, config.keep_demonstrations, config.respell
+        )
         share = Share(world.rank, world.size, world.gather)
         fitting = Fitting(config, job.dataset, self.maker, share, [*job.revisions.values()])
         self.sizes = fitting.measure("training", self.plan.episodes())

@@ -18,7 +18,10 @@ class Validation:
         for shard in fitting.dataset.shards("validation"):
             if count := min(left, shard.count):
                 positions[shard.name], left = np.arange(count), left - count
-        self._maker, self._size = replace(fitting.maker, rivals=True), fitting.config.batch_size
+        self._maker, self._size = (
+            replace(fitting.maker, respell=0, rivals=True),
+            fitting.config.batch_size,
+        )
         self._sizes = replace(fitting, maker=self._maker).measure("validation", positions)
 
     def run(self, batches: Batches, engine: Engine, world: World) -> dict[str, float]:

@@ -87,6 +87,15 @@ def test_a_training_chooses_by_its_images(sizes, expected, models):
     assert (config.tiling, config.max_pixels, config.blank_line) == expected
 
 
+@pytest.mark.parametrize(
+    ("size", "budget", "expected"),
+    [(RECEIPT, None, (3 * TILE) ** 2), (RECEIPT, 4 * TILE**2, 4 * TILE**2), (PHOTO, None, None)],
+)
+def test_extra_tiles_go_to_documents_within_the_budget(size, budget, expected, models):
+    config = ModelConfig(pretrained=str(saved_model("smolvlm", models)), max_pixels=budget)
+    assert fitted_layout(config, [size], extra_tiles=1).max_pixels == expected
+
+
 @pytest.mark.parametrize(("name", "given"), [("qwen3-vl", {}), ("smolvlm", {"format": "mic"})])
 def test_a_training_leaves_other_models_alone(name, given, models):
     config = ModelConfig(pretrained=str(saved_model(name, models)), **given)

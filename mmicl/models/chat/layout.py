@@ -3,7 +3,7 @@
 Other engines take one fixed setting for all images, and know nothing like `auto`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from statistics import median_low
 
 from mmicl.io.errors import UserError, note
@@ -24,22 +24,26 @@ def answering_layout(config: ModelConfig) -> ModelConfig:
     return config.unless_given(tiling="auto") if _open_base(config) else config
 
 
-def fitted_layout(config: ModelConfig, sizes: Iterable[tuple[int, int]]) -> ModelConfig:
-    """Settings to train with on images of these widths and heights: fixed ones, where they fit."""
+def fitted_layout(
+    config: ModelConfig, sizes: Iterable[tuple[int, int]], extra_tiles: int = 0
+) -> ModelConfig:
+    """Settings to train with on images of these widths and heights: fixed ones, where they fit.
+
+    If all images are cut alike, they get `extra_tiles` more along their longer side.
+    """
     if not (base := _open_base(config)):
         return config
     family = family_of(base.read()["model_type"], None)
     if config.tiling is None:
-        config = _fit_tiling(Processor(base, config.with_defaults(tiling="auto")), config, sizes)
+        processor = Processor(base, config.with_defaults(tiling="auto"))
+        counts = [processor.tiles_along(size, extra_tiles) for size in sizes]
+        config = _fit_tiling(processor, config, counts)
     if family.blank_line and config.tiling is not True:
         config = config.with_defaults(blank_line=True)
     return config
 
 
-def _fit_tiling(
-    processor: Processor, config: ModelConfig, sizes: Iterable[tuple[int, int]]
-) -> ModelConfig:
-    counts = [processor.tiles_along(size) for size in sizes]
+def _fit_tiling(processor: Processor, config: ModelConfig, counts: Sequence[int]) -> ModelConfig:
     tiled = [along for along in counts if along > 1]
     if len(tiled) <= _FEW * len(counts):
         return config.with_defaults(tiling=False)

@@ -114,14 +114,17 @@ class Processor:
         """The fixed settings that give an image so many tiles along its longer side."""
         return {"tiling": True} | self.family.tiled_settings(self.stock, self.stock_config, along)
 
-    def tiles_along(self, size: tuple[int, int]) -> int:
-        """How many tiles an image's shape asks for along its longer side, within the budget."""
+    def tiles_along(self, size: tuple[int, int], extra: int = 0) -> int:
+        """How many tiles an image's shape asks for along its longer side, within the budget.
+
+        An image that is cut at all gets `extra` more.
+        """
         width, height = size
         ratio = max(size) / min(size)
         elongated = ratio >= (_TALL if height > width else _WIDE) and max(size) > _SMALL_SIDE
         if not self.follows_shape or not (elongated or ratio >= _THIN):
             return 1
-        along, budget = min(max(int(ratio), 2), _MOST_ALONG), self.config.max_pixels
+        along, budget = min(max(int(ratio), 2) + extra, _MOST_ALONG), self.config.max_pixels
         while budget and along > 1 and self.tiled_settings(along)["max_pixels"] > budget:
             along -= 1
         return along

@@ -95,14 +95,18 @@ class ChatTokenizer(PromptTokenizer):
         tokens.use(template)
         return tokens
 
-    def answer_places(self, prompt: Prompt, loss_on: LossOn = "all") -> list[int]:
+    def answer_places(
+        self, prompt: Prompt, loss_on: LossOn = "all", without: Sequence[str] = ()
+    ) -> list[int]:
         if loss_on == "last":
             return []
         layouts, pieces = self.layouts(prompt), self.template.around_answers(prompt)
         if "".join(pieces) != self.template.escaped_text(prompt):
             raise UserError("This model's template rewrites earlier answers. Use loss_on=last.")
         pieces = self._with_images(pieces, layouts)
-        encoded = self._encode("".join(pieces), return_offsets_mapping=True)
+        text = "".join(pieces)
+        encoded = self._encode(text, return_offsets_mapping=True)
+        left_out = [use.span() for each in without for use in re.finditer(re.escape(each), text)]
         tokens, ends = encoded["input_ids"], list(accumulate(map(len, pieces)))
         places = [0, *accumulate(self._counts(tokens, layouts))]
         answers, chosen = pieces[1::2], []
@@ -116,7 +120,8 @@ class ChatTokenizer(PromptTokenizer):
         for index, (first, last) in enumerate(encoded["offset_mapping"]):
             if not spans or last <= spans[-1][0]:
                 continue
-            if first < spans[-1][1] or tokens[index] == self.eos_id:
+            is_answer = first < spans[-1][1] or tokens[index] == self.eos_id
+            if is_answer and not any(first < end and start < last for start, end in left_out):
                 chosen.append(places[index])
             if first >= spans[-1][1]:  # The token after an answer, which should end its turn.
                 spans.pop()

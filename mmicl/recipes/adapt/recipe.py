@@ -48,10 +48,15 @@ class Adapt(Recipe):
     selection: SelectionConfig = SelectionConfig(method="rices")
     """How examples are retrieved. Default `image_encoder`: the model itself; for class labels,
     DINOv2."""
+    extra_tiles: int = Field(1, ge=0, le=2)
+    """Where most images are tall or wide, as documents are, they get so many more tiles along their
+    longer side than their shape asks for. Small print needs them; 0 takes about half the time."""
+    respell: float = Field(0.75, ge=0, le=1)
+    """Training's setting of that name, for in-context tuning."""
     tuning: Settings = {}
     """For LoRA and in-context tuning alike: `config` names the training config, and the other
     keys change it. `batch_size` counts episodes; LoRA takes as many rows as those show."""
-    epochs: float = Field(3, gt=0)
+    epochs: float = Field(1.5, gt=0)
     """How often each training row is the query of an episode."""
     most_steps: int = Field(300, ge=1)
     """Neither training takes more, however many rows there are."""
@@ -66,8 +71,10 @@ class Adapt(Recipe):
 
     @model_validator(mode="after")
     def _check_effects(self) -> Self:
-        for key in sorted(self.tuning.keys() & {"steps", "epochs", "init", "loss_on"}):
-            raise ValueError(f"the recipe sets tuning.{key} itself. See epochs and most_steps")
+        for key in sorted(self.tuning.keys() & {"steps", "epochs", "init", "loss_on", "respell"}):
+            raise ValueError(
+                f"the recipe sets tuning.{key} itself. See epochs, most_steps and respell"
+            )
         for key in sorted((self.evaluate | (self.audit or {})).keys() & _SET_BY_THE_RECIPE):
             raise ValueError(f"the recipe sets each evaluation's {key} itself. Leave it out")
         if not self.selection.encoders:
@@ -182,7 +189,7 @@ class Adapt(Recipe):
         settings["steps"] = min(math.ceil(self.epochs * rows / episodes), self.most_steps)
         if METHODS[name].examples == "none":
             return settings | {"batch_size": episodes * (self.shots + 1)}
-        return settings | {"loss_on": "all"}
+        return settings | {"loss_on": "all", "respell": self.respell}
 
     @property
     def _data(self) -> str:
@@ -244,7 +251,7 @@ class Adapt(Recipe):
         examples, known = self._division.examples, self._division.known
         seen = known[:: math.ceil(len(known) / _SIZES_SEEN)]
         sizes = (examples.images(i.hash).size for row in seen for i in examples.samples[row].images)
-        return fitted_layout(self.training("lora", self.tuning).model, sizes)
+        return fitted_layout(self.training("lora", self.tuning).model, sizes, self.extra_tiles)
 
     @property
     def _model_changes(self) -> Settings:

@@ -8,6 +8,7 @@ from mmicl.episodes.records import Episode
 from mmicl.io.errors import UserError, shorten
 from mmicl.models.config import LossOn
 from mmicl.models.tokens import ImageLayout, PromptTokenizer
+from mmicl.training.data.respelling import respelt
 
 
 class TooLong(UserError):
@@ -47,6 +48,7 @@ class ExampleMaker:
     tokens: PromptTokenizer
     loss_on: LossOn = "last"
     keep_demonstrations: bool = False
+    respell: float = 0
     rivals: bool = False
     """Whether to add the wrong answers, as validation does."""
 
@@ -71,14 +73,23 @@ class ExampleMaker:
             fitted, prompt = truncate(episode, self._fits, form)
         except UserError as error:
             raise TooLong(str(error)) from None
+        spellings: list[str] = []
+        if other := respelt(fitted, self.respell):
+            reworded = render(other.episode, form)
+            if self._fits(reworded):
+                fitted, prompt, spellings = other.episode, reworded, other.spellings
         rivals = render_answers(fitted, _rivals(episode), form) if self.rivals else []
+        # Nothing tells a new spelling before a demonstration has shown it.
+        earlier = (
+            [] if self.rivals else tokens.answer_places(prompt, self._loss_on(episode), spellings)
+        )
         return Example(
             episode=fitted,
             dropped_demonstrations=len(episode.demonstrations) - len(fitted.demonstrations),
             prompt=prompt,
             ids=tokens.prompt_ids(prompt),
             answers=[tokens.target_ids(text) for text in (prompt.target, *rivals)],
-            supervised=[] if self.rivals else tokens.answer_places(prompt, self._loss_on(episode)),
+            supervised=earlier,
             keys=tokens.feature_keys(prompt),
             layouts=tokens.layouts(prompt),
         )

@@ -131,7 +131,7 @@ class Fitting:
             return self._measure(locations)
         maker, data = self.maker, self.dataset.manifest.fingerprint
         settings = maker.tokens.config.model_dump(mode="json", exclude={"lora"})
-        options = [maker.loss_on, maker.keep_demonstrations, maker.rivals]
+        options = [maker.loss_on, maker.keep_demonstrations, maker.respell, maker.rivals]
         # One is measured anew, so that a change in the code or its libraries is noticed too.
         witness = self._measure(locations[:1]).tolist()
         key = fingerprint([data, locations, [*self.revisions], settings, options, witness])
