@@ -127,7 +127,7 @@ class Reply(str):
 
 
 class CutReply(Reply):
-    """A reply that reached its limit of tokens before its end, or that its listener ended."""
+    """A reply that its limit or its listener ended, or in which a string that looped was closed."""
 
 
 def usage_of(reply: str) -> Usage | None:

@@ -1,6 +1,7 @@
 """The labelled examples of a way: read from a user's source, or from the way's own copy."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from mmicl.io.images.decoding import content_hash, read_image_file
 from mmicl.io.images.sets import ImageSet
 from mmicl.io.progress import track
 from mmicl.layouts.folders.stored_examples import LISTING, listing_record, read_listing, row_of
+from mmicl.layouts.labelling import usual_spellings
 from mmicl.layouts.rows import MAX_LIST_ITEMS, BadRow, Row, at_place, sound_rows
 from mmicl.layouts.source import Source
 from mmicl.models.embedding import VECTORS
@@ -42,14 +44,17 @@ class ExampleSet:
         if not rows:
             raise UserError(f"{path} has no labelled examples.")
         rows = [row for row in rows if row.split == "train"] or rows
-        if all(row.task == "caption" for row in rows) and closed_labels([r.answers for r in rows]):
-            rows = [replace(row, task="classification") for row in rows]  # Captions seldom repeat.
-        return cls.of_rows(rows, Path(path) if Path(path).is_dir() else Path(path).parent)
+        return cls.of_rows(as_classes(rows) or rows, folder_of(path))
 
     @classmethod
-    def of_rows(cls, rows: Sequence[Row], folder: Path | None = None) -> "ExampleSet":
-        """Examples are named by their images' paths from `folder`, if those tell them apart."""
-        images, samples = ImageBank(), []
+    def of_rows(
+        cls, rows: Sequence[Row], folder: Path | None = None, images: ImageBank | None = None
+    ) -> "ExampleSet":
+        """Examples are named by their images' paths from `folder`, if those tell them apart.
+
+        Images that the bank `images` holds already are not read again.
+        """
+        images, samples = ImageBank() if images is None else images, []
         named = zip(rows, _names(rows, folder), strict=True)
         for row, name in track(named, "Checking examples", len(rows)):
             try:
@@ -116,6 +121,25 @@ class ExampleSet:
             return self.stored_listing
         pixels = {digest: self.images.pixel_hash(digest) for digest in self.hashes}
         return to_json_lines(listing_record(sample, pixels) for sample in self.samples)
+
+
+def folder_of(source: str | Path) -> Path:
+    return Path(source) if Path(source).is_dir() else Path(source).parent
+
+
+def as_classes(rows: Sequence[Row]) -> list[Row] | None:
+    """Short answers that recur are labels, whatever their column is called; captions seldom do.
+
+    A label that is written in several letter cases takes its usual one.
+    """
+    are_plain = all(row.task in ("classification", "caption") for row in rows)
+    if not are_plain or not closed_labels([row.answers for row in rows]):
+        return None
+    spelt = usual_spellings(Counter(answer for row in rows for answer in row.answers))
+    return [
+        replace(row, task="classification", answers=tuple(spelt[a] for a in row.answers))
+        for row in rows
+    ]
 
 
 def closed_labels(answers: Sequence[Sequence[str]]) -> tuple[str, ...]:

@@ -125,6 +125,24 @@ def test_a_string_that_runs_on_is_closed_and_marked(model):
     assert fields == {"items": [], "total": ""}
 
 
+def test_the_fields_after_a_string_that_loops_are_still_written(model):
+    def next_of(ids):
+        text = model.decode(ids)
+        if '"items"' not in text:
+            return looping[len(ids)]
+        rest = ' [7], "total": "9"}'.removeprefix(text.partition('"items":')[2])
+        return model.grammars.byte_tokens[rest.encode()[0]]
+
+    looping = model.answer_ids('{"shop": "' + "one two " * 200)
+    writer, _ = model.write(
+        Decoding(300, schema=RECEIPTS), lambda ids: torch.eye(model.size)[next_of(ids)]
+    )
+    fields = json.loads(writer.reply)
+    assert isinstance(writer.reply, CutReply) and len(writer.ids) < 140
+    assert fields.pop("shop").startswith("one two one")
+    assert fields == {"items": [7], "total": "9"}
+
+
 def test_a_tokenizer_without_braces_is_refused():
     words = tokenizers.Tokenizer(tokenizers.models.WordPiece({"[UNK]": 0, "</s>": 1, "a": 2}))
     tokenizer = hf.TokenizersBackend(tokenizer_object=words, eos_token="</s>")

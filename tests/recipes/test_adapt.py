@@ -178,6 +178,17 @@ def test_own_splits_are_kept_and_a_copy_of_a_test_image_is_not_learnt(tmp_path):
     assert (division.test, *division.folds.values()) == ([0], (list(range(3, 16)), [1]))
 
 
+def test_a_damaged_image_is_named_or_its_row_left_out(tmp_path):
+    table = bills(tmp_path, "bills.jsonl", range(14))
+    (tmp_path / "img/3.png").write_bytes(b"not an image")
+    with pytest.raises(UserError, match=r"bills\.jsonl.*4.*3\.png"):
+        divided(table)
+    problems = []
+    rows = read_labelled(str(table), {}, "", problems.append)
+    assert len(problems) == 1 and len(rows.splits) == len(rows.examples) == 13
+    assert "img/3.png" not in [sample.id for sample in rows.examples.samples]
+
+
 def test_too_few_rows_are_refused_with_the_number_needed(tmp_path, cli):
     refusal = cli("run", "adapt", "--data", table(tmp_path, 9), "--out", tmp_path / "o", status=2)
     assert "has 9 training rows" in refusal.err and "At least 13 are needed" in refusal.err

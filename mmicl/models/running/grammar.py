@@ -21,6 +21,7 @@ _SPACING = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible"
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*"')
 _CLOSERS = {True: b'"', False: b'}],n"ft'}
 """The bytes that lead soonest to an end, by whether a string is open."""
+_STRING_ENDS = (b'",', b'"}', b'"]', b'"')
 _FILLERS = bytes(dict.fromkeys([*b"0123456789", *range(0x20, 0x7F), *range(0x80, 0xF5)]))
 _SAMPLE = '{"a": [1, "b C"]}'
 
@@ -95,6 +96,10 @@ class _Bytes:
         return [len(self.special_token_ids) + byte for byte in text]
 
 
+def _is_in_string(written: bytes) -> bool:
+    return b'"' in _STRING.sub(b"", written)
+
+
 def _as_text(schema: Mapping[str, Any]) -> str:
     level: list[Any] = [schema]
     for _ in range(MOST_SCHEMA_DEPTH):
@@ -167,6 +172,13 @@ class Constraint:
         self._ids += forced
         return forced
 
+    def string_ends(self) -> list[int]:
+        """The tokens that may come next and end a string that is open."""
+        if not _is_in_string(self._tokens.decode_bytes(self._ids)):
+            return []
+        spelt = (self._tokens.tokenize_bytes(end) for end in _STRING_ENDS)
+        return [ids[0] for ids in spelt if len(ids) == 1 and self.allows(ids)]
+
     def text(self) -> str:
         """Without a last character that is not yet whole."""
         return self._tokens.decode_bytes(self._ids).decode(errors="ignore").lstrip()
@@ -202,8 +214,8 @@ class Constraint:
             if matcher.is_accepting():
                 return closing if len(self._tokens.tokenize_bytes(closing)) <= room else None
             if not (step := matcher.compute_ff_bytes()):
-                in_string = b'"' in _STRING.sub(b"", written + closing)
-                choices = (*_CLOSERS[in_string], *sorted(byte_tokens, key=uses.__getitem__))
+                closers = _CLOSERS[_is_in_string(written + closing)]
+                choices = (*closers, *sorted(byte_tokens, key=uses.__getitem__))
                 allowed = (byte for byte in choices if matcher.validate_tokens([byte_tokens[byte]]))
                 if (byte := next(allowed, None)) is None:
                     return None

@@ -13,6 +13,8 @@ from mmicl.models.running import drafts
 from mmicl.models.running.grammar import Constraint
 
 _PART_OF_A_CHARACTER = "\ufffd"
+_LOOP, _LONGEST_ROUND = 96, 24
+"""So many tokens that repeat one round are a loop, which a greedy model does not leave."""
 
 
 class Vocabulary(NamedTuple):
@@ -47,7 +49,7 @@ class Writer:
             seed = decoding.seed
             self._random = np.random.default_rng(None if seed is None else seed % (1 << 64))
         self._choices: list[TokenChoice] = []
-        self._heard = ""
+        self._heard, self._has_looped = "", False
         self.ids: list[int] = []
         self.fed = 0
         """How many of `ids` the model has read."""
@@ -101,7 +103,10 @@ class Writer:
 
     def _choose(self, logits: Tensor, place: int, token: int) -> None:
         constraint = self._constraint
-        if self._random or (constraint and not constraint.allows([token])):
+        if constraint and _loops(self.ids) and (ends := constraint.string_ends()):
+            # At the limit, the fields after this one would stay empty.
+            token, self._has_looped = ends[int(logits[place][ends].argmax())], True
+        elif self._random or (constraint and not constraint.allows([token])):
             scores = logits[place].float().cpu()
             if constraint:
                 refused = torch.from_numpy(~constraint.allowed(len(scores)))
@@ -178,6 +183,11 @@ class Writer:
                 text = text[:end].rstrip()
         self._words, self._constraint = np.zeros(0, int), None  # A caller may keep many writers.
         choices = None if self._decoding.logprobs is None else self._choices
-        self.reply = (Reply if whole else CutReply)(
-            text, Usage(self._prompt_tokens, count), choices
-        )
+        kind = Reply if whole and not self._has_looped else CutReply
+        self.reply = kind(text, Usage(self._prompt_tokens, count), choices)
+
+
+def _loops(ids: list[int]) -> bool:
+    last = ids[-_LOOP:]
+    rounds = range(1, _LONGEST_ROUND + 1)
+    return len(last) == _LOOP and any(last[size:] == last[:-size] for size in rounds)

@@ -1,17 +1,16 @@
 """Reading the labelled rows that `adapt` learns from, and settling what their answers are."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from mmicl.api.arguments import Settings
 from mmicl.episodes.records import escape_mentions
 from mmicl.io.errors import UserError
-from mmicl.layouts.labelling import usual_spellings
-from mmicl.layouts.rows import Row, sound_rows
+from mmicl.io.images.bank import ImageBank
+from mmicl.io.progress import track
+from mmicl.layouts.rows import Row, at_place, sound_rows
 from mmicl.layouts.source import Source
-from mmicl.ways.examples import ExampleSet, closed_labels
+from mmicl.ways.examples import ExampleSet, as_classes, folder_of
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,9 @@ def read_labelled(
     path: str, reader: Settings, question: str, problem: Callable[[str], None]
 ) -> Labelled:
     """`question` is asked of the rows that have none. `problem` hears of each bad row."""
-    rows = list(sound_rows(Source.resolve(path, reader).questions().rows(), problem))
+    images = ImageBank()
+    sound = list(sound_rows(Source.resolve(path, reader).questions().rows(), problem))
+    rows = list(_readable(sound, images, problem))
     if not rows:
         raise UserError(f"{path} has no labelled rows.")
     for row in rows:
@@ -40,27 +41,28 @@ def read_labelled(
             raise UserError(
                 f"{row.where}: it has no image, and adapt retrieves examples by theirs."
             )
-    if are_classes := _are_classes(rows):
-        spelt = usual_spellings(Counter(answer for row in rows for answer in row.answers))
-        rows = [
-            replace(row, task="classification", answers=tuple(spelt[a] for a in row.answers))
-            for row in rows
-        ]
+    classes = as_classes(rows)
+    rows = classes or rows
+    are_classes = bool(classes) and all(len(row.pictures) == len(row.answers) == 1 for row in rows)
     if question:
         if all(row.question for row in rows):
             raise UserError(f"question has no effect: every row of {path} has one. Leave it out.")
         rows = [row if row.question else _asked(row, question) for row in rows]
-    folder = Path(path) if Path(path).is_dir() else Path(path).parent
-    return Labelled(ExampleSet.of_rows(rows, folder), [row.split for row in rows], are_classes)
+    examples = ExampleSet.of_rows(rows, folder_of(path), images)
+    return Labelled(examples, [row.split for row in rows], are_classes)
 
 
-def _are_classes(rows: Sequence[Row]) -> bool:
-    """Short answers that recur are labels, whatever their column is called."""
-    are_plain = all(
-        row.task in ("classification", "caption") and len(row.pictures) == len(row.answers) == 1
-        for row in rows
-    )
-    return are_plain and bool(closed_labels([row.answers for row in rows]))
+def _readable(
+    rows: Sequence[Row], images: ImageBank, problem: Callable[[str], None]
+) -> Iterator[Row]:
+    for row in track(rows, "Checking images", len(rows)):
+        try:
+            for picture in row.pictures:
+                images.add(picture)
+        except UserError as error:
+            problem(at_place(row.where, error))
+        else:
+            yield row
 
 
 def _asked(row: Row, question: str) -> Row:
