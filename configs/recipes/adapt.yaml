@@ -8,4 +8,4 @@ tuning:
   batch_size: 1
   optimizer: {lr: 1.0e-3, betas: [0.9, 0.99]}
   save_every: 50
-audit: {conditions: other_demonstrations}
+audit: {conditions: no_demonstrations}

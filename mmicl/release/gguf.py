@@ -59,7 +59,13 @@ def _smolvlm(processor: Processor) -> Layout:
     if tile != (theirs := processor.stock_config.vision_config.image_size):
         raise UserError(f"It takes only tiles of {theirs} pixels, and these have {tile}.")
     if images.do_image_splitting and longest > tile:
-        return Layout(image, tile=tile, longest=longest)
+        return Layout(
+            image,
+            tile=tile,
+            longest=longest,
+            caution="Build 9222 shrinks the overview of a tiled image without smoothing it. That "
+            "turns some unsure readings, which `mmicl verify` reports.",
+        )
     if not processor.config.blank_line:
         raise UserError(
             "It writes a blank line before an image of one tile, and this model was not taught "

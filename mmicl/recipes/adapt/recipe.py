@@ -56,7 +56,7 @@ class Adapt(Recipe):
     tuning: Settings = {}
     """For LoRA and in-context tuning alike: `config` names the training config, and the other
     keys change it. `batch_size` counts episodes; LoRA takes as many rows as those show."""
-    epochs: float = Field(1.5, gt=0)
+    epochs: float = Field(1, gt=0)
     """How often each training row is the query of an episode."""
     most_steps: int = Field(300, ge=1)
     """Neither training takes more, however many rows there are."""
