@@ -111,7 +111,10 @@ def world():
 
 @pytest.fixture
 def in_process(world, monkeypatch):
-    """Workflows train in this process, which spares each training the launcher and its imports."""
+    """Workflows train in this process, which spares each training the launcher and its imports.
+
+    Their random models never end a reply, so those are not asked again with more room.
+    """
     from mmicl.api.rank.monitoring import train_with_benchmark
     from mmicl.training.job import prepare_job
 
@@ -119,6 +122,7 @@ def in_process(world, monkeypatch):
         train_with_benchmark(prepare_job(config, overrides), world)
 
     monkeypatch.setattr("mmicl.api.train._launch", run)
+    monkeypatch.setattr("mmicl_eval.running.writing.USUAL_MOST_TOKENS", 0)
 
 
 @pytest.fixture(scope="session")

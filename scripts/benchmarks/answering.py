@@ -7,8 +7,9 @@ RECEIPTS has train.jsonl and test.jsonl, whose answers are objects. The GGUF fil
 over their tiles beforehand, and the same index for retrieval.
 
 `predict` times the whole command with two retrieved examples, start-up included and from a cold
-cache; llama-server's own start is not timed. `story` and `json` time one reply over HTTP, less the
-time of its first token.
+cache; llama-server's own start is not timed. With --seen, our side runs once more, having seen its
+examples before, as it has after `adapt` or an earlier `predict`. `story` and `json` time one reply
+over HTTP, less the time of its first token.
 
 conda-forge's llama.cpp is built without AVX. Its images are far faster with
 MTMD_BACKEND_DEVICE=BLAS and --llama-args="-fa off"; the story is faster with "-fa on".
@@ -105,6 +106,9 @@ class Comparison:
         self.retrieved()
         own = ["--model", self.given.model, *self.given.settings]
         sides = {f"mmicl, {p}": self._predict(*own, f"precision={p}") for p in self.given.precision}
+        for precision in self.given.precision if self.given.seen else ():
+            words = *own, f"precision={precision}"
+            sides[f"mmicl, {precision}, seen"] = self._predict(*words, seen=True)
         with self.llama(SLOTS) as url:
             patient = f"model.concurrency={SLOTS}", "model.timeout=86400"
             sides["llama-server"] = self._predict("--model", url, *patient)
@@ -114,12 +118,16 @@ class Comparison:
         for name, figures in sides.items():
             print(f"{name}: {figures['right']} fields are right.")
 
-    def _predict(self, *words: str) -> dict[str, Any]:
+    def _predict(self, *words: str, seen: bool = False) -> dict[str, Any]:
         from mmicl.io.files import cache_root
 
         with tempfile.TemporaryDirectory() as folder:
             cache, out = Path(folder, "cache"), Path(folder, "answers.jsonl")
             shutil.copytree(cache_root() / "embeddings", cache / "embeddings")
+            if seen:
+                command = [MMICL, "predict", *(row["image"] for row in self.examples), *words]
+                command += ["question=?", "max_new_tokens=1", "--out", Path(folder, "seen.jsonl")]
+                measure(command, MMICL_CACHE=str(cache))
             command = [MMICL, "predict", *(row["image"] for row in self.queries), *words]
             command += ["--examples", self.work / "train.jsonl", "--shots", SHOTS, "--out", out]
             figures = measure([*command, f"max_new_tokens={MOST_TOKENS}"], MMICL_CACHE=str(cache))
@@ -161,6 +169,7 @@ if __name__ == "__main__":
     parser.add_argument("--precision", nargs="+", default=["int8", "auto"], help="Ours.")
     parser.add_argument("--queries", type=int, help="Default: all.")
     parser.add_argument("--examples", type=int, help="Default: all.")
+    parser.add_argument("--seen", action="store_true", help="Also with known examples.")
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_intermixed_args()
     os.environ["OMP_NUM_THREADS"] = str(THREADS)

@@ -68,6 +68,8 @@ def all_benchmarks() -> dict[str, type[Benchmark]]:
 
 
 def find_benchmark(name: str) -> type[Benchmark]:
+    if name in BUILT_IN:  # Finding the others reads the files of every installed package.
+        return BUILT_IN[name]
     if name not in (known := all_benchmarks()):
         raise UserError(f"Unknown benchmark '{name}'. {suggest(name, known)}")
     return known[name]
