@@ -2,7 +2,7 @@
 # class folders `caltech101`, and may hold `receipts`, on which reading is tested but never trained.
 extends: teach
 rules: {images: 160, held_out: 60}
-documents: {images: 420, held_out: 45}
+documents: {images: 300, held_out: 45}
 sources:
   classes: {path: caltech101}
   questions: {path: caltech101}
@@ -38,9 +38,10 @@ phases:
     images_per_class: 5
     train: {batch_size: 3, validation: {every: 200}}
   # A step's loss is a mean over tokens, in which a document's hundred would drown a label's few.
-  # So a step is one episode.
+  # So a step is one episode. Reading is learnt on two tiles along, and carries over to three.
   reading:
-    steps: 960
+    steps: 640
+    resolution: 1024
     data: {documents: 0.75, classes: 0.11, operator: 0.1, questions: 0.04}
     ways: 4
     shots: 2
@@ -48,7 +49,7 @@ phases:
     train: {batch_size: 1, optimizer: {lr: 5.0e-4}, validation: {every: 400}, save_every: 100}
   review:
     steps: 220
-    data: {documents: 2, classes: 3, operator: 2, questions: 6}
+    data: {documents: 1, classes: 3, operator: 2, questions: 6}
     ways: 4
     shots: 2
     images_per_class: 5

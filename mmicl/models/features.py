@@ -91,8 +91,8 @@ class FeatureStore:
             for level in reversed(range(len(self.encoder.stages))):
                 if (stored := self._read(level, digest)) is not None:
                     return Partial(level + 1, stored)
-            if digest.endswith(ALONE) and (alone := self.encoder.preprocess_alone):
-                return Partial(0, alone(images(digest.removesuffix(ALONE))))
+            if ALONE in digest and (alone := self.encoder.preprocess_alone):
+                return Partial(0, alone(images(digest.partition(ALONE)[0])))
             return Partial(0, self.encoder.preprocess(images(digest)))
 
         distinct = list(dict.fromkeys(hashes))

@@ -14,7 +14,7 @@ from mmicl.io.images.decoding import ImageLoader
 from mmicl.models.config import LossOn, ModelConfig
 
 ALONE = "alone"
-"""Ends the key of an image's features in the form that only a prompt's one image takes."""
+"""In the key of an image's larger form, it stands between the hash and the tiles along."""
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 _ANCHOR = "Answer:"
 

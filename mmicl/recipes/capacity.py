@@ -16,6 +16,8 @@ from mmicl.models.hardware import choose_device, choose_dtype
 from mmicl.models.loading import build_skeleton
 from mmicl.training.config import TrainConfig
 
+_PAGE = (724, 1024)
+
 
 @lru_cache(maxsize=8)
 def _tokenizer(settings: str) -> ChatTokenizer:
@@ -44,7 +46,8 @@ def _pixels(settings: str, resolution: int) -> int | None:
         tokens = _tokenizer(lowered.model_dump_json(exclude_unset=True))
     except UserError:  # Its images have one size.
         return None
-    return lowered.max_pixels if tokens.slots < own.slots else None
+    fewer_tiles = tokens.processor.tiles_along(_PAGE) < own.processor.tiles_along(_PAGE)
+    return lowered.max_pixels if tokens.slots < own.slots or fewer_tiles else None
 
 
 def precision(training: TrainConfig) -> str:

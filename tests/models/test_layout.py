@@ -17,10 +17,11 @@ from tiny_models import saved_model
 PHOTO, RECEIPT, PAGE, LINE = (300, 200), (450, 1024), (724, 1024), (400, 20)
 TILE, SLOTS = 32, 4
 WHOLE = {"smolvlm": {"do_image_splitting": False}, "internvl": {"crop_to_patches": False}}
-CUT_IN_TWO = {
-    "smolvlm": {"do_image_splitting": True, "size": {"longest_edge": 2 * TILE}},
-    "internvl": {"crop_to_patches": True, "max_patches": 2},
-    "gemma3": {"do_pan_and_scan": True, "pan_and_scan_max_num_crops": 2},
+CUT_IN_TWO = {"do_image_splitting": True, "size": {"longest_edge": 2 * TILE}}
+CUT_IN_THREE = {
+    "smolvlm": {"do_image_splitting": True, "size": {"longest_edge": 3 * TILE}},
+    "internvl": {"crop_to_patches": True, "max_patches": 3},
+    "gemma3": {"do_pan_and_scan": True, "pan_and_scan_max_num_crops": 3},
 }
 
 
@@ -40,12 +41,12 @@ def tiles(predictor, size):
     return tokens.layouts(Prompt((Role("user"), Image(name))))[0].slots // SLOTS
 
 
-@pytest.mark.parametrize("name", CUT_IN_TWO)
+@pytest.mark.parametrize("name", CUT_IN_THREE)
 def test_by_default_only_a_long_image_is_cut_into_tiles(name, models):
     folder = saved_model(name, models)
     predictor = mmicl.load(folder, precision="fp32")
     assert score(predictor, PHOTO) == stock_score(Stock(folder, **WHOLE.get(name, {})), PHOTO)
-    assert score(predictor, RECEIPT) == stock_score(Stock(folder, **CUT_IN_TWO[name]), RECEIPT)
+    assert score(predictor, RECEIPT) == stock_score(Stock(folder, **CUT_IN_THREE[name]), RECEIPT)
     assert tiles(predictor, LINE) == 5
     assert [tiles(predictor, s) for s in [(64, 160), (900, 1200), (1920, 1080)]] == [1, 1, 1]
 
@@ -59,7 +60,7 @@ def test_the_budget_limits_the_tiles_and_the_cache_keeps_layouts_apart(models):
     assert shaped.features.encoded == 0
     assert score(shaped, LINE) != squashed[1]
     limited = mmicl.load(folder, precision="fp32", max_pixels=(2 * TILE) ** 2)
-    assert score(limited, LINE) == stock_score(Stock(folder, **CUT_IN_TWO["smolvlm"]), LINE)
+    assert score(limited, LINE) == stock_score(Stock(folder, **CUT_IN_TWO), LINE)
     assert tiles(mmicl.load(folder, max_pixels=TILE**2), LINE) == 1
 
 
@@ -78,22 +79,13 @@ def test_auto_is_refused_where_another_setting_decides(models):
     [
         ([PHOTO] * 20 + [RECEIPT], (False, None, True)),
         ([PHOTO] * 3 + [RECEIPT], ("auto", None, True)),
-        ([PHOTO, RECEIPT, PAGE, LINE], (True, (2 * TILE) ** 2, None)),
+        ([PHOTO, RECEIPT, PAGE, LINE], (True, (3 * TILE) ** 2, None)),
         ([LINE], (True, (4 * TILE) ** 2, None)),
     ],
 )
 def test_a_training_chooses_by_its_images(sizes, expected, models):
     config = fitted_layout(ModelConfig(pretrained=str(saved_model("smolvlm", models))), sizes)
     assert (config.tiling, config.max_pixels, config.blank_line) == expected
-
-
-@pytest.mark.parametrize(
-    ("size", "budget", "expected"),
-    [(RECEIPT, None, (3 * TILE) ** 2), (RECEIPT, 4 * TILE**2, 4 * TILE**2), (PHOTO, None, None)],
-)
-def test_extra_tiles_go_to_documents_within_the_budget(size, budget, expected, models):
-    config = ModelConfig(pretrained=str(saved_model("smolvlm", models)), max_pixels=budget)
-    assert fitted_layout(config, [size], extra_tiles=1).max_pixels == expected
 
 
 @pytest.mark.parametrize(("name", "given"), [("qwen3-vl", {}), ("smolvlm", {"format": "mic"})])

@@ -3,12 +3,12 @@
 Other engines take one fixed setting for all images, and know nothing like `auto`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from statistics import median_low
 
 from mmicl.io.errors import UserError, note
 from mmicl.models.chat.families import family_of
-from mmicl.models.chat.processor import Processor
+from mmicl.models.chat.processor import FEWEST_ALONG, Processor
 from mmicl.models.checkpoint import read_export
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import SETTINGS, Base, fetch_folder
@@ -24,26 +24,22 @@ def answering_layout(config: ModelConfig) -> ModelConfig:
     return config.unless_given(tiling="auto") if _open_base(config) else config
 
 
-def fitted_layout(
-    config: ModelConfig, sizes: Iterable[tuple[int, int]], extra_tiles: int = 0
-) -> ModelConfig:
-    """Settings to train with on images of these widths and heights: fixed ones, where they fit.
-
-    If all images are cut alike, they get `extra_tiles` more along their longer side.
-    """
+def fitted_layout(config: ModelConfig, sizes: Iterable[tuple[int, int]]) -> ModelConfig:
+    """Settings to train with on images of these widths and heights: fixed ones, where they fit."""
     if not (base := _open_base(config)):
         return config
     family = family_of(base.read()["model_type"], None)
     if config.tiling is None:
-        processor = Processor(base, config.with_defaults(tiling="auto"))
-        counts = [processor.tiles_along(size, extra_tiles) for size in sizes]
-        config = _fit_tiling(processor, config, counts)
+        config = _fit_tiling(Processor(base, config.with_defaults(tiling="auto")), config, sizes)
     if family.blank_line and config.tiling is not True:
         config = config.with_defaults(blank_line=True)
     return config
 
 
-def _fit_tiling(processor: Processor, config: ModelConfig, counts: Sequence[int]) -> ModelConfig:
+def _fit_tiling(
+    processor: Processor, config: ModelConfig, sizes: Iterable[tuple[int, int]]
+) -> ModelConfig:
+    counts = [processor.tiles_along(size) for size in sizes]
     tiled = [along for along in counts if along > 1]
     if len(tiled) <= _FEW * len(counts):
         return config.with_defaults(tiling=False)
@@ -75,7 +71,8 @@ def exported_layout(config: ModelConfig, tiling: bool | None) -> ModelConfig:
         )
     if not tiling:
         return config.model_copy(update={"tiling": False})
-    return config.model_copy(update=processor.tiled_settings(2))
+    along = min(FEWEST_ALONG, processor.tiles_along(_THINNEST))
+    return config.model_copy(update=processor.tiled_settings(along))
 
 
 def _open_base(config: ModelConfig) -> Base | None:

@@ -33,7 +33,8 @@ _REFUSALS = (ValueError, ArithmeticError, IndexError, RuntimeError)
 _TALL, _WIDE, _THIN = 1.4, 2, 4
 """The longer side over the shorter. A page is tall; a camera's 3:2 or 16:9 is not yet wide."""
 _SMALL_SIDE = 768
-_MOST_ALONG = 4
+FEWEST_ALONG, _MOST_ALONG = 3, 4
+"""Tiles along a long image. On two, much of a receipt's or a page's print is misread."""
 ANSWER_ROOM = 128
 """By default a prompt leaves this much of the context free."""
 
@@ -114,17 +115,14 @@ class Processor:
         """The fixed settings that give an image so many tiles along its longer side."""
         return {"tiling": True} | self.family.tiled_settings(self.stock, self.stock_config, along)
 
-    def tiles_along(self, size: tuple[int, int], extra: int = 0) -> int:
-        """How many tiles an image's shape asks for along its longer side, within the budget.
-
-        An image that is cut at all gets `extra` more.
-        """
+    def tiles_along(self, size: tuple[int, int]) -> int:
+        """How many tiles an image's shape asks for along its longer side, within the budget."""
         width, height = size
         ratio = max(size) / min(size)
         elongated = ratio >= (_TALL if height > width else _WIDE) and max(size) > _SMALL_SIDE
         if not self.follows_shape or not (elongated or ratio >= _THIN):
             return 1
-        along, budget = min(max(int(ratio), 2) + extra, _MOST_ALONG), self.config.max_pixels
+        along, budget = min(max(int(ratio) + 1, FEWEST_ALONG), _MOST_ALONG), self.config.max_pixels
         while budget and along > 1 and self.tiled_settings(along)["max_pixels"] > budget:
             along -= 1
         return along

@@ -74,8 +74,11 @@ class ChatTokenizer(PromptTokenizer):
             self._sizes.update(zip(new, mapper(lambda h: images(h).size, new), strict=True))
 
     def feature_keys(self, prompt: Prompt) -> list[str]:
-        forms = zip(prompt.images, self._forms(prompt), strict=True)
-        return [digest + ALONE if larger else digest for digest, (_, larger) in forms]
+        forms, along = (
+            zip(prompt.images, self._forms(prompt), strict=True),
+            self.processor.tiles_along,
+        )
+        return [f"{key}{ALONE}{along(size)}" if larger else key for key, (size, larger) in forms]
 
     def layouts(self, prompt: Prompt) -> list[ImageLayout]:
         return [self._layout(size, larger) for size, larger in self._forms(prompt)]

@@ -48,9 +48,6 @@ class Adapt(Recipe):
     selection: SelectionConfig = SelectionConfig(method="rices")
     """How examples are retrieved. Default `image_encoder`: the model itself; for class labels,
     DINOv2."""
-    extra_tiles: int = Field(1, ge=0, le=2)
-    """Where most images are tall or wide, as documents are, they get so many more tiles along their
-    longer side than their shape asks for. Small print needs them; 0 takes about half the time."""
     respell: float = Field(0.75, ge=0, le=1)
     """Training's setting of that name, for in-context tuning."""
     tuning: Settings = {}
@@ -251,7 +248,7 @@ class Adapt(Recipe):
         examples, known = self._division.examples, self._division.known
         seen = known[:: math.ceil(len(known) / _SIZES_SEEN)]
         sizes = (examples.images(i.hash).size for row in seen for i in examples.samples[row].images)
-        return fitted_layout(self.training("lora", self.tuning).model, sizes, self.extra_tiles)
+        return fitted_layout(self.training("lora", self.tuning).model, sizes)
 
     @property
     def _model_changes(self) -> Settings:

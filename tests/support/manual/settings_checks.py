@@ -68,6 +68,6 @@ def check_recipe(name, words):
     with (
         patch.object(capacity, "check"),
         patch.object(capacity, "pixels", lambda model, resolution: resolution**2),
-        patch("mmicl.models.chat.layout.fitted_layout", lambda model, *_: model),
+        patch("mmicl.models.chat.layout.fitted_layout", lambda model, sizes: model),
     ):
         recipe.check(out)
