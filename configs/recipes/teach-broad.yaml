@@ -49,7 +49,7 @@ phases:
     train: {batch_size: 1, optimizer: {lr: 5.0e-4}, validation: {every: 400}, save_every: 100}
   review:
     steps: 220
-    data: {documents: 1, classes: 3, operator: 2, questions: 6}
+    data: {documents: 2, classes: 3, operator: 2, questions: 6}
     ways: 4
     shots: 2
     images_per_class: 5

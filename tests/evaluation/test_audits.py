@@ -260,6 +260,9 @@ def test_the_effect_that_an_audit_names_is_found_four_times_in_five():
         assert np.mean(significant) == pytest.approx(0.8, abs=0.06)
     gains = paired(dict(zip("ab", runs[0], strict=True)), groups, [("a", "b")])
     assert power.of_scores(plan, gains, groups, level)["detectable"] == pytest.approx(10, abs=2)
+    noiseless = {"a - b": {"points": 0, "interval": [0, 0]}}
+    whole, fields = (power.of_scores(plan, noiseless, groups, level, n) for n in (1, 4))
+    assert fields["detectable"] == pytest.approx(whole["detectable"] / 4, abs=1e-4)
     assert power.plan_scores(np.arange(400) // 4, level)["expected"][1] == plan["expected"][0]
 
 

@@ -60,6 +60,12 @@ def test_draws_that_do_not_matter_cost_little():
     assert gain(values, 0.5 * values, groups).p < 1e-6
 
 
+def test_answers_of_several_fields_are_as_sure_as_their_fields():
+    credits = np.random.default_rng(0).binomial(4, 0.5, 100) / 4
+    low, high = mean_percent(credits, np.arange(100), np.full(100, 4.0))[1]
+    assert (high - low) / 2 == pytest.approx(1.96 * 50 / 400**0.5, abs=0.8)
+
+
 def test_one_draw_says_nothing_of_the_next():
     """Its interval is Wilson's for one observation."""
     predictions = [Prediction(str(n), ["a"], "a" if n % 5 else "b", draw="d") for n in range(500)]

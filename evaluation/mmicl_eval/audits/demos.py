@@ -62,7 +62,8 @@ def run(audit: Audit, load: Loader) -> dict[str, Any]:
     results |= audit.without_training_images(values, standard, np.ones(len(groups), bool))
     gains = paired(values, groups, [("standard", name) for name in names], counts)
     tested = {name: gains[name] for name in (_MAPPING, _FORMAT) if name in gains}
-    results |= {"gains": gains, "power": power.of_scores(plan, tested, groups, ALPHA / _TESTS)}
+    reached = power.of_scores(plan, tested, groups, ALPHA / _TESTS, float(np.mean(counts)))
+    results |= {"gains": gains, "power": reached}
     results["changed_answers"] = {
         name: mean_percent(
             np.array(outcome.scores.answers) != np.array(standard.scores.answers), groups

@@ -74,14 +74,21 @@ def _reached(plan: dict[str, Any], least: float) -> dict[str, Any]:
 
 
 def of_scores(
-    plan: dict[str, Any], gains: Mapping[str, Mapping[str, Any]], groups: np.ndarray, level: float
+    plan: dict[str, Any],
+    gains: Mapping[str, Mapping[str, Any]],
+    groups: np.ndarray,
+    level: float,
+    parts: float = 1,
 ) -> dict[str, Any]:
-    """The plan, and what the noisiest of the verdict's paired differences could detect."""
+    """The plan, and what the noisiest of the verdict's paired differences could detect.
+
+    An answer has so many `parts`, such as fields, of which one can change alone.
+    """
     count = count_draws(groups) or len(np.unique(groups.reshape(len(groups), -1)[:, 0]))
     margin = max(abs(end - gain["points"]) for gain in gains.values() for end in gain["interval"])
     error = margin / float(stdtrit(max(count - 1, 1), 0.975))
     errors = _errors(level, count)
-    fewest = 100 * errors**2 / count  # Even with no noise, the answers on so many must change.
+    fewest = 100 * errors**2 / count / parts  # Even with no noise, so many answers must change.
     return _reached(plan, min(max(errors * error, fewest), 100))
 
 

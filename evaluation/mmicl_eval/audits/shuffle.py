@@ -121,7 +121,8 @@ def run(audit: Audit, models: Mapping[str, Loader]) -> dict[str, Any]:
         matched = changes.combine(conditions["image_only"], conditions["text_only"])
         outcomes = panel.ask({MATCHED: matched})
         values, results = verdicts()
-    results["power"] = power.of_scores(plan, results["gains"], groups[pictured], alpha / _TESTS)
+    level, parts = alpha / _TESTS, float(np.mean(standard.counts))
+    results["power"] = power.of_scores(plan, results["gains"], groups[pictured], level, parts)
     shown = {name: values[name] for name in CONDITIONS}
     results |= audit.without_training_images(shown, standard, pictured)
     if not pictured.all():

@@ -170,7 +170,9 @@ def mean_percent(
     values: np.ndarray, groups: Groups, counts: np.ndarray | float = 1.0
 ) -> tuple[float, list[float]]:
     """The mean credit in percent, and its interval. `counts` says how much each item counts."""
-    mean = estimate(_mean(values, counts), groups, _is_share(values))
+    # Wilson's interval would take an answer of several fields for one that is right or wrong.
+    has_parts = np.max(counts) > 1 and not np.isin(values, (0, 1)).all()
+    mean = estimate(_mean(values, counts), groups, {} if has_parts else _is_share(values))
     return mean["metrics"]["mean"], mean["intervals"]["mean"]
 
 
