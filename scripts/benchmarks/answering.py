@@ -32,6 +32,8 @@ from PIL import Image
 
 PARTS = ("story", "json", "predict")
 SHOTS, SLOTS, SLOT_TOKENS, MOST_TOKENS = 2, 4, 4096, 256
+ENCODER = "facebook/dinov2-small"
+"""Every side retrieves by it. By default, ours would by the model's own features."""
 STORY = "Write a long story about a fox who learns to cook."
 Row = dict[str, Any]
 
@@ -64,11 +66,10 @@ class Comparison:
 
     def retrieved(self) -> list[Row]:
         """The first query's examples, nearest last. This leaves all embeddings in the cache."""
-        from mmicl.episodes.selection import SelectionConfig
         from mmicl.io.images.bank import ImageBank
         from mmicl.models.embedding import Embedder
 
-        bank, encoder = ImageBank(), Embedder(SelectionConfig(method="rices").encoders[0])
+        bank, encoder = ImageBank(), Embedder(ENCODER)
         examples, queries = (
             encoder.images([bank.add(Path(row["image"])) for row in rows], bank).astype(float)
             for rows in (self.examples, self.queries)
@@ -130,6 +131,7 @@ class Comparison:
                 measure(command, MMICL_CACHE=str(cache))
             command = [MMICL, "predict", *(row["image"] for row in self.queries), *words]
             command += ["--examples", self.work / "train.jsonl", "--shots", SHOTS, "--out", out]
+            command += ["selection.method=rices", f"selection.image_encoder={ENCODER}"]
             figures = measure([*command, f"max_new_tokens={MOST_TOKENS}"], MMICL_CACHE=str(cache))
             answers = [json.loads(line)["prediction"] for line in out.read_text().splitlines()]
         right = sum(
