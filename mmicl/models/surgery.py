@@ -34,7 +34,7 @@ def grow_vocabulary(model: Any, rows: int) -> None:
     model.config.vocab_size = rows
 
 
-class _TanhGelu(nn.Module):
+class TanhGelu(nn.Module):
     """One kernel. On a CPU its tanh is slow, and the same formula with a sigmoid takes a third."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def fuse_activations(model: nn.Module) -> None:
     for module in model.modules():
         for name, child in module.named_children():
             if is_tanh_gelu(child):
-                setattr(module, name, _TanhGelu())
+                setattr(module, name, TanhGelu())
 
 
 def fuse_norms(model: nn.Module) -> None:

@@ -17,7 +17,7 @@ from mmicl.io.errors import UserError
 from mmicl.io.files import fingerprint
 from mmicl.models import int8, quantization, surgery, weights
 from mmicl.models.backbone import Backbone, FrozenEncoder, FrozenStage, Inputs
-from mmicl.models.chat import probe
+from mmicl.models.chat import cpu_vision, probe
 from mmicl.models.chat.families import Family, Pixels
 from mmicl.models.chat.processor import Processor, Unsupported, probe_image
 from mmicl.models.chat.tokens import USUAL_SIZE, ChatTokenizer
@@ -152,6 +152,7 @@ class Chat(Backbone):
         frozen = weights.module_fingerprint(weights.cast(vision, device, floats).eval())
         if dtype == torch.int8:
             int8.quantize(vision)
+        cpu_vision.speed_up(vision, device, dtype)
         if trains:  # The stock image path runs to its end, though only this one's input is kept.
             spare = weights.cast(copy.deepcopy(projector), device, dtype)
             vision.set_submodule(self._projector, spare.requires_grad_(False))
