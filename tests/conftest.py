@@ -27,7 +27,8 @@ def pytest_configure(config):
         torch.backends.cudnn.allow_tf32 = False  # Results in fp32 are compared with a CPU's.
     else:
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
-    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # So `precision=auto` is fp32 on every CPU.
+    if config.option.markexpr != "bf16":
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # So `precision=auto` is fp32 on every CPU.
 
 
 def pytest_collection_finish():

@@ -61,7 +61,7 @@ class Answer(Result):
 
 
 @workflow
-@freeing_models()
+@freeing_models
 def ask(
     parts: str | Sequence[str | ImageInput],
     model: Model,

@@ -28,7 +28,7 @@ from mmicl_eval.benchmarks import find_benchmark
 
 
 @workflow
-@freeing_models()
+@freeing_models
 def audit(
     kind: str,
     benchmark: str,

@@ -111,7 +111,7 @@ class Classification(Stored):
 
 
 @workflow
-@freeing_models()
+@freeing_models
 def classify(
     images: "Data | Sequence[Any]",
     model: Model,

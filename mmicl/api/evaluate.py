@@ -23,7 +23,7 @@ from mmicl_eval.running import runner, suites
 
 
 @workflow
-@freeing_models()
+@freeing_models
 def evaluate(
     benchmark: PathLike,
     model: Model,

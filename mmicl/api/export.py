@@ -29,7 +29,7 @@ Form = Literal["full", "small", "adapter", "gguf"]
 
 
 @workflow
-@freeing_models()
+@freeing_models
 def export(
     run: PathLike,
     out: PathLike,

@@ -20,7 +20,7 @@ class Imported(Stored):
 
 
 @workflow
-@freeing_models()
+@freeing_models
 def import_model(
     source: PathLike,
     out: PathLike,

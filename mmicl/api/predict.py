@@ -95,7 +95,7 @@ class Predictions(Stored):
 
 
 @workflow
-@freeing_models()
+@freeing_models
 def predict(
     inputs: "Data | Sequence[Any]",
     model: Model,

@@ -81,7 +81,7 @@ class Verification(Result):
 
 
 @workflow
-@freeing_models()
+@freeing_models
 def verify(
     export: PathLike,
     against: str,

@@ -26,7 +26,7 @@ _LAST_PORT = 65535
 
 
 @workflow
-@freeing_models()
+@freeing_models
 def serve(
     model: Model,
     *,

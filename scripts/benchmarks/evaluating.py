@@ -36,9 +36,10 @@ def run_side(table: Path, precision: str, shots: int, *, plain: bool) -> dict[st
     settings: dict[str, Any] = {"template": "{question}", "max_new_tokens": 16}  # As in lmms-eval.
     if shots:  # Every row is asked, and none is set aside.
         settings["demonstrations"] = str(table)
+    evaluate = mmicl.evaluate  # Its modules are imported here. No side's imports are timed.
     with tempfile.TemporaryDirectory() as out:
         began = time.perf_counter()
-        result = mmicl.evaluate("table", model=model, data=table, out=out, shots=shots, **settings)
+        result = evaluate("table", model=model, data=table, out=out, shots=shots, **settings)
         seconds, replies = time.perf_counter() - began, list(result.to_pandas()["reply"])
     return {"seconds": seconds, "replies": replies, "precision": model.settings["precision"]}
 

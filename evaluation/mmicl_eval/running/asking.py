@@ -162,8 +162,10 @@ class Asker:
     def _schema(self, asked: AskedQuestion) -> Schema | None:
         """What a reply is held to. That would leave it no way to abstain."""
         settings = self._settings
-        is_held = settings.constrain and self.predictor.follows_schemas and not settings.abstain
-        return asked.episode.schema if is_held and not self._is_scored(asked.blank) else None
+        if not settings.constrain or settings.abstain or self._is_scored(asked.blank):
+            return None
+        schema = asked.episode.schema
+        return schema if schema is not None and self.predictor.follows_schemas else None
 
     def _check_schemas(self, written: Sequence[AskedQuestion]) -> None:
         distinct = {json.dumps(self._schema(each)): each for each in written if self._schema(each)}

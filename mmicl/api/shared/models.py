@@ -1,15 +1,14 @@
 """The model of an evaluation or an audit: finding it, loading it late, and freeing it."""
 
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from mmicl.api.arguments import PathLike, as_text
+from mmicl.api.arguments import P, PathLike, R, as_text
 from mmicl.api.shared.load import answering_in, nearest_example
 from mmicl.io.config import Section, merge
 from mmicl.io.errors import UserError
@@ -132,16 +131,21 @@ def _by_name(name: str, values: Mapping[str, Any]) -> ChosenModel:
     )
 
 
-@contextmanager
-def freeing_models() -> Iterator[None]:
-    """Afterwards, return the memory of the models that the block loaded and dropped."""
-    try:
-        yield
-    finally:
-        if "torch" in sys.modules:
-            import torch
+def freeing_models(function: Callable[P, R]) -> Callable[P, R]:
+    """Afterwards, return the memory of the model that a call loaded, unless it was given one."""
 
-            from mmicl.models.memory import give_back
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        is_lent = any(isinstance(each, Predictor) for each in (*args, *kwargs.values()))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            if "torch" in sys.modules and not is_lent:
+                import torch
 
-            give_back()
-            torch.cuda.empty_cache()
+                from mmicl.models.memory import give_back
+
+                give_back()
+                torch.cuda.empty_cache()
+
+    return call

@@ -7,20 +7,16 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from mmicl.models.hardware import has_native_bf16
+from mmicl.models.running import cpu_attention
 from mmicl.models.surgery import TanhGelu
 
-MOST_SCORES = 1 << 23
-"""Attention holds so many at a time."""
 _ATTENTION = "mmicl_products"
 _USUAL_TOKENS = 1024
 """A weight's layout is chosen for so many, and serves any number."""
 
 
 def speed_up(vision: Any, device: torch.device, dtype: torch.dtype) -> None:
-    """For bf16 and int8. With AMX, torch has kernels of its own for this."""
-    suits = device.type == "cpu" and has_native_bf16(device)
-    if dtype == torch.float32 or not suits or torch.cpu._is_amx_tile_supported():
+    if dtype == torch.float32 or not cpu_attention.suits(device):
         return
     config = getattr(vision.config, "vision_config", None)
     if config and config._attn_implementation == "sdpa":
@@ -61,32 +57,20 @@ def _pack_layers(vision: nn.Module) -> None:
                 first.then_gelu, module.activation_fn = True, nn.Identity()
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """All to all, from [images, heads, tokens, size] each to [images, tokens, heads, size].
-
-    SDPA multiplies through MKL, which on AMD's CPUs gains nothing by bf16. Plain products go
-    through oneDNN, and take less than half as long.
-    """
-    images, heads, tokens, _ = query.shape
-    read = value.new_empty(images, tokens, heads, value.shape[-1])
-    query, key, value = (part.bfloat16() for part in (query * scale, key, value))
-    rows = max(1, MOST_SCORES // (heads * key.shape[2]))
-    for image in range(images):
-        for first in range(0, tokens, rows):
-            scores = query[image, :, first : first + rows] @ key[image].mT
-            shares = torch.softmax(scores, -1, out=scores)
-            read[image, first : first + rows] = (shares @ value[image]).transpose(0, 1)
-    return read
-
-
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **given: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **given: Any,
 ) -> tuple[Tensor, None]:
     causal = given.get("is_causal", getattr(module, "is_causal", True)) is not False
-    special = causal or mask is not None or given.get("position_bias") is not None
-    if special or query.shape[1] != key.shape[1]:
-        return _stock_attention(module, query, key, value, mask, **given)
-    return attend(query, key, value, given.get("scaling") or query.shape[-1] ** -0.5), None
+    special = causal or attention_mask is not None or given.get("position_bias") is not None
+    if special:
+        return _stock_attention(module, query, key, value, attention_mask, **given)
+    read = cpu_attention.attend(query, key, value, given.get("scaling"), causal=False)
+    return read.transpose(1, 2).contiguous(), None
 
 
 _stock_attention: Callable[..., tuple[Tensor, None]] = transformers.AttentionInterface()["sdpa"]

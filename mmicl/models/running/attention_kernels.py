@@ -19,6 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from mmicl.models.hardware import send
+from mmicl.models.running import cpu_attention
 from mmicl.models.running.segments import Segment
 
 MOST_COPIED_KEYS = 1 << 17
@@ -239,12 +240,7 @@ class OneByOne(Kernel):
         groups = query.shape[1] // key.shape[1]
         if not query.is_cpu:  # Otherwise a GPU would fall back to a kernel that keeps every score.
             key, value = (part.repeat_interleave(groups, 1) for part in (key, value))
-        read = [
-            scaled_dot_product_attention(
-                q, k, v, mask, options.dropout, causal, scale=options.scale, enable_gqa=query.is_cpu
-            )
-            for (q, k, v), mask, causal in self._each(query, key, value)
-        ]
+        read = [_attend_one(*each, options) for each in self._each(query, key, value)]
         return _in_rows(torch.cat([*map(_end_to_end, read)]), query)
 
     def attend_for_merging(
@@ -322,6 +318,18 @@ class FewQueries(OneByOne):
         queries = torch.split(_folded(query, key), [s.size * groups for s in self._segments], 2)
         for own, keys, mask in zip(queries, self._keys, self._folded_masks, strict=True):
             yield _on_cpu((own, key[:, :, keys], value[:, :, keys]), mask, False, options)
+
+
+def _attend_one(
+    parts: Sequence[Tensor], mask: Tensor | None, causal: bool, options: Options
+) -> Tensor:
+    query, key, value = parts
+    is_long = causal and query.shape[2] > cpu_attention.STEP and not options.dropout
+    if is_long and query.dtype == torch.bfloat16 and cpu_attention.suits(query.device):
+        return cpu_attention.attend(query, key, value, options.scale, causal=True)
+    return scaled_dot_product_attention(
+        *parts, mask, options.dropout, causal, scale=options.scale, enable_gqa=query.is_cpu
+    )
 
 
 def _folded(query: Tensor, key: Tensor) -> Tensor:
