@@ -9,7 +9,8 @@ over their tiles beforehand, and the same index for retrieval.
 `predict` times the whole command with two retrieved examples, start-up included and from a cold
 cache; llama-server's own start is not timed. With --seen, our side runs once more, having seen its
 examples before, as it has after `adapt` or an earlier `predict`. `story` and `json` time one reply
-over HTTP, less the time of its first token.
+over HTTP, less the time of its first token. The peers keep next to nothing from one query to the
+next, so --peer-queries may spare them some.
 
 conda-forge's llama.cpp is built without AVX. Its images are far faster with
 MTMD_BACKEND_DEVICE=BLAS and --llama-args="-fa off"; the story is faster with "-fa on".
@@ -106,20 +107,24 @@ class Comparison:
     def predict(self) -> None:
         self.retrieved()
         own = ["--model", self.given.model, *self.given.settings]
-        sides = {f"mmicl, {p}": self._predict(*own, f"precision={p}") for p in self.given.precision}
-        for precision in self.given.precision if self.given.seen else ():
+        sides = {}
+        for precision in self.given.precision:
             words = *own, f"precision={precision}"
-            sides[f"mmicl, {precision}, seen"] = self._predict(*words, seen=True)
+            sides[f"mmicl, {precision}"] = self._predict(self.queries, *words)
+            if self.given.seen:
+                sides[f"mmicl, {precision}, seen"] = self._predict(self.queries, *words, seen=True)
+        few = self.queries[: self.given.peer_queries]
         with self.llama(SLOTS) as url:
             patient = f"model.concurrency={SLOTS}", "model.timeout=86400"
-            sides["llama-server"] = self._predict("--model", url, *patient)
+            sides["llama-server"] = self._predict(few, "--model", url, *patient)
         stock = ["--model", self.given.stock or self.given.model, *self.given.settings]
-        sides["stock loop"] = self._predict(*stock, "model.family=stock")
-        show(f"predict, with {SHOTS} retrieved examples", sides, len(self.queries), "images")
+        sides["stock loop"] = self._predict(few, *stock, "model.family=stock")
+        show(f"predict, with {SHOTS} retrieved examples", sides, 1, "images")
         for name, figures in sides.items():
             print(f"{name}: {figures['right']} fields are right.")
 
-    def _predict(self, *words: str, seen: bool = False) -> dict[str, Any]:
+    def _predict(self, queries: Sequence[Row], *words: str, seen: bool = False) -> dict[str, Any]:
+        """Its seconds are those of one image."""
         from mmicl.io.files import cache_root
 
         with tempfile.TemporaryDirectory() as folder:
@@ -129,17 +134,21 @@ class Comparison:
                 command = [MMICL, "predict", *(row["image"] for row in self.examples), *words]
                 command += ["question=?", "max_new_tokens=1", "--out", Path(folder, "seen.jsonl")]
                 measure(command, MMICL_CACHE=str(cache))
-            command = [MMICL, "predict", *(row["image"] for row in self.queries), *words]
+            command = [MMICL, "predict", *(row["image"] for row in queries), *words]
             command += ["--examples", self.work / "train.jsonl", "--shots", SHOTS, "--out", out]
             command += ["selection.method=rices", f"selection.image_encoder={ENCODER}"]
             figures = measure([*command, f"max_new_tokens={MOST_TOKENS}"], MMICL_CACHE=str(cache))
             answers = [json.loads(line)["prediction"] for line in out.read_text().splitlines()]
         right = sum(
             isinstance(answer, dict) and answer.get(key) == truth
-            for answer, query in zip(answers, self.queries, strict=True)
+            for answer, query in zip(answers, queries, strict=True)
             for key, truth in query["answer"].items()
         )
-        return figures | {"right": right}
+        fields = sum(len(query["answer"]) for query in queries)
+        return figures | {
+            "right": f"{right} of {fields}",
+            "seconds": figures["seconds"] / len(queries),
+        }
 
 
 def reply_speed(url: str, request: Row, repeats: int) -> tuple[float, Row]:
@@ -170,6 +179,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--precision", nargs="+", default=["int8", "auto"], help="Ours.")
     parser.add_argument("--queries", type=int, help="Default: all.")
+    parser.add_argument("--peer-queries", type=int, help="Default: all of --queries.")
     parser.add_argument("--examples", type=int, help="Default: all.")
     parser.add_argument("--seen", action="store_true", help="Also with known examples.")
     parser.add_argument("--repeats", type=int, default=3)

@@ -37,7 +37,7 @@ def plan_scores(groups: np.ndarray, level: float) -> dict[str, Any]:
     def points(count: float) -> float:
         return min(100 * _errors(level, count) * math.sqrt(_DISAGREEING / count), 100)
 
-    return _announce(groups, points, 10, "points")
+    return _announce(groups, points, 10, "points", "If answers are only right or wrong, ")
 
 
 def plan_information(groups: np.ndarray) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def plan_information(groups: np.ndarray) -> dict[str, Any]:
 
 
 def _announce(
-    groups: np.ndarray, least: Callable[[float], float], effect: float, unit: str
+    groups: np.ndarray, least: Callable[[float], float], effect: float, unit: str, premise: str = ""
 ) -> dict[str, Any]:
     """`least` gives the least effect that so many independent questions detect."""
     needed = next(count for count in range(10, 10**6, 10) if least(count) <= effect)
@@ -57,7 +57,7 @@ def _announce(
     best, worst = (_amount(value, unit) for value in expected)
     shared = "" if worst == best else f", or {worst} if those that share images are answered alike"
     note(
-        f"{len(groups):,} questions can detect a difference of about {best}{shared}. "
+        f"{premise}{len(groups):,} questions can detect a difference of about {best}{shared}. "
         f"One of {effect:g} {unit} needs {needed:,} questions, each on its own image."
     )
     return {"unit": unit, "expected": expected, "effect": effect, "needed": needed}
