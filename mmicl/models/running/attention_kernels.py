@@ -324,11 +324,12 @@ def _attend_one(
     parts: Sequence[Tensor], mask: Tensor | None, causal: bool, options: Options
 ) -> Tensor:
     query, key, value = parts
-    is_long = causal and query.shape[2] > cpu_attention.STEP and not options.dropout
+    scale, dropout = options
+    is_long = causal and query.shape[2] > cpu_attention.STEP and not dropout
     if is_long and query.dtype == torch.bfloat16 and cpu_attention.suits(query.device):
-        return cpu_attention.attend(query, key, value, options.scale, causal=True)
+        return cpu_attention.attend(query, key, value, scale, causal=True)
     return scaled_dot_product_attention(
-        *parts, mask, options.dropout, causal, scale=options.scale, enable_gqa=query.is_cpu
+        query, key, value, mask, dropout, causal, scale=scale, enable_gqa=query.is_cpu
     )
 
 
