@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.api.arguments import as_integer, as_schema, as_text, workflow, wrong_type
+from mmicl.api.freeing import freeing_models
 from mmicl.api.in_memory import Data
 from mmicl.api.shared.examples import as_image, open_examples
 from mmicl.api.shared.load import load
-from mmicl.api.shared.models import Model, freeing_models
+from mmicl.api.shared.models import Model
 from mmicl.api.shared.results import Result
 from mmicl.classifier.core import Classifier
 from mmicl.classifier.examples import Examples, label_text

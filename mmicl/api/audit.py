@@ -16,8 +16,9 @@ from mmicl.api.arguments import (
     wrong_type,
 )
 from mmicl.api.evaluate import as_benchmark
+from mmicl.api.freeing import freeing_models
 from mmicl.api.in_memory import Data
-from mmicl.api.shared.models import Model, find_model, freeing_models
+from mmicl.api.shared.models import Model, find_model
 from mmicl.api.shared.results import Audit, AuditSummary, PidValidation
 from mmicl.io.config import suggest
 from mmicl.io.errors import UserError

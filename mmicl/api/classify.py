@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmicl.api.arguments import PathLike, as_flag, as_text, gather, workflow
+from mmicl.api.freeing import freeing_models
 from mmicl.api.in_memory import Data, are_pairs
 from mmicl.api.shared.examples import open_examples
 from mmicl.api.shared.inputs import ReaderSettings, open_inputs, own_paths
-from mmicl.api.shared.models import Model, ModelSettings, find_model, freeing_models
+from mmicl.api.shared.models import Model, ModelSettings, find_model
 from mmicl.api.shared.results import Stored
 from mmicl.classifier.batch import Outcome, label_all
 from mmicl.classifier.config import ClassifierConfig

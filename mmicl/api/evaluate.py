@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.api.arguments import PathLike, Settings, as_text, gather, workflow
+from mmicl.api.freeing import freeing_models
 from mmicl.api.in_memory import Data, as_path
-from mmicl.api.shared.models import Model, find_model, freeing_models
+from mmicl.api.shared.models import Model, find_model
 from mmicl.api.shared.results import Evaluation, SuiteEvaluation
 from mmicl.io.config import YAML_SUFFIXES, load_config, preset_names, validate
 from mmicl.io.errors import UserError, note

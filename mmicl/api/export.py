@@ -15,7 +15,7 @@ from mmicl.api.arguments import (
     workflow,
     wrong_type,
 )
-from mmicl.api.shared.models import freeing_models
+from mmicl.api.freeing import freeing_models
 from mmicl.api.shared.results import Export
 from mmicl.io.errors import UserError, note
 from mmicl.models.checkpoint import EXPORT_INFO

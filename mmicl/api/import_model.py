@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mmicl.api.arguments import PathLike, as_text, gather, workflow
-from mmicl.api.shared.models import freeing_models
+from mmicl.api.freeing import freeing_models
 from mmicl.api.shared.results import Stored
 from mmicl.io.errors import note
 

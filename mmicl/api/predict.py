@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from mmicl.api.arguments import PathLike, Settings, as_schema, as_text, gather, workflow
+from mmicl.api.freeing import freeing_models
 from mmicl.api.in_memory import Data, as_path
 from mmicl.api.shared.answering import Answerer, Query, queries_of
 from mmicl.api.shared.inputs import ReaderSettings, open_inputs, own_paths
-from mmicl.api.shared.models import Model, ModelSettings, find_model, freeing_models
+from mmicl.api.shared.models import Model, ModelSettings, find_model
 from mmicl.api.shared.predictions import PredictionFile, SpooledRows
 from mmicl.api.shared.results import Stored, data_frame
 from mmicl.classifier.examples import resolve_shared

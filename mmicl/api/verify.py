@@ -9,8 +9,8 @@ from typing import Any
 
 from mmicl.api.arguments import PathLike, Settings, as_text, gather, workflow
 from mmicl.api.evaluate import evaluate
+from mmicl.api.freeing import freeing_models
 from mmicl.api.shared.load import load
-from mmicl.api.shared.models import freeing_models
 from mmicl.api.shared.results import Result
 from mmicl.io.errors import UserError, note
 from mmicl.layouts.rows import Row

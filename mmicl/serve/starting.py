@@ -8,9 +8,10 @@ from typing import Any
 
 from mmicl.api.arguments import as_flag, as_integer, as_text, gather, workflow, wrong_type
 from mmicl.api.classify import read_settings
+from mmicl.api.freeing import freeing_models
 from mmicl.api.in_memory import Data
 from mmicl.api.shared.examples import open_examples
-from mmicl.api.shared.models import Model, find_model, freeing_models
+from mmicl.api.shared.models import Model, find_model
 from mmicl.classifier.core import Classifier
 from mmicl.classifier.examples import Examples
 from mmicl.classifier.predictor import ClassifierPredictor, voter

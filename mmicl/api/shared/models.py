@@ -1,14 +1,13 @@
-"""The model of an evaluation or an audit: finding it, loading it late, and freeing it."""
+"""The model of an evaluation or an audit: finding it, and loading it late."""
 
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from mmicl.api.arguments import P, PathLike, R, as_text
+from mmicl.api.arguments import PathLike, as_text
 from mmicl.api.shared.load import answering_in, nearest_example
 from mmicl.io.config import Section, merge
 from mmicl.io.errors import UserError
@@ -129,23 +128,3 @@ def _by_name(name: str, values: Mapping[str, Any]) -> ChosenModel:
         None,
         partial(chat_encoder, name, changes),
     )
-
-
-def freeing_models(function: Callable[P, R]) -> Callable[P, R]:
-    """Afterwards, return the memory of the model that a call loaded, unless it was given one."""
-
-    @wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        is_lent = any(isinstance(each, Predictor) for each in (*args, *kwargs.values()))
-        try:
-            return function(*args, **kwargs)
-        finally:
-            if "torch" in sys.modules and not is_lent:
-                import torch
-
-                from mmicl.models.memory import give_back
-
-                give_back()
-                torch.cuda.empty_cache()
-
-    return call
