@@ -128,7 +128,10 @@ class FeatureCache:
                 write_bytes(self.folder / _LEDGER, to_json(asdict(ledger)), durable=False)
 
     def _count(self) -> list[Entry]:
-        """Every entry, the oldest last. This can take long, so others go on writing meanwhile."""
+        """Every entry, the oldest last. This can take long, so others go on writing meanwhile.
+
+        What they have reserved and not yet written is missed, and may pass the budget by so much.
+        """
         before, entries = self.ledger().used, sorted(self.entries(), reverse=True)
         with self._changing() as ledger:
             meanwhile = 0 if before is None else (ledger.used or 0) - before

@@ -126,6 +126,7 @@ def _chat_example(backbone: Chat, episode: Episode) -> dict[str, Any]:
         "turns": template.messages(prompt),
         "thinking": "".join(f", {key}={value}" for key, value in template.options.items()),
         "ending": f" + {template.ending!r}" if template.ending else "",
+        "has_video": processor.has_video,
         "quantization": bits,
         "options": "".join([", dtype=torch.float32", *options]),
         "varies": backbone.tokens.varies,

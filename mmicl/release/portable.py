@@ -25,6 +25,11 @@ OLDER_TYPES = {
     "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "smolvlm", "vipllava",
 }  # fmt: skip
 """The models with a chat template or a Q-Former that 4.57 has."""
+_OTHER_PIXELS = {
+    "cohere2_vision", "deepseek_vl", "deepseek_vl_hybrid", "janus", "lfm2_vl", "llama4",
+    "perception_lm",
+}  # fmt: skip
+"""4.57 rounds or tiles their images otherwise, or has another processor for them."""
 _OLDER_LANGUAGE_TYPES = {
     "cohere", "cohere2", "gemma", "gemma2", "gpt2", "gpt_oss", "granite", "lfm2", "llama",
     "mistral", "mixtral", "mt5", "opt", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
@@ -53,8 +58,8 @@ def older_obstacle(config: Mapping[str, Any], *, is_whole: bool = True) -> str:
         return f"4.57 has no `{kind}` models"
     if kind == "aria" or (kind in patch_positions.TYPES and not is_whole):
         return "in fp32, 4.57 gives this model's image patches the wrong positions"
-    if kind in ("deepseek_vl", "deepseek_vl_hybrid", "janus"):
-        return "4.57 rounds the size of this model's images otherwise"
+    if kind in _OTHER_PIXELS:
+        return "4.57 prepares this model's images otherwise"
     language = text.get("model_type", kind)
     if language not in _OLDER_LANGUAGE_TYPES and language.removesuffix("_text") not in OLDER_TYPES:
         return f"4.57 is not known to have its language model, `{language}`"

@@ -31,8 +31,11 @@ def age(folder, group, days=1):
 
 def test_writers_share_one_budget(tmp_path):
     caches = [FeatureCache(tmp_path, 1000) for _ in range(4)]
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(fill, caches, "abcd", [8] * 4))
+    with ThreadPoolExecutor(4) as pool:  # Spare entries cause no recount, which may miss some.
+        list(pool.map(fill, caches, "abcd", [8] * 4, [True] * 4))
+    assert len(kept(tmp_path)) == 5
+    for cache, group in zip(caches, "efgh", strict=True):
+        fill(cache, group, 2)
     assert len(kept(tmp_path)) == 10
 
 

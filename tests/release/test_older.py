@@ -100,6 +100,17 @@ def test_ids_pixels_and_logits_equal_ours(name, root):
     assert "It loads in transformers 4.57 and 5." in (root / name / "README.md").read_text()
 
 
+@pytest.mark.parametrize("name", CASES)
+@torch.no_grad()
+def test_the_card_gives_the_same_in_version_5_with_torchvision(name, root, monkeypatch):
+    pytest.importorskip("torchvision")
+    monkeypatch.chdir(root)
+    code = re.search(r"```python\n(.*?)```", (root / name / "README.md").read_text(), re.S)[1]
+    exec(code.replace('name = "."', f"name = {name!r}"), card := {})
+    logits = card["model"](**card["inputs"]).logits[0, -1]
+    torch.testing.assert_close(logits, torch.load(f"{name}.pt")["logits"], atol=1e-4, rtol=0)
+
+
 def test_engines_find_no_sampling_to_take_as_a_default(root):
     generation = hf.GenerationConfig.from_pretrained(root / "mistral3")
     assert not generation.do_sample and generation.repetition_penalty in (None, 1)

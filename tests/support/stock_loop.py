@@ -9,11 +9,12 @@ def processor_of(folder, base=None):
     """The stock processor. Its video part would need torchvision, and is left out."""
     stock = PROCESSOR_MAPPING[type(hf.AutoConfig.from_pretrained(base or folder))]
     if "video_processor" not in (parts := stock.get_attributes()):
-        return hf.AutoProcessor.from_pretrained(folder)
+        return hf.AutoProcessor.from_pretrained(folder, backend="pil")
     kept = [name for name in parts if name != "video_processor"]
     members = {"get_attributes": classmethod(lambda _: kept)}
     members["apply_chat_template"] = hf.ProcessorMixin.apply_chat_template
-    return type(stock.__name__, (stock,), members).from_pretrained(folder, video_processor=None)
+    stills = type(stock.__name__, (stock,), members)
+    return stills.from_pretrained(folder, video_processor=None, backend="pil")
 
 
 class Stock:

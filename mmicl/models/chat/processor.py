@@ -57,6 +57,8 @@ class Processor:
         self.slot_id: int | None = getattr(self.stock_config, "image_token_id", None)
         self.slot = str(self.stock.tokenizer.convert_ids_to_tokens(self.slot_id or 0))
         """The token of an image's slots, if `slot_id` is known."""
+        self.has_video: bool = getattr(self.stock, "has_video", False)
+        """Whether the stock processor has a video part, which ours goes without."""
         self.family = family_of(self.stock_config.model_type, self.stock.image_processor)
         self.config = config = self._with_defaults(config)
         """With the format and its wording filled in."""
@@ -197,7 +199,7 @@ class Processor:
             self.stock.save_pretrained(folder)
         video = self.base.read("video_preprocessor_config.json")
         video = video or self.base.read("processor_config.json").get("video_processor", {})
-        if not video and self.stock.has_video:
+        if not video and self.has_video:
             video = self.base.read("preprocessor_config.json")
         if video:
             (folder / "video_preprocessor_config.json").write_bytes(to_json(video))
@@ -231,7 +233,8 @@ def _load(base: Base, *, remote_code: bool) -> tuple[Any, Any]:
                 )
             else:
                 stills, more = processor_without_video(config, class_name)
-                processor = stills.from_pretrained(folder, **more)
+                # By default, pixels would depend on whether torchvision is installed.
+                processor = stills.from_pretrained(folder, backend="pil", **more)
     except (OSError, ValueError, KeyError, ImportError, TypeError) as error:
         advice = (
             " It needs mmicl's extra [torchvision]." if "torchvision" in str(error).lower() else ""
