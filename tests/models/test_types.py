@@ -51,7 +51,7 @@ def stock_processor(folder):
     video = {"video_processor": "unused"}
     with mock.patch.object(hf.ProcessorMixin, "check_argument_for_proper_class"):
         return stock.from_pretrained(
-            folder, **(video if "video_processor" in stock.get_attributes() else {})
+            folder, backend="pil", **(video if "video_processor" in stock.get_attributes() else {})
         )
 
 
