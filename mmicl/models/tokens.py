@@ -115,7 +115,8 @@ class PromptTokenizer(ABC):
 
     def decode(self, ids: list[int]) -> str:
         end = next((n for n, token in enumerate(ids) if token in self.stop_ids), len(ids))
-        known = [token for token in ids[:end] if token < len(self.tokenizer)]
+        size = len(self.tokenizer)
+        known = [token for token in ids[:end] if token < size]
         return str(self.tokenizer.decode(known, skip_special_tokens=True)).strip()
 
 

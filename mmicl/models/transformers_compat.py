@@ -23,6 +23,11 @@ def is_tanh_gelu(module: nn.Module) -> bool:
     return isinstance(module, NewGELUActivation | GELUTanh)
 
 
+def is_siglip_mlp(module: nn.Module) -> bool:
+    """Whether it is like those in SigLIP's layers, as CLIP's and InternViT's are."""
+    return dict(module.named_children()).keys() == {"fc1", "activation_fn", "fc2"}
+
+
 def load_image_processor(folder: Path) -> Any:
     """`AutoImageProcessor`, which the top level refuses without torchvision."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor

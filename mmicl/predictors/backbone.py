@@ -25,6 +25,7 @@ from mmicl.models.features import FeatureStore, one_at_a_time, without_features
 from mmicl.models.hub import fetch_folder
 from mmicl.models.loading import build_model, load_model
 from mmicl.models.lora import merge_lora
+from mmicl.models.running import cpu_attention, cpu_linear
 from mmicl.models.running.decoder import Past
 from mmicl.models.running.loop import Arrival, write
 from mmicl.models.running.writer import Vocabulary, Writer
@@ -59,6 +60,8 @@ class BackbonePredictor(LocalPredictor):
             merge_lora(backbone)
         self.features = cached(backbone.freeze([], device, dtype))
         self.backbone = weights.cast(backbone, device, dtype).eval()
+        if dtype == torch.bfloat16 and cpu_attention.suits(device):
+            cpu_linear.pack(backbone.language_model, cpu_linear.DECODER_LAYERS)
         self.format, self.thinks = backbone.config.prompt_format, bool(backbone.config.think)
         self.scores_any_text = not self.thinks
         self.least_new_tokens = THINKING_TOKENS if self.thinks else 0

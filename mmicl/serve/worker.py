@@ -55,6 +55,7 @@ class _Request:
     prepare: Prepare
     ended: threading.Event
     send: Callable[[Event | Exception], None]
+    wants_pieces: bool
     questions: Sequence[Question] = ()
     has_heard: bool = False
 
@@ -71,7 +72,7 @@ class Worker:
         return await asyncio.wrap_future(self._thread.submit(work, *args, **kwargs))
 
     async def stream(
-        self, model: Predictor, prepare: Prepare, ended: threading.Event
+        self, model: Predictor, prepare: Prepare, ended: threading.Event, *, pieces: bool = True
     ) -> AsyncIterator[Event]:
         """The pieces of a request's replies, and then the list of the whole ones.
 
@@ -83,7 +84,7 @@ class Worker:
         def send(event: Event | Exception) -> None:
             loop.call_soon_threadsafe(events.put_nowait, event)
 
-        self._waiting.append(_Request(model, prepare, ended, send))
+        self._waiting.append(_Request(model, prepare, ended, send, pieces))
         self._thread.submit(self._answer_waiting)
         while isinstance(event := await events.get(), Piece):
             yield event
@@ -94,8 +95,8 @@ class Worker:
     async def replies(
         self, model: Predictor, prepare: Prepare, ended: threading.Event
     ) -> list[str]:
-        """As `stream`, without the pieces."""
-        events = self.stream(model, prepare, ended)
+        """As `stream`, without the pieces, each of which would wake another thread."""
+        events = self.stream(model, prepare, ended, pieces=False)
         (replies,) = [event async for event in events if not isinstance(event, Piece)]
         return replies
 
@@ -150,7 +151,7 @@ def _replies(batch: Sequence[_Request]) -> list[str]:
         request, row = owners[place]
         if request.ended.is_set():
             return False
-        if text:
+        if text and request.wants_pieces:
             request.has_heard = True
             request.send(Piece(row, text))
         return True

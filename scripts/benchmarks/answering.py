@@ -9,8 +9,8 @@ over their tiles beforehand, and the same index for retrieval.
 `predict` times the whole command with two retrieved examples, start-up included and from a cold
 cache; llama-server's own start is not timed. With --seen, our side runs once more, having seen its
 examples before, as it has after `adapt` or an earlier `predict`. `story` and `json` time one reply
-over HTTP, less the time of its first token. The peers keep next to nothing from one query to the
-next, so --peer-queries may spare them some.
+at a time over HTTP, less the time of its first token; `json` sums over the first --replies queries.
+The peers keep next to nothing from one query to the next, so --peer-queries may spare them some.
 
 conda-forge's llama.cpp is built without AVX. Its images are far faster with
 MTMD_BACKEND_DEVICE=BLAS and --llama-args="-fa off"; the story is faster with "-fa on".
@@ -65,8 +65,8 @@ class Comparison:
         (self.work / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
         return rows
 
-    def retrieved(self) -> list[Row]:
-        """The first query's examples, nearest last. This leaves all embeddings in the cache."""
+    def retrieved(self) -> list[list[Row]]:
+        """Each query's examples, nearest last. This leaves all embeddings in the cache."""
         from mmicl.io.images.bank import ImageBank
         from mmicl.models.embedding import Embedder
 
@@ -75,7 +75,8 @@ class Comparison:
             encoder.images([bank.add(Path(row["image"])) for row in rows], bank).astype(float)
             for rows in (self.examples, self.queries)
         )
-        return [self.examples[number] for number in (examples @ queries[0]).argsort()[-SHOTS:]]
+        nearest = (queries @ examples.T).argsort()[:, -SHOTS:]
+        return [[self.examples[number] for number in row] for row in nearest]
 
     def llama(self, slots: int) -> AbstractContextManager[str]:
         model, projector = self.given.gguf
@@ -83,26 +84,33 @@ class Comparison:
         words += ["-t", THREADS, "-np", slots, "-c", slots * SLOT_TOKENS]
         return serving([*words, "--no-warmup", *shlex.split(self.given.llama_args)])
 
-    def replies(self, parts: Sequence[str]) -> None:
+    def _requests(self, part: str) -> list[Row]:
         from mmicl.episodes.schemas import schema_of
 
-        requests: dict[str, Row] = {"story": {"messages": [{"role": "user", "content": STORY}]}}
-        if "json" in parts:
+        if part == "story":
+            return [{"messages": [{"role": "user", "content": STORY}]}]
+        schema, requests = schema_of([json.dumps(row["answer"]) for row in self.examples]), []
+        held_to = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+        for examples, query in zip(self.retrieved(), self.queries, strict=True):
             turns = []
-            for row in [*self.retrieved(), self.queries[0]]:
+            for row in [*examples, query]:
                 turns.append({"role": "user", "content": [image_part(Path(row["image"]))]})
                 turns.append({"role": "assistant", "content": json.dumps(row["answer"])})
-            schema = schema_of([json.dumps(row["answer"]) for row in self.examples])
-            held_to = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-            requests["json"] = {"messages": turns[:-1], "response_format": held_to}
+            requests.append({"messages": turns[:-1], "response_format": held_to})
+        return requests[: self.given.replies]
+
+    def replies(self, parts: Sequence[str]) -> None:
+        requests = {part: self._requests(part) for part in parts}
         ours = [MMICL, "serve", "--model", self.given.model, *self.given.settings]
         servers = {f"mmicl, {p}": serving([*ours, f"precision={p}"]) for p in self.given.precision}
         for name, server in (servers | {"llama-server": self.llama(1)}).items():
             with server as url:
                 for part in parts:
-                    speed, usage = reply_speed(url, requests[part], self.given.repeats)
-                    counts = f"{usage['prompt_tokens']} + {usage['completion_tokens']} tokens"
-                    print(f"{part:<8}{name:<16}{speed:>8.1f} tokens/s  ({counts})", flush=True)
+                    runs = [time_reply(url, each, self.given.repeats) for each in requests[part]]
+                    tokens, seconds = map(sum, zip(*runs, strict=True))
+                    each = " ".join(f"{count / taken:.0f}" for count, taken in runs)
+                    speed = f"{tokens / seconds:>8.1f} tokens/s"
+                    print(f"{part:<8}{name:<16}{speed}  ({tokens} tokens; {each})", flush=True)
 
     def predict(self) -> None:
         self.retrieved()
@@ -151,8 +159,8 @@ class Comparison:
         }
 
 
-def reply_speed(url: str, request: Row, repeats: int) -> tuple[float, Row]:
-    """Tokens a second after the first, at best. Each server has then seen the images before."""
+def time_reply(url: str, request: Row, repeats: int) -> tuple[int, float]:
+    """The tokens after the first, and their seconds at best. The server has seen the images."""
 
     def timed(body: Row) -> tuple[float, Row]:
         began = time.perf_counter()
@@ -164,7 +172,7 @@ def reply_speed(url: str, request: Row, repeats: int) -> tuple[float, Row]:
     timed(start | {"max_tokens": 4})
     first = min(timed(start)[0] for _ in range(repeats))
     seconds, usage = min((timed(whole) for _ in range(repeats)), key=lambda run: run[0])
-    return (usage["completion_tokens"] - 1) / (seconds - first), usage
+    return usage["completion_tokens"] - 1, seconds - first
 
 
 if __name__ == "__main__":
@@ -182,6 +190,7 @@ if __name__ == "__main__":
     parser.add_argument("--peer-queries", type=int, help="Default: all of --queries.")
     parser.add_argument("--examples", type=int, help="Default: all.")
     parser.add_argument("--seen", action="store_true", help="Also with known examples.")
+    parser.add_argument("--replies", type=int, default=8, help="The queries of `json`.")
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_intermixed_args()
     os.environ["OMP_NUM_THREADS"] = str(THREADS)

@@ -8,11 +8,11 @@ import transformers
 from torch import Tensor, nn
 
 from mmicl.models.running import cpu_attention
+from mmicl.models.running.cpu_linear import PackedLinear, pack
 from mmicl.models.surgery import TanhGelu
+from mmicl.models.transformers_compat import is_siglip_mlp
 
 _ATTENTION = "mmicl_products"
-_USUAL_TOKENS = 1024
-"""A weight's layout is chosen for so many, and serves any number."""
 
 
 def speed_up(vision: Any, device: torch.device, dtype: torch.dtype) -> None:
@@ -28,33 +28,11 @@ def speed_up(vision: Any, device: torch.device, dtype: torch.dtype) -> None:
         _pack_layers(vision)
 
 
-class PackedLinear(nn.Module):
-    """Its weight is in oneDNN's own layout, and a GELU that follows takes no pass of its own."""
-
-    def __init__(self, plain: nn.Linear) -> None:
-        super().__init__()
-        self.bias, self.then_gelu = plain.bias, False
-        self.weight = plain.weight.new_empty(0)
-        """Stock models ask it for the type and device of the layer's inputs."""
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(plain.weight.data, _USUAL_TOKENS)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        kind, form = ("gelu", "tanh") if self.then_gelu else ("none", "")
-        kernel = torch.ops.mkldnn._linear_pointwise
-        outputs: Tensor = kernel(inputs, self._packed, self.bias, kind, [], form)
-        return outputs
-
-
 def _pack_layers(vision: nn.Module) -> None:
-    for name in [name for name, module in vision.named_modules() if type(module) is nn.Linear]:
-        if isinstance(layer := vision.get_submodule(name), nn.Linear):
-            vision.set_submodule(name, PackedLinear(layer))
-    for module in list(vision.modules()):
-        parts = dict(module.named_children())
-        if parts.keys() == {"fc1", "activation_fn", "fc2"}:  # SigLIP's MLP, and those like it.
-            first, activation = parts["fc1"], parts["activation_fn"]
-            if isinstance(first, PackedLinear) and isinstance(activation, TanhGelu):
-                first.then_gelu, module.activation_fn = True, nn.Identity()
+    pack(vision)
+    for mlp in list(filter(is_siglip_mlp, vision.modules())):
+        if isinstance(mlp.fc1, PackedLinear) and isinstance(mlp.activation_fn, TanhGelu):
+            mlp.fc1.then_gelu, mlp.activation_fn = True, nn.Identity()
 
 
 def _attention(

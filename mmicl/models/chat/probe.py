@@ -15,7 +15,7 @@ from typing import Any
 import filelock
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmicl.episodes.prompt import Image, Prompt, Role
 from mmicl.io.errors import first_line
@@ -25,6 +25,7 @@ from mmicl.models.chat.processor import Unsupported, probe_image
 from mmicl.models.chat.template import ChatTemplate
 from mmicl.models.chat.tokens import ChatTokenizer
 from mmicl.models.features import FeatureStore
+from mmicl.models.transformers_compat import is_layer, is_siglip_mlp
 
 TOLERANCE = 2e-3
 _WINDOW = 24
@@ -36,7 +37,8 @@ _PROMPTS = [
     Prompt((*_SHOWN, Image("wide"), Image("tall"))),
 ]
 _PROMPTS.append(Prompt((Role("user"), "See ", Image("tall"), " What is it?")))
-_ANSWERS = ["a b c", "d e"]
+_ANSWER = "a b c d"
+"""A second answer is this one less its last token, so that one stock pass scores both."""
 _FAILURES = (TypeError, ValueError, AttributeError, KeyError, IndexError, RuntimeError)
 
 
@@ -138,6 +140,9 @@ def _shallow(tokens: ChatTokenizer) -> Any:
         stock = weights.load_pretrained(
             model_class, folder, torch.float32, whole=False, config=config
         )
+    for module in list(stock.modules()):
+        if is_layer(module) and is_siglip_mlp(getattr(module, "mlp", module)):
+            module.mlp = nn.Identity()  # It takes each patch alone, so no fast path depends on it.
     return stock.eval()
 
 
@@ -149,7 +154,8 @@ def _probe(build: Callable[..., Any], tokens: ChatTokenizer) -> Abilities:
     tokens.measure(_IMAGES, images)
     runs = [_stock_scores(stock, tokens, prompt, images) for prompt in _PROMPTS]
     expected = torch.stack([scores for scores, _ in runs])
-    answers = [[tokens.answer_ids(text)[:-1] for text in _ANSWERS]] * len(_PROMPTS)
+    answer = tokens.answer_ids(_ANSWER)[:-1]
+    answers = [[answer, answer[:-1]]] * len(_PROMPTS)
 
     def equal(read: Callable[[], Tensor]) -> bool:
         try:
@@ -213,19 +219,17 @@ def _stock_scores(
     stock: Any, tokens: ChatTokenizer, prompt: Prompt, images: Any
 ) -> tuple[Tensor, bool]:
     """From pixels, by the model's own processor and `forward`; and whether it stacks features."""
-    template = tokens.template
-    own = tokens.prompt_ids(prompt)
-    scores = []
+    template, own, watched = tokens.template, tokens.prompt_ids(prompt), _watched(tokens, prompt)
     shown = [tokens.processor.squash(images(name)) for name in prompt.images]
-    for text, watched in zip(_ANSWERS, (_watched(tokens, prompt), []), strict=True):
-        ids = own + tokens.answer_ids(text)[:-1]
-        inputs = template.stock_inputs(prompt, shown, template.opening + text).to(torch.float32)
-        if inputs["input_ids"][0].tolist() != ids:
-            raise Unsupported("its processor gives an image other tokens than it says")
-        places = torch.tensor([*watched, *range(len(own), len(ids))])
-        output = stock(**inputs, logits_to_keep=places - 1)
-        logits = output.logits[0]
-        if len(logits) == len(ids):  # Some models keep them all.
-            logits = logits[places - 1]
-        scores.append(logits.log_softmax(-1).gather(-1, torch.tensor(ids)[places, None]).sum())
-    return torch.stack(scores), isinstance(output.image_outputs.pooler_output, Tensor)
+    ids = own + tokens.answer_ids(_ANSWER)[:-1]
+    inputs = template.stock_inputs(prompt, shown, template.opening + _ANSWER).to(torch.float32)
+    if inputs["input_ids"][0].tolist() != ids:
+        raise Unsupported("its processor gives an image other tokens than it says")
+    places = torch.tensor([*watched, *range(len(own), len(ids))])
+    output = stock(**inputs, logits_to_keep=places - 1)
+    logits = output.logits[0]
+    if len(logits) == len(ids):  # Some models keep them all.
+        logits = logits[places - 1]
+    each = logits.log_softmax(-1).gather(-1, torch.tensor(ids)[places, None])
+    scores = torch.stack([each.sum(), each[len(watched) : -1].sum()])
+    return scores, isinstance(output.image_outputs.pooler_output, Tensor)

@@ -159,21 +159,26 @@ class Processor:
         """
         return self.process(image, alone)[0]
 
-    def process(self, image: Image.Image, alone: bool = False) -> tuple[Pixels, str]:
+    def sketch(self, size: tuple[int, int], alone: bool) -> tuple[Pixels, str]:
+        """`process` for an image of this size, less the work that changes only pixels' values."""
+        rough = {"resample": Image.Resampling.NEAREST, "do_rescale": False, "do_normalize": False}
+        return self.process(Image.new("RGB", size, "grey"), alone, **rough)
+
+    def process(self, image: Image.Image, alone: bool = False, **more: Any) -> tuple[Pixels, str]:
         """`pixels`, and the text that takes the place of the image's marker."""
         if alone and (along := self.tiles_along(image.size)) > 1:
-            return self._tiling_processor(along).process(image)
+            return self._tiling_processor(along).process(image, **more)
         try:
-            return self._process(self.squash(image), alone)
+            return self._process(self.squash(image), alone, **more)
         except _REFUSALS as error:
             size = "×".join(map(str, image.size))
             raise UserError(f"The model refuses an image of {size} pixels: {error}") from None
 
-    def _process(self, image: Image.Image, alone: bool) -> tuple[Pixels, str]:
+    def _process(self, image: Image.Image, alone: bool, **more: Any) -> tuple[Pixels, str]:
         paired = self.family.lone_form and not alone
         images = [image, image] if paired else [image]
         try:
-            pixels, texts = process_images(self.stock, images, **self._arguments)
+            pixels, texts = process_images(self.stock, images, **self._arguments | more)
         except (NotImplementedError, AttributeError, KeyError, TypeError):
             pixels, texts = {}, []
         if not texts:

@@ -70,7 +70,8 @@ class ChatTemplate:
         """Generated tokens as text. Reasoning keeps its marks, so that it can be set aside."""
         tokenizer = self.processor.tokenizer
         end = next((n for n, token in enumerate(ids) if token in self.stop_ids), len(ids))
-        known = [token for token in ids[:end] if token < len(tokenizer)]
+        size = len(tokenizer)
+        known = [token for token in ids[:end] if token < size]
         text = self._escaper.unescape(tokenizer.decode(known, skip_special_tokens=not self._think))
         return (THINK + text if self._starts_thinking else text).strip()
 

@@ -7,8 +7,6 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any, Self
 
-from PIL import Image as Pillow
-
 from mmicl.episodes.prompt import Prompt
 from mmicl.io.errors import UserError
 from mmicl.io.images.decoding import ImageLoader
@@ -161,7 +159,7 @@ class ChatTokenizer(PromptTokenizer):
         return [(size, self._lone_form and len(sizes) == 1) for size in sizes]
 
     def _lay_out(self, size: tuple[int, int], alone: bool) -> ImageLayout:
-        pixels, text = self.processor.process(Pillow.new("RGB", size, "grey"), alone)
+        pixels, text = self.processor.sketch(size, alone)
         run = re.compile(f"(?:{re.escape(self._slot)})+")
         runs = tuple(len(slots) // len(self._slot) for slots in run.findall(text))
         grid, own = (_numbers(pixels.get(key)) for key in ("image_grid_thw", "image_sizes"))

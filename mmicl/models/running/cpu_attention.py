@@ -30,7 +30,8 @@ def attend(
 ) -> Tensor:
     """As SDPA, on [rows, heads, tokens, size] each. Where causal, each query has its own key."""
     tokens, scale = query.shape[2], scale or query.shape[-1] ** -0.5
-    parts = [part.bfloat16() for part in (query * scale, key, value)]
+    # Otherwise each block's product would copy all the keys.
+    parts = [part.bfloat16().contiguous() for part in (query * scale, key, value)]
     if causal:
         parts = [pad(part, (0, 0, 0, -tokens % STEP)) for part in parts]
     read = torch.stack([_row(*row, causal=causal) for row in zip(*parts, strict=True)])
@@ -53,6 +54,6 @@ def _block(query: Tensor, key: Tensor, value: Tensor, *, causal: bool) -> Tensor
     (heads, queries, size), (shared, keys, _) = query.shape, key.shape
     scores = query.reshape(shared, -1, size) @ key.mT
     if causal:
-        ahead = scores.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
-        scores += ahead.repeat(heads // shared, 1)
+        ahead = scores.new_full((queries, queries), -torch.inf).triu_(1)
+        scores.view(heads, queries, keys)[:, :, -queries:].add_(ahead)
     return (scores.softmax(-1) @ value).view(heads, queries, -1)
