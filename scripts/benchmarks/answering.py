@@ -12,6 +12,8 @@ examples before, as it has after `adapt` or an earlier `predict`. `story` and `j
 at a time over HTTP, less the time of its first token; `json` sums over the first --replies queries.
 The peers keep next to nothing from one query to the next, so --peer-queries may spare them some.
 
+llama-server is fastest with its default attention, and with the image encoder at 16 bits. Its own
+drafts (--llama-args="--spec-type ngram-simple") speed up copied text, and slow the story.
 conda-forge's llama.cpp is built without AVX. Its images are far faster with
 MTMD_BACKEND_DEVICE=BLAS and --llama-args="-fa off"; the story is faster with "-fa on".
 """

@@ -11,6 +11,7 @@ from mmicl.episodes.prompt import Prompt, Role
 from mmicl.models.chat import cpu_vision
 from mmicl.models.hardware import has_native_bf16
 from mmicl.models.running import cpu_attention
+from mmicl.models.running.cpu_linear import PackedLinear
 from tiny_models import CHAT_PRESETS, saved_model
 
 needs_bf16 = pytest.mark.skipif(not has_native_bf16(torch.device("cpu")), reason="no bf16")
@@ -98,6 +99,20 @@ def test_packed_prompts_score_in_bf16_as_in_fp32(models, causal_calls):
     )
     assert error(scores, expected) < 0.01
     assert set(causal_calls) == {True}
+
+
+@pytest.mark.bf16
+@needs_bf16
+@pytest.mark.parametrize("name", ["llava", *CHAT_PRESETS])
+def test_a_decoder_is_packed_in_bf16_and_scores_as_in_fp32(name, models, causal_calls):
+    prompts, scores, packed = [Prompt((Role("user"), "What is it?"))], {}, {}
+    for precision in ("fp32", "bf16"):
+        model = mmicl.load(saved_model(name, models), precision=precision)
+        layers = model.backbone.language_model.modules()
+        packed[precision] = any(isinstance(layer, PackedLinear) for layer in layers)
+        scores[precision] = torch.tensor(model.score_prompts(prompts, [["a goat", "no"]], image))
+    assert packed == {"fp32": False, "bf16": True}
+    assert error(scores["bf16"], scores["fp32"]) < 0.01
 
 
 @pytest.mark.bf16
