@@ -18,6 +18,7 @@ from mmicl.api.arguments import (
 from mmicl.api.freeing import freeing_models
 from mmicl.api.shared.results import Export
 from mmicl.io.errors import UserError, note
+from mmicl.io.startup import collector_paused
 from mmicl.models.checkpoint import EXPORT_INFO
 from mmicl.models.config import ModelConfig
 from mmicl.models.hub import adapter_base
@@ -88,6 +89,7 @@ def export(
     return replace(result, url=url)
 
 
+@collector_paused()
 def _write(
     path: Path,
     folder: Path,

@@ -18,6 +18,14 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """For a process of our own, before it loads a model. What exists by the end is never walked."""
+    with collector_paused():
+        yield
+        gc.freeze()
+
+
 def skip_last_collection() -> None:
     """For a process of our own. Its memory goes back to the system anyway."""
     atexit.register(gc.freeze)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mmicl.io.errors import TrainingError, exit_on_error
 from mmicl.io.processes import follow_supervisors, name_accelerator
+from mmicl.io.startup import lasting_imports
 from mmicl.training.job import Job, prepare_job
 from mmicl.training.ranks.stopping import listen_for_stop
 
@@ -26,10 +27,11 @@ def main() -> None:
 def _run(job: Job) -> None:
     stop = listen_for_stop()
     name_accelerator()
-    import torch  # Mistakes were reported before torch loads.
+    with lasting_imports():  # Mistakes were reported before torch loads.
+        import torch
 
-    from mmicl.api.rank.monitoring import train_with_benchmark
-    from mmicl.training.ranks.world import World
+        from mmicl.api.rank.monitoring import train_with_benchmark
+        from mmicl.training.ranks.world import World
 
     try:
         train_with_benchmark(job, World.join(job, stop), stop)

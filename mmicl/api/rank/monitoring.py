@@ -3,7 +3,6 @@
 import threading
 from pathlib import Path
 
-from mmicl.api.evaluate import check_evaluation, evaluate
 from mmicl.io.errors import note
 from mmicl.training.config import BenchmarkConfig
 from mmicl.training.extensions import Step
@@ -22,7 +21,9 @@ class BenchmarkCallback:
     """Evaluates the step's checkpoint, as `mmicl eval` would. The ranks share the questions."""
 
     def __init__(self, benchmark: BenchmarkConfig, job: Job, world: World) -> None:
-        self._benchmark, self._world = benchmark, world
+        from mmicl.api.evaluate import check_evaluation, evaluate  # Most runs are spared this.
+
+        self._benchmark, self._world, self._evaluate = benchmark, world, evaluate
         trained = job.dataset.training_images()
         check_evaluation(benchmark.name, benchmark.data, benchmark.settings, trained)
 
@@ -36,7 +37,7 @@ class BenchmarkCallback:
         settings = dict(benchmark.settings)
         if self._world.size == 1:
             settings["ranks"] = 1  # It starts no copies.
-        result = evaluate(benchmark.name, step.checkpoint, benchmark.data, out, **settings)
+        result = self._evaluate(benchmark.name, step.checkpoint, benchmark.data, out, **settings)
         shares = self._world.gather((result.metrics, str(result)) if result.finished else None)
         metrics, text = next(filter(None, shares))  # The last rank to end has the figures.
         if step.rank == 0:

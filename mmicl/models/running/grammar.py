@@ -8,9 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 import llguidance
-import llguidance.hf
 import numpy as np
-from transformers import ByT5Tokenizer
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from mmicl.io.errors import UserError
 
@@ -80,7 +79,16 @@ class Grammars:
 def _read_tokenizer(tokenizer: Any, stop_ids: list[int]) -> llguidance.LLTokenizer:
     if isinstance(tokenizer, ByT5Tokenizer):
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Bytes(tokenizer)))
-    return llguidance.hf.from_tokenizer(tokenizer, eos_token=stop_ids)
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        raise ValueError("llguidance reads only fast tokenizers")
+    return _read_saved(tokenizer.backend_tokenizer.to_str(), tuple(stop_ids))
+
+
+@lru_cache(maxsize=1)
+def _read_saved(saved: str, stop_ids: tuple[int, ...]) -> llguidance.LLTokenizer:
+    """It takes up to a second, and the models of a recipe all have one tokenizer."""
+    plain = json.loads(saved) | {"padding": None, "truncation": None}
+    return llguidance.LLTokenizer(json.dumps(plain), eos_token=list(stop_ids))
 
 
 class _Bytes:

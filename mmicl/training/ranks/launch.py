@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 from mmicl.io.errors import LaunchError, UserError, exit_on_error, raise_saved_error
 from mmicl.io.processes import NO_GPU, listed_gpus, name_accelerator, run_child
+from mmicl.io.startup import lasting_imports
 
 
 def launch(module: str, arguments: Sequence[str], ranks: int | None = None) -> int:
@@ -58,7 +59,8 @@ def free_port() -> int:
 
 def _main(ranks: str, *command: str) -> None:
     """The launcher's own process, so that the caller needs no torch."""
-    from mmicl.training.ranks.deepspeed_compat import start_ranks
+    with lasting_imports():
+        from mmicl.training.ranks.deepspeed_compat import start_ranks
 
     with exit_on_error():
         start_ranks(_devices(int(ranks)), free_port(), command)
