@@ -211,9 +211,9 @@ def arrivals(monkeypatch):
     """Released for each request that has joined the queue."""
     arrived, stream = threading.Semaphore(0), Worker.stream
 
-    def counted(*arguments):
+    def counted(*arguments, **options):
         asyncio.get_running_loop().call_soon(arrived.release)
-        return stream(*arguments)
+        return stream(*arguments, **options)
 
     monkeypatch.setattr(Worker, "stream", counted)
     return arrived
