@@ -207,8 +207,8 @@ def _scores(model: LoadedModel, dtype: torch.dtype) -> torch.Tensor:
     backbone, device = model.backbone, choose_device()
     features = FeatureStore(backbone.freeze([], device, dtype))
     weights.cast(backbone, device, dtype).eval()
-    segments = [*declare(0, "fig"), " is a fig. ", *declare(1, "fig"), " is a"]
+    segments = [*declare(0, "90"), " is a fig. ", *declare(1, "60"), " is a"]
     prompt, tokens = frame(segments, backbone.config.prompt_format), backbone.tokens
-    inputs = features.inputs([prompt], tokens, lambda _name: probe_image(90, 70))
+    inputs = features.inputs([prompt], tokens, lambda width: probe_image(int(width), 70))
     answers = [[token] for token in range(100, 164)] + [tokens.target_ids("red fig")]
     return torch.as_tensor(backbone(inputs, [answers]).cpu())
